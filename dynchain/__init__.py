@@ -1,0 +1,1 @@
+from dynchain.configuration import *

@@ -1,0 +1,1 @@
+"""The NumPy route of each structured operation."""

@@ -1,0 +1,1 @@
+"""GPU support through CuPy."""

@@ -1,0 +1,85 @@
+"""The few things that GPU code asks of CuPy, which is imported on first use."""
+
+import functools
+from typing import Any
+
+import numpy
+
+from dynchain.utils._dtypes import Array, Shape
+
+
+@functools.cache
+def unavailable_reason() -> str | None:
+    """Why no GPU can be used, or None if one can."""
+    try:
+        import cupy
+    except Exception as error:  # A broken CuPy install raises more than ImportError.
+        missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
+        problem = "is not installed" if missing else f"did not import ({' '.join(str(error).split())})"
+        return f"CuPy {problem}; install dynchain's 'cuda12' or 'cuda13' extra"
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        return f"CuPy finds no usable NVIDIA driver or GPU ({error})"
+    return None if count else "CuPy finds no GPU"
+
+
+def check_cuda_available() -> None:
+    """Raise a RuntimeError with the reason if no GPU can be used."""
+    if reason := unavailable_reason():
+        raise RuntimeError(f"No GPU is available: {reason}")
+
+
+class Runtime:
+    """Allocation, addresses and compilation. Kernel code reaches CuPy only through here, which lets the tests run
+    the same kernels on host memory."""
+
+    host_types: tuple[type, ...] = (numpy.ndarray, numpy.generic)
+
+    @functools.cached_property
+    def xp(self) -> Any:
+        check_cuda_available()
+        import cupy
+
+        return cupy
+
+    @functools.cached_property
+    def device_id(self) -> Any:
+        """`device_id()` is the current device's number."""
+        return self.xp.cuda.runtime.getDevice
+
+    def stream(self) -> int:
+        """The address of CuPy's current stream."""
+        return self.xp.cuda.get_current_stream().ptr
+
+    def empty(self, shape: Shape | int, dtype: Any) -> Array:
+        return self.xp.ndarray(shape, dtype)
+
+    def pointer(self, array: Array) -> int:
+        return array.data.ptr
+
+    def compile(self, source: str) -> Any:
+        """A module whose `get_function(name)(grid, block, args, shared_bytes)` launches a kernel."""
+        return self.xp.RawModule(code=source, options=("--std=c++17",))
+
+    def shared_with_host(self, size: int) -> numpy.ndarray:
+        """Zeroed int64 cells that kernels can write and the host can read without a copy."""
+        cells = numpy.frombuffer(self.xp.cuda.alloc_pinned_memory(8 * size), numpy.int64, size)
+        cells[:] = 0
+        return cells
+
+    def multiprocessors(self) -> int:
+        return _multiprocessors(self.device_id())
+
+
+runtime = Runtime()
+
+
+@functools.cache
+def _multiprocessors(device_id: int) -> int:
+    return runtime.xp.cuda.Device(device_id).attributes["MultiProcessorCount"]
+
+
+def on_gpu(array: Array) -> bool:
+    """Whether an array, known to be NumPy's or CuPy's, is CuPy's."""
+    return not isinstance(array, runtime.host_types)

@@ -1,0 +1,1 @@
+"""The graph and its differentiation, links, hooks and the reporter."""
