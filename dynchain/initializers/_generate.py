@@ -1,0 +1,42 @@
+"""From what users pass as an initializer to a filled array."""
+
+from typing import Any
+
+import numpy
+
+from dynchain.backends._device import get_device
+from dynchain.configuration import get_dtype
+from dynchain.initializers._fixed import Constant, is_fill_value
+from dynchain.initializers._random import LeCunNormal
+from dynchain.utils._dtypes import Array, Shape
+
+
+def generate_array(initializer: Any, shape: Shape | int, xp: Any, dtype: Any = None, device: Any = None) -> Array:
+    """A new array of module `xp` on `device` (by default the current one), filled by `initializer`.
+
+    Its dtype is `dtype`, or the initializer's, or `config.dtype`.
+    """
+    own_dtype = getattr(initializer, "dtype", None)
+    if dtype is None:
+        dtype = own_dtype
+    elif own_dtype is not None and get_dtype(dtype) != get_dtype(own_dtype):
+        raise ValueError(f"generate_array: dtype is {get_dtype(dtype)}, the initializer's {get_dtype(own_dtype)}")
+    if device is None:
+        device = get_device(-1 if xp is numpy else xp.cuda.Device())
+    if device.xp is not xp:
+        raise ValueError(f"generate_array: device {device} does not hold arrays of {xp.__name__}")
+    with device.create_context():
+        array = xp.empty(shape, get_dtype(dtype))
+        initializer(array)
+    return array
+
+
+def _get_initializer(initializer: Any) -> Any:
+    """A callable as it is, a scalar or array as a `Constant`, and None as the default for weights."""
+    if initializer is None:
+        return LeCunNormal()
+    if is_fill_value(initializer):
+        return Constant(initializer)
+    if not callable(initializer):
+        raise TypeError(f"an initializer must be a callable, a scalar, an array or None, got {initializer!r}")
+    return initializer
