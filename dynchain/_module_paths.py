@@ -1,0 +1,317 @@
+"""Chainer's module paths, as views of dynchain's own objects.
+
+A real file always wins. Otherwise two rules, which ignore case and underscores, cover most paths:
+
+1. A package in `_PACKAGES` has a module for each public name: `links.connection.embed_id` for `EmbedID`.
+2. A module holds the public names, and the private classes, that contain its own name: `optimizers.sgd.SGDRule`.
+
+`_NAMES` has the rest. Nothing is built until it is imported or read as an attribute.
+"""
+
+import importlib
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from dynchain import _imports, _out_of_scope
+
+_ALIASES = {"dynchain.backend": "dynchain.backends", "dynchain.cuda": "dynchain.backends.cuda"}
+
+_FAMILIES = {
+    "functions": "activation array connection evaluation loss math noise normalization pooling rnn util",
+    "links": "activation connection loss model normalization rnn",
+}
+_PACKAGES = {f"{home}.{family}" for home, families in _FAMILIES.items() for family in families.split()} | {
+    *("dataset", "dataset.tabular", "datasets", "distributions", "function_hooks", "initializers", "iterators"),
+    *("link_hooks", "optimizer_hooks", "optimizers", "training", "training.extensions", "training.triggers"),
+    "training.updaters",
+}
+
+# Path: the names that the rules miss. A plain name is looked for in the path's home package (see `_home`).
+# A dotted one says where it is.
+_NAMES = {
+    "dataset.convert": "concat_examples to_device ConcatWithAsyncTransfer",
+    "dataset.download": "get_dataset_root set_dataset_root get_dataset_directory cache_or_load_file",
+    "dataset.tabular.from_data": "",
+    "datasets.cifar": "",
+    "datasets.fashion_mnist": "",
+    "datasets.kuzushiji_mnist": "",
+    "datasets.mnist": "",
+    "datasets.ptb": "",
+    "datasets.sub_dataset": "split_dataset split_dataset_random split_dataset_n split_dataset_n_random "
+    "get_cross_validation_datasets get_cross_validation_datasets_random",
+    "datasets.svhn": "",
+    "device_resident": "",
+    "distribution": "register_kl kl_divergence cross_entropy",
+    "function": "no_backprop_mode force_backprop_mode",
+    "function_hook": "",
+    "function_hooks.cuda_profile": "",
+    "function_hooks.cupy_memory_profile": "",
+    "function_hooks.debug_print": "PrintHook",
+    "function_hooks.timer": "",
+    "function_node": "grad",
+    "functions.activation.clipped_relu": "relu6",
+    "functions.connection.convolution_nd": "convolution_1d convolution_3d",
+    "functions.connection.deconvolution_nd": "deconvolution_1d deconvolution_3d",
+    "functions.evaluation.classification_summary": "precision recall fbeta_score f1_score",
+    "functions.loss.ctc": "connectionist_temporal_classification",
+    "functions.loss.discriminative_loss": "discriminative_margin_based_clustering_loss",
+    "functions.loss.squared_error": "squared_difference",
+    "functions.loss.vae": "gaussian_kl_divergence bernoulli_nll gaussian_nll",
+    "functions.math.basic_math": "absolute add",
+    "functions.math.exponential": "exp log log2 log10",
+    "functions.math.exponential_m1": "expm1",
+    "functions.math.hyperbolic": "cosh sinh",
+    "functions.math.logarithm_1p": "log1p",
+    "functions.math.minmax": "max min argmax argmin",
+    "functions.math.trigonometric": "sin cos tan arcsin arccos arctan arctan2",
+    "functions.normalization.l2_normalization": "normalize",
+    "functions.pooling.average_pooling_nd": "average_pooling_1d average_pooling_3d",
+    "functions.pooling.max_pooling_nd": "max_pooling_1d max_pooling_2d max_pooling_3d",
+    "functions.pooling.pooling_2d": "",
+    "functions.pooling.pooling_nd": "",
+    "functions.pooling.unpooling_nd": "unpooling_1d unpooling_3d",
+    "functions.rnn.n_step_gru": "n_step_bigru",
+    "functions.rnn.n_step_lstm": "n_step_bilstm",
+    "functions.rnn.n_step_rnn": "n_step_birnn",
+    "graph_optimizations": "static_code",
+    "graph_optimizations.static_graph": "",
+    "graph_optimizations.static_graph_utilities": "static_code",
+    "initializer": "get_fans",
+    "initializers.constant": "Identity Zero One NaN",
+    "initializers.sampling": "",
+    "iterators.order_samplers": "OrderSampler ShuffleOrderSampler",
+    "link": "Chain ChainList",
+    "link_hook": "",
+    "link_hooks.timer": "",
+    "links": "models.GoogLeNet models.ResNet50Layers models.ResNet101Layers models.ResNet152Layers "
+    "models.VGG16Layers models.VGG19Layers",
+    "links.connection.convolution_nd": "Convolution1D Convolution3D",
+    "links.connection.deconvolution_nd": "Deconvolution1D Deconvolution3D",
+    "links.loss.hierarchical_softmax": "TreeParser",
+    "links.model.vision": "",
+    "links.model.vision.googlenet": "prepare",
+    "links.model.vision.resnet": "prepare BuildingBlock BottleneckA BottleneckB",
+    "links.model.vision.vgg": "prepare",
+    "links.rnn.mgu": "",
+    "links.rnn.n_step_gru": "NStepBiGRU",
+    "links.rnn.n_step_lstm": "NStepBiLSTM",
+    "links.rnn.n_step_rnn": "NStepBiRNNTanh NStepBiRNNReLU argsort_list_descent permutate_list",
+    "links.rnn.peephole": "",
+    "links.rnn.tree_lstm": "",
+    "links.rnn.zoneoutlstm": "",
+    "optimizer": "Hyperparameter HyperparameterProxy UpdateRule GradientMethod optimizer_hooks.WeightDecay "
+    "optimizer_hooks.Lasso optimizer_hooks.GradientClipping optimizer_hooks.GradientNoise "
+    "optimizer_hooks.GradientHardClipping",
+    "optimizer_hooks.gradient_noise": "exponential_decay_noise",
+    "optimizers.adam": "AMSGrad AdaBound AMSBound",
+    "reporter": "report report_scope Summary DictSummary",
+    "sequential": "",
+    "serializer": "",
+    "serializers.hdf5": "",
+    "serializers.npz": "DictionarySerializer serialize",
+    "testing.array": "assert_allclose",
+    "testing.backend": "",
+    "testing.function_link": "FunctionTestCase FunctionTestError InitializerArgument LinkInitializersTestCase "
+    "LinkTestCase LinkTestError",
+    "testing.helper": "assert_warns patch with_requires without_requires",
+    "testing.parameterized": "parameterize parameterize_pytest from_pytest_parameterize product product_dict",
+    "testing.random": "generate_seed",
+    "testing.serializer": "save_and_load save_and_load_hdf5 save_and_load_npz",
+    "testing.training": "get_trainer_with_mock_updater",
+    "training": "IntervalTrigger ParallelUpdater StandardUpdater",
+    "training.extension": "PRIORITY_WRITER PRIORITY_EDITOR PRIORITY_READER",
+    "training.extensions.computational_graph": "DumpGraph is_graphviz_available",
+    "training.extensions.util": "",
+    "training.extensions.value_observation": "observe_value observe_lr",
+    "training.extensions.variable_statistics_plot": "Reservoir Statistician",
+    "training.extensions.variable_unchain": "unchain_variables",
+    "training.trigger": "IntervalTrigger",
+    "training.triggers.minmax_value_trigger": "BestValueTrigger MaxValueTrigger MinValueTrigger",
+    "training.updater": "ParallelUpdater StandardUpdater",
+    "training.util": "get_trigger",
+    "utils": "WalkerAlias CooMatrix to_coo get_order",
+    "utils.array": "size_of_shape sum_to",
+    "utils.conv": "get_conv_outsize get_deconv_outsize im2col_cpu im2col_gpu col2im_cpu col2im_gpu",
+    "utils.conv_nd": "im2col_nd im2col_nd_cpu im2col_nd_gpu col2im_nd col2im_nd_cpu col2im_nd_gpu",
+    "utils.experimental": "",
+    "utils.nondeterministic": "",
+    "utils.sparse": "CooMatrix to_coo get_order",
+    "utils.walker_alias": "WalkerAlias",
+    "variable": "Parameter as_array",
+}
+
+# A path's home is its parent package, except under these prefixes.
+_HOMES = {"links.model.vision": "models", "functions": "functions", "links": "links", "graph_optimizations": ""}
+
+_LISTED = _NAMES.keys() | _PACKAGES | _out_of_scope.NAMES.keys()
+_PARENTS = {path.rpartition(".")[0] for path in _LISTED} | _PACKAGES
+_MISSING: Any = object()
+
+
+def _full(path: str) -> str:
+    return f"dynchain.{path}" if path else "dynchain"
+
+
+def _path(name: str) -> str:
+    return name.removeprefix("dynchain").removeprefix(".")
+
+
+def _squash(name: str) -> str:
+    return name.replace("_", "").lower()
+
+
+def _home(path: str) -> ModuleType:
+    """The package whose exports the module at `path` shows."""
+    home = next((home for prefix, home in _HOMES.items() if f"{path}.".startswith(f"{prefix}.")), None)
+    if home is None:
+        home = path if path in _PARENTS else path.rpartition(".")[0]
+    return importlib.import_module(_full(home))
+
+
+def _exports(package: ModuleType) -> list[str]:
+    names = {*vars(package), *vars(package).get("__all__", ())}
+    return [name for name in names if name[0] != "_" and not isinstance(vars(package).get(name), ModuleType)]
+
+
+def _is_path(path: str) -> bool:
+    parent, _, leaf = path.rpartition(".")
+    if path in _LISTED or path in _PARENTS:
+        return True
+    if parent not in _PACKAGES or not leaf.islower() or leaf[0] == "_" or leaf in vars(sys.modules[_full(parent)]):
+        return False
+    return _squash(leaf) in map(_squash, _exports(_home(path)))
+
+
+def _listed(path: str) -> dict[str, str]:
+    """Name: the package that the table says it is in, or ''."""
+    return {name: place for place, _, name in (entry.rpartition(".") for entry in _NAMES.get(path, "").split())}
+
+
+def _by_rule(path: str, name: str) -> bool:
+    return path not in _PARENTS and name[0] != "_" and _squash(path.rpartition(".")[2]) in _squash(name)
+
+
+def _search(package: ModuleType, name: str, leaf: str) -> Any:
+    """`name` from the loaded modules under `package`. A module that is named like `leaf` comes first."""
+    prefix = f"{package.__name__}."
+    modules = [(key, module) for key, module in list(sys.modules.items()) if key.startswith(prefix) and module]
+    for _, module in sorted(modules, key=lambda item: (_squash(item[0].rpartition(".")[2]) != _squash(leaf), item[0])):
+        value = vars(module).get(name, _MISSING)
+        if value is not _MISSING and not isinstance(value, ModuleType):
+            return value
+    return _MISSING
+
+
+def _borrow(path: str, name: str) -> Any:
+    """The object, defined elsewhere, that the module at `path` shows as `name`."""
+    if name == "libcudnn" and path.startswith("functions.") and path not in _PARENTS:
+        return importlib.import_module("dynchain.backends.cudnn.libcudnn")
+    if (value := _out_of_scope.lookup(path, name)) is not None:
+        return value
+    place = _listed(path).get(name)
+    if place is None and not _by_rule(path, name):
+        return _MISSING
+    home = importlib.import_module(_full(place)) if place else _home(path)
+    if name in _exports(home):
+        return getattr(home, name)
+    value = _search(home, name, path.rpartition(".")[2])
+    return value if place is not None or isinstance(value, type) else _MISSING
+
+
+def _shown(path: str) -> list[str]:
+    ruled = [] if path in _PARENTS else [name for name in _exports(_home(path)) if _by_rule(path, name)]
+    return sorted({*ruled, *_listed(path), *_out_of_scope.NAMES.get(path, "").split()})
+
+
+def _bindings(name: str, value: Any) -> list[tuple[dict[str, Any], str]]:
+    """Every global of dynchain's that holds `value`."""
+    spaces = {id(m): vars(m) for key, m in list(sys.modules.items()) if m and key.partition(".")[0] == "dynchain"}
+    return [
+        (space, key)
+        for space in spaces.values()
+        for key, held in space.items()
+        if held is value and (key == name or callable(value))
+    ]
+
+
+# (path, name): the original of a borrowed name that is being patched, and the globals that held it.
+_patched: dict[tuple[str, str], tuple[Any, list[tuple[dict[str, Any], str]]]] = {}
+
+
+class _Module(ModuleType):
+    """The class of every view, and of each real module that shows more than its file defines.
+
+    Assigning to a borrowed name, as `mock.patch` does, rebinds the object throughout dynchain: a patch that changed
+    the view alone would never be called.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        path = _path(self.__name__)
+        if name == "__all__" and "__file__" not in vars(self):
+            return [name for name in _shown(path) if hasattr(self, name)]
+        if name.isidentifier() and not name.startswith("__"):
+            if (value := _borrow(path, name)) is not _MISSING:
+                return value
+            if name[0] != "_" and "__path__" in vars(self) and _imports.exists(f"{self.__name__}.{name}"):
+                return importlib.import_module(f"{self.__name__}.{name}")
+        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+
+    def __dir__(self) -> list[str]:
+        own = vars(self)["__dir__"]() if "__dir__" in vars(self) else vars(self)
+        return sorted({*own, *(name for name in _shown(_path(self.__name__)) if hasattr(self, name))})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        key = (_path(self.__name__), name)
+        if isinstance(value, ModuleType) and sys.modules.get(f"{self.__name__}.{name}") is value:
+            # The import system binds each submodule in its parent, which must not hide a function of that name.
+            if isinstance(vars(self).get(name, value), ModuleType):
+                vars(self)[name] = value
+            return
+        if name not in vars(self) and not name.startswith("__") and (original := _borrow(*key)) is not _MISSING:
+            _patched[key] = original, _bindings(name, original)
+        super().__setattr__(name, value)
+        if key in _patched:
+            original, bindings = _patched[key]
+            for space, global_name in bindings:
+                space[global_name] = value
+            if value is original:
+                del _patched[key], vars(self)[name]
+
+    def __delattr__(self, name: str) -> None:
+        if patched := _patched.get((_path(self.__name__), name)):
+            setattr(self, name, patched[0])
+        else:
+            super().__delattr__(name)
+
+
+def _extend(module: ModuleType) -> None:
+    if type(module) is ModuleType:
+        module.__class__ = _Module
+
+
+def _shows_more(name: str) -> bool:
+    if name.partition(".")[0] != "dynchain":
+        return False
+    path = _path(name)
+    parent, _, leaf = path.rpartition(".")
+    return path in _LISTED or path in _PARENTS or (parent in _PACKAGES and leaf[0] != "_")
+
+
+class _ViewFinder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if not name.startswith("dynchain.") or not _is_path(_path(name)):
+            return None
+        return ModuleSpec(name, _imports.Loader(_extend), is_package=_path(name) in _PARENTS)  # type: ignore[arg-type]
+
+
+def install() -> None:
+    """Make the paths resolve. Under `DYNCHAIN_ALIAS=1`, which child processes inherit, also alias `chainer`."""
+    if not any(isinstance(finder, _ViewFinder) for finder in sys.meta_path):
+        sys.meta_path.append(_ViewFinder())
+        _imports.after_import(_shows_more, _extend)
+        sys.meta_path.insert(0, _imports.AliasFinder(_ALIASES))
+    if os.environ.get("DYNCHAIN_ALIAS") == "1":
+        importlib.import_module("dynchain.compat._alias").install()
