@@ -1,1 +1,82 @@
-"""GPU support through CuPy."""
+"""GPU support through CuPy. Importable without it: `available` says whether a GPU can be used."""
+
+import importlib
+from typing import Any
+
+from dynchain.backends._device import DummyDevice, DummyDeviceType, GpuDevice, get_array_module
+from dynchain.backends.cuda._memo import clear_memo, elementwise, fuse, memoize, raw, reduce
+from dynchain.backends.cuda._runtime import check_cuda_available, unavailable_reason
+from dynchain.backends.cuda._transfer import (
+    copy,
+    get_device,
+    get_device_from_array,
+    get_device_from_id,
+    to_cpu,
+    to_gpu,
+)
+
+__all__ = [
+    "DummyDevice",
+    "DummyDeviceType",
+    "GpuDevice",
+    "check_cuda_available",
+    "clear_memo",
+    "copy",
+    "elementwise",
+    "fuse",
+    "get_array_module",
+    "get_cudnn_dropout_states",
+    "get_device",
+    "get_device_from_array",
+    "get_device_from_id",
+    "memoize",
+    "raw",
+    "reduce",
+    "to_cpu",
+    "to_gpu",
+]
+
+_FROM_CUPY = {"ndarray": "cupy", "Device": "cupy.cuda", "Event": "cupy.cuda", "Stream": "cupy.cuda"}
+_FROM_CUDNN = ("get_max_workspace_size", "set_max_workspace_size", "should_use_cudnn", "libcudnn")
+
+
+class _Missing:
+    """Stands in for CuPy, so that programs can name it on a machine that has none. Using it gives the reason."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        check_cuda_available()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "ndarray":
+            return _Missing
+        raise AttributeError(f"cupy.{name}: no GPU is available: {unavailable_reason()}")
+
+
+def _cudnn() -> Any:
+    return importlib.import_module("dynchain.backends.cudnn")
+
+
+def get_cudnn_dropout_states() -> Any:
+    """cuDNN's dropout generator for this thread and device."""
+    return _cudnn().get_cudnn_dropout_states()
+
+
+def __getattr__(name: str) -> Any:
+    # These need CuPy or cuDNN, which are loaded only when first asked for.
+    value: Any
+    if name == "available":
+        value = unavailable_reason() is None
+    elif name == "cudnn_enabled":
+        value = _cudnn().unavailable_reason() is None
+    elif name == "cudnn":
+        value = _cudnn()
+    elif name in _FROM_CUDNN:
+        value = getattr(_cudnn(), name)
+    elif name in ("cupy", "cupyx"):
+        value = object.__new__(_Missing) if unavailable_reason() else importlib.import_module(name)
+    elif name in _FROM_CUPY:
+        value = _Missing if unavailable_reason() else getattr(importlib.import_module(_FROM_CUPY[name]), name)
+    else:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value
+    return value

@@ -7,6 +7,8 @@ import numpy
 
 from dynchain.utils._dtypes import Array, Shape
 
+COMPILER_OPTIONS = ("--std=c++17",)
+
 
 @functools.cache
 def unavailable_reason() -> str | None:
@@ -48,6 +50,9 @@ class Runtime:
         """`device_id()` is the current device's number."""
         return self.xp.cuda.runtime.getDevice
 
+    def using_device(self, device_id: int) -> Any:
+        return self.xp.cuda.Device(device_id)
+
     def stream(self) -> int:
         """The address of CuPy's current stream."""
         return self.xp.cuda.get_current_stream().ptr
@@ -59,14 +64,18 @@ class Runtime:
         return array.data.ptr
 
     def compile(self, source: str) -> Any:
-        """A module whose `get_function(name)(grid, block, args, shared_bytes)` launches a kernel."""
-        return self.xp.RawModule(code=source, options=("--std=c++17",))
+        """A function from a kernel's name to its launcher on the current device: `(grid, block, args, shared)`."""
+        module = self.xp.RawModule(code=source, options=COMPILER_OPTIONS)
+        return lambda name: module.get_function(name).kernel
 
     def shared_with_host(self, size: int) -> numpy.ndarray:
         """Zeroed int64 cells that kernels can write and the host can read without a copy."""
         cells = numpy.frombuffer(self.xp.cuda.alloc_pinned_memory(8 * size), numpy.int64, size)
         cells[:] = 0
         return cells
+
+    def draw_seed(self) -> int:
+        return int(self.xp.random.rand().item() * 2**53)
 
     def multiprocessors(self) -> int:
         return _multiprocessors(self.device_id())

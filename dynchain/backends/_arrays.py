@@ -1,0 +1,175 @@
+"""Array work that every operation needs, on either device. On a GPU it runs dynchain's own kernels, which keep
+channels-last, know bfloat16, and cost the host less than CuPy's."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+
+from dynchain.backends._formula import formula
+from dynchain.backends._layout import array_module, axis_order, dense_strides, empty
+from dynchain.backends.cuda import _blas, _reduction
+from dynchain.backends.cuda._runtime import on_gpu
+from dynchain.utils._dtypes import Array, Shape, accumulator, is_floating
+
+_UFUNCS = {"sum": numpy.add, "prod": numpy.multiply, "max": numpy.maximum, "min": numpy.minimum}
+
+
+@formula
+def _copy(x: Any) -> Any:
+    return x
+
+
+@formula
+def _assign(target: Any, value: Any) -> Any:
+    return value
+
+
+@formula
+def add(a: Any, b: Any) -> Any:
+    return a + b
+
+
+@formula
+def multiply(a: Any, b: Any) -> Any:
+    return a * b
+
+
+def copy_into(target: Array, source: Array) -> Array:
+    """Write `source`, broadcast and cast, into `target`, and return that."""
+    if on_gpu(target):
+        return _copy(source, out=target)
+    target[...] = source
+    return target
+
+
+def copy_many(targets: Sequence[Array], sources: Sequence[Array]) -> None:
+    """Copy, and cast, each source into its target. Contiguous pairs take one launch between them."""
+    _assign.update_many(list(zip(targets, sources, strict=True)), (), (0,))
+
+
+def cast(x: Array, dtype: numpy.dtype) -> Array:
+    """`x` in `dtype` and in its own layout; `x` itself if it has that dtype."""
+    if x.dtype == dtype:
+        return x
+    return _copy(x, dtype=dtype) if on_gpu(x) else x.astype(dtype)
+
+
+def copy(x: Array) -> Array:
+    """A dense copy, in the same layout."""
+    return _copy(x) if on_gpu(x) else x.copy("K")
+
+
+def dense(x: Array, order: Shape | None = None) -> Array:
+    """`x` with no gaps and its axes in `order` (C order by default); `x` itself if it is so already."""
+    if order is None:
+        if x.flags.c_contiguous:
+            return x
+    elif all(n == 1 or a == b for n, a, b in zip(x.shape, x.strides, dense_strides(x.shape, order, x.itemsize))):
+        return x
+    return copy_into(empty(x, x.shape, x.dtype, order), x)
+
+
+def reshape(x: Array, shape: Shape) -> Array:
+    """`x.reshape(shape)`, with any copy made by dynchain's kernel."""
+    if x.flags.c_contiguous or not on_gpu(x):
+        return x.reshape(shape)
+    same_axes = [n for n in x.shape if n != 1] == [n for n in shape if n != 1]
+    return (x if same_axes else dense(x)).reshape(shape)
+
+
+def fill(target: Array, value: float) -> Array:
+    if on_gpu(target):
+        return _assign(target, value, out=target)
+    target.fill(value)
+    return target
+
+
+def full(like: Array, shape: Shape, value: float, dtype: Any, order: Shape | None = None) -> Array:
+    """An array of `value` on the device of `like`."""
+    return fill(empty(like, shape, dtype, order), value)
+
+
+def zeros(like: Array, shape: Shape, dtype: Any, order: Shape | None = None) -> Array:
+    return full(like, shape, 0, dtype, order)
+
+
+def reduce(x: Array, kind: str, axes: Shape, keepdims: bool = False, dtype: Any = None, scale: float = 1) -> Array:
+    """The 'sum', 'prod', 'max' or 'min' over `axes` (sorted, not negative), times `scale`.
+
+    Half precision is combined and scaled in float32, and only then rounded to `dtype`, which defaults to x's.
+    """
+    dtype = x.dtype if dtype is None else dtype
+    if not on_gpu(x):
+        combined = accumulator(dtype if is_floating(dtype) else x.dtype)
+        if kind == "sum" and is_floating(dtype) and x.size > 4096 and math.prod([x.shape[i] for i in axes]) > 4096:
+            combined = numpy.dtype(float)  # NumPy adds along an outer axis one by one, which drifts.
+        y = _UFUNCS[kind].reduce(x, axes, dtype if dtype.kind in "iu" else combined, keepdims=keepdims)
+        return numpy.asarray(y if scale == 1 else y * scale, dtype)
+    if x.size:
+        y = _reduction.reduce(x if axis_order(x) is not None else dense(x), kind, axes, dtype, scale)
+    else:
+        y = full(x, tuple(n for i, n in enumerate(x.shape) if i not in axes), (kind == "prod") * scale, dtype)
+    return y.reshape([1 if i in axes else n for i, n in enumerate(x.shape)]) if keepdims else y
+
+
+def sum_to(x: Array, shape: Shape, dtype: Any = None) -> Array:
+    """Undo broadcasting from `shape`, by summing."""
+    lead = x.ndim - len(shape)
+    axes = tuple([i for i, n in enumerate(x.shape) if i < lead or shape[i - lead] != n])
+    return reduce(x, "sum", axes, dtype=dtype).reshape(shape) if axes else cast(x, dtype or x.dtype)
+
+
+def matmul(
+    a: Array, b: Array, bias: Array | None = None, dtype: Any = None, out: Array = None, accumulate: bool = False
+) -> Array:
+    """`a @ b + bias` for floating-point matrices, or stacks of them, of one dtype; transposed views are not copied.
+
+    `dtype` may be float32 for half-precision operands. `out`, with unit stride along rows, takes the result, or has
+    it added if `accumulate` is set.
+    """
+    dtype = out.dtype if out is not None else a.dtype if dtype is None else dtype
+    if on_gpu(a) and a.size and b.size:
+        batch = a.shape[:-2] if b.ndim == 2 else numpy.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        y = empty(a, (*batch, a.shape[-2], b.shape[-1]), dtype) if out is None else out
+        if _matmul_on_cublas(a, b, bias, y, accumulate):
+            return y
+    wide = accumulator(a.dtype)
+    y = array_module(a).matmul(cast(a, wide), cast(b, wide))
+    if bias is not None:
+        add(y, bias, out=y) if on_gpu(y) else numpy.add(y, cast(bias, wide), out=y)
+    if out is None:
+        return cast(y, dtype)
+    return add(out, y, out=out) if accumulate else copy_into(out, y)
+
+
+def _matmul_on_cublas(a: Array, b: Array, bias: Array | None, y: Array, accumulate: bool) -> bool:
+    if y.ndim > 3:
+        if not y.flags.c_contiguous:
+            return False
+        a, b, y = _stacked(a, y.shape[:-2]), _stacked(b, y.shape[:-2]), y.reshape(-1, *y.shape[-2:])
+    a, b = _as_matrix(a), _as_matrix(b)
+    if bias is None:
+        return _blas.matmul(a, b, y, None, accumulate)
+    if _blas.matmul(a, b, y, dense(cast(bias, y.dtype)), accumulate):
+        return True
+    if done := _blas.matmul(a, b, y, None, accumulate):
+        add(y, bias, out=y)
+    return done
+
+
+def _stacked(x: Array, batch: Shape) -> Array:
+    """`x` broadcast to `batch`, with one batch axis."""
+    if math.prod(x.shape[:-2]) == 1:
+        return x.reshape(x.shape[-2:])
+    if x.strides[-2] < x.strides[-1] and x.shape[:-2] == batch and x.swapaxes(-1, -2).flags.c_contiguous:
+        return x.swapaxes(-1, -2).reshape(-1, *x.shape[:-3:-1]).swapaxes(-1, -2)
+    return dense(array_module(x).broadcast_to(x, batch + x.shape[-2:])).reshape(-1, *x.shape[-2:])
+
+
+def _as_matrix(x: Array) -> Array:
+    flags = x.flags
+    if flags.c_contiguous or (x.ndim == 2 and flags.f_contiguous):
+        return x
+    return x if _blas.matrix_layout(x.shape, x.strides, x.itemsize) else dense(x)

@@ -1,0 +1,156 @@
+"""Matrix products through cuBLASLt, which unlike CuPy's own works in bfloat16 and while a graph is being captured."""
+
+import ctypes
+import functools
+import threading
+from typing import Any
+
+import numpy
+
+from dynchain.backends.cuda._runtime import runtime
+from dynchain.configuration import config
+from dynchain.utils._dtypes import Array, Shape, float32, float64
+
+_DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
+_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
+_WORKSPACE_LIMIT = 32 << 20
+# Host scalars for alpha and beta: zero, then one.
+_SCALES = {float32: (ctypes.c_float * 2)(0, 1), float64: (ctypes.c_double * 2)(0, 1)}
+
+
+@functools.cache
+def _library() -> Any:
+    try:
+        from nvmath.bindings import cublasLt
+    except ImportError:
+        return None
+    return cublasLt
+
+
+def unavailable_reason() -> str | None:
+    return None if _library() else "nvmath-python is not installed; install dynchain's 'cuda12' or 'cuda13' extra"
+
+
+@functools.cache
+def _handle(device_id: int) -> int:
+    return _library().create()
+
+
+def matrix_layout(shape: Shape, strides: Shape, itemsize: int) -> tuple[bool, int, int] | None:
+    """(stored by columns, leading dimension, batch stride) of a matrix or a stack of them; None if BLAS has no such."""
+    rows, columns = shape[-2:]
+    row_step, column_step = (step // itemsize for step in strides[-2:])
+    batch_step = strides[0] // itemsize if len(shape) == 3 and shape[0] > 1 else 0
+    if batch_step < 0:
+        return None
+    if (columns == 1 or column_step == 1) and (rows == 1 or row_step >= columns):
+        return False, columns if rows == 1 else row_step, batch_step
+    if (rows == 1 or row_step == 1) and (columns == 1 or column_step >= rows):
+        return True, rows if columns == 1 else column_step, batch_step
+    return None
+
+
+def _set(setter: Any, target: int, attribute: int, value: Any) -> None:
+    setter(target, attribute, ctypes.addressof(value), ctypes.sizeof(value))
+
+
+class _Plan:
+    """The descriptors and algorithm of y = a @ b. cuBLASLt is column-major, so it is asked for y.T = b.T @ a.T."""
+
+    def __init__(self, device_id: int, matrices: tuple, alignment: int, has_bias: bool, tf32: bool) -> None:
+        self.library = library = _library()
+        self.handle = _handle(device_id)
+        (_, _, source), _, (shape, _, target) = matrices
+        scale = float64 if source == float64 else float32
+        self.zero, self.one = (ctypes.addressof(_SCALES[scale]) + i * scale.itemsize for i in (0, 1))
+        compute = _COMPUTE_64F if source == float64 else _COMPUTE_TF32 if tf32 and source == float32 else _COMPUTE_32F
+        self.operation = library.matmul_desc_create(compute, _DATA_TYPES[scale.name])
+        self.layouts: list[int] = []
+        batch = shape[0] if len(shape) == 3 else 1
+        transposed = [self._add_layout(batch, *matrix) for matrix in matrices]
+        attribute, configure = library.MatmulDescAttribute, library.matmul_desc_set_attribute
+        _set(configure, self.operation, attribute.TRANSA, ctypes.c_int32(transposed[1]))
+        _set(configure, self.operation, attribute.TRANSB, ctypes.c_int32(transposed[0]))
+        self.bias = ctypes.c_void_p(256 + alignment)  # The heuristic only looks at its alignment.
+        self.bias_args = (self.operation, int(attribute.BIAS_POINTER), ctypes.addressof(self.bias), 8)
+        if has_bias:
+            _set(configure, self.operation, attribute.EPILOGUE, ctypes.c_uint32(library.Epilogue.BIAS))
+            configure(*self.bias_args)
+        self.found = numpy.zeros(1, library.matmul_heuristic_result_dtype)
+        self.algorithm = self.found.ctypes.data
+        self.supported = self._search(alignment, target.itemsize == 2)
+        self.workspace_size = int(self.found["workspace_size"][0])
+
+    def _add_layout(self, batch: int, shape: Shape, strides: Shape, dtype: numpy.dtype) -> bool:
+        library = self.library
+        by_columns, leading, batch_step = matrix_layout(shape, strides, dtype.itemsize)  # type: ignore[misc]
+        rows, columns = shape[-2:] if by_columns else shape[:-3:-1]
+        layout = library.matrix_layout_create(_DATA_TYPES[dtype.name], rows, columns, leading)
+        self.layouts.append(layout)
+        if batch > 1:
+            attribute, configure = library.MatrixLayoutAttribute, library.matrix_layout_set_attribute
+            _set(configure, layout, attribute.BATCH_COUNT, ctypes.c_int32(batch))
+            _set(configure, layout, attribute.STRIDED_BATCH_OFFSET, ctypes.c_int64(batch_step))
+        return by_columns
+
+    def _search(self, alignment: int, half_result: bool) -> bool:
+        library = self.library
+        attribute, configure = library.MatmulPreferenceAttribute, library.matmul_preference_set_attribute
+        preference = library.matmul_preference_create()
+        count = ctypes.c_int(0)
+        try:
+            _set(configure, preference, attribute.MAX_WORKSPACE_BYTES, ctypes.c_uint64(_WORKSPACE_LIMIT))
+            for name in "ABCD":
+                _set(configure, preference, attribute[f"MIN_ALIGNMENT_{name}_BYTES"], ctypes.c_uint32(alignment))
+            if half_result:  # The other schemes add partial sums in half precision.
+                scheme = ctypes.c_uint32(library.ReductionScheme.COMPUTE_TYPE)
+                _set(configure, preference, attribute.REDUCTION_SCHEME_MASK, scheme)
+            a, b, y = self.layouts
+            library.matmul_algo_get_heuristic(
+                self.handle, self.operation, b, a, y, y, preference, 1, self.algorithm, ctypes.addressof(count)
+            )
+        except library.cuBLASLtError:
+            return False
+        finally:
+            library.matmul_preference_destroy(preference)
+        return count.value > 0
+
+    def run(self, a: int, b: int, y: int, bias: int, accumulate: bool) -> None:
+        if bias:
+            self.bias.value = bias
+            self.library.matmul_desc_set_attribute(*self.bias_args)
+        # From the pool each time, so that streams and captured graphs never share one.
+        workspace = runtime.xp.cuda.alloc(self.workspace_size) if self.workspace_size else None
+        of_a, of_b, of_y = self.layouts
+        self.library.matmul(
+            *(self.handle, self.operation, self.one, b, of_b, a, of_a),
+            *(self.one if accumulate else self.zero, y, of_y, y, of_y, self.algorithm),
+            *(workspace.ptr if workspace else 0, self.workspace_size, runtime.stream()),
+        )
+
+    def __del__(self) -> None:
+        for layout in self.layouts:
+            self.library.matrix_layout_destroy(layout)
+        self.library.matmul_desc_destroy(self.operation)
+
+
+@functools.lru_cache(2048)
+def _plan(thread: int, *key: Any) -> _Plan:
+    """Threads do not share plans, because a plan holds its call's bias pointer."""
+    return _Plan(*key)
+
+
+def matmul(a: Array, b: Array, y: Array, bias: Array | None, accumulate: bool) -> bool:
+    """Write `a @ b + bias` to `y`, or add it. False, with nothing written, if cuBLASLt has no algorithm for it."""
+    if _library() is None:
+        return False
+    at_a, at_b, at_y, at_bias = a.data.ptr, b.data.ptr, y.data.ptr, 0 if bias is None else bias.data.ptr
+    addresses = at_a | at_b | at_y | at_bias | 16
+    if y.ndim == 3:
+        addresses |= (a.strides[0] if a.ndim == 3 else 0) | (b.strides[0] if b.ndim == 3 else 0) | y.strides[0]
+    matrices = (a.shape, a.strides, a.dtype), (b.shape, b.strides, b.dtype), (y.shape, y.strides, y.dtype)
+    alignment = addresses & -addresses
+    plan = _plan(threading.get_ident(), runtime.device_id(), matrices, alignment, bias is not None, config.allow_tf32)
+    if plan.supported:
+        plan.run(at_a, at_b, at_y, at_bias, accumulate)
+    return plan.supported

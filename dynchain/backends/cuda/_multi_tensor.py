@@ -1,0 +1,117 @@
+"""Applies one formula in place to many dense arrays in a single launch, as an optimizer's step needs."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+
+from dynchain.backends._expression import Dtypes, Program
+from dynchain.backends.cuda._kernel import THREADS, Kernel, by_value, c_type, generated
+from dynchain.backends.cuda._runtime import runtime
+from dynchain.backends.cuda._scalar_source import device_function
+from dynchain.utils._dtypes import Array
+
+# The table of addresses travels as a kernel argument, of at most 4 KiB, so that no copy to the device is needed.
+_TABLE_CELLS = 480
+_VECTORS_PER_THREAD = 2
+
+_TEMPLATE = """{function}
+constexpr int VEC = {width}, PER_BLOCK = {per_block};
+struct Entry {{ Index first_block, size; void* arrays[{arrays}]; }};
+struct Table {{ Entry entries[{capacity}]; }};
+
+KERNEL {name}_many({parameters}int count, const Table table) {{
+    int low = 0;
+    for (int high = count; high - low > 1;) {{
+        int middle = (low + high) / 2;
+        if (table.entries[middle].first_block <= blockIdx.x) low = middle; else high = middle;
+    }}
+    Index start = (blockIdx.x - table.entries[low].first_block) * PER_BLOCK, size = table.entries[low].size;
+    {pointers}
+    if (start + PER_BLOCK <= size && ({addresses}) % 16 == 0) {{
+        UNROLL for (int round = 0; round < {rounds}; round++) {{
+            Index at = start + (round * {threads} + threadIdx.x) * VEC;
+            {vector_step}
+        }}
+    }} else {{
+        for (Index at = start + threadIdx.x; at < start + PER_BLOCK && at < size; at += {threads}) {{
+            {scalar_step}
+        }}
+    }}
+}}
+"""
+
+
+def update(
+    program: Program, groups: Sequence[Sequence[Array]], scalars: Sequence[Any], writes: tuple[int, ...]
+) -> list[Sequence[Array]]:
+    """Update the groups whose arrays are all C-contiguous and of one shape, and return the others."""
+    pointer = runtime.pointer
+    by_dtypes: dict[tuple[numpy.dtype, ...], list[list[int]]] = {}
+    others = []
+    for group in groups:
+        shape = group[0].shape
+        entry = [0, group[0].size]
+        for array in group:
+            if array.shape != shape or not array.flags.c_contiguous:
+                others.append(group)
+                break
+            entry.append(pointer(array))
+        else:
+            by_dtypes.setdefault(tuple([array.dtype for array in group]), []).append(entry)
+
+    scalar_dtypes = tuple([None if isinstance(x, (int, float, numpy.generic)) else x.dtype for x in scalars])
+    for dtypes, entries in by_dtypes.items():
+        kernel, capacity, per_block = _kernel(program, dtypes, scalar_dtypes, writes)
+        for start in range(0, len(entries), capacity):
+            batch = entries[start : start + capacity]
+            cells, grid = [], 0
+            for entry in batch:
+                entry[0] = grid
+                grid += -(-entry[1] // per_block)
+                cells += entry
+            kernel(grid, THREADS, *scalars, len(batch), by_value(cells, capacity * (len(dtypes) + 2)))
+    return others
+
+
+@functools.lru_cache(256)
+def _kernel(
+    program: Program, dtypes: tuple[numpy.dtype, ...], scalar_dtypes: Dtypes, writes: tuple[int, ...]
+) -> tuple[Kernel, int, int]:
+    width = 16 // max(dtype.itemsize for dtype in dtypes)
+    per_block = THREADS * width * _VECTORS_PER_THREAD
+    capacity = _TABLE_CELLS // (len(dtypes) + 2)
+    arrays = range(len(dtypes))
+    arguments = [f"v{k}[i]" for k in arrays]
+    arguments += [f"number{k}" if dtype is None else f"*number{k}" for k, dtype in enumerate(scalar_dtypes)]
+    arguments += [f"y{j}[i]" for j in range(len(writes))]
+
+    def step(count: int) -> str:
+        lines = [f"auto v{k} = load<{count}>(a{k} + at);" for k in arrays]
+        lines += [f"Pack<Acc<{c_type(dtypes[k])}>, {count}> y{j};" for j, k in enumerate(writes)]
+        lines.append(f"UNROLL for (int i = 0; i < {count}; i++) compute({', '.join(arguments)});")
+        lines += [f"store(a{k} + at, y{j});" for j, k in enumerate(writes)]
+        return "\n            ".join(lines)
+
+    source = _TEMPLATE.format(
+        function=device_function(program, dtypes + scalar_dtypes, [dtypes[k] for k in writes]),
+        name=program.name,
+        width=width,
+        per_block=per_block,
+        rounds=_VECTORS_PER_THREAD,
+        threads=THREADS,
+        arrays=len(dtypes),
+        capacity=capacity,
+        parameters="".join(
+            f"T number{k}, " if dtype is None else f"const {c_type(dtype)}* number{k}, "
+            for k, dtype in enumerate(scalar_dtypes)
+        ),
+        pointers="\n    ".join(
+            f"auto a{k} = static_cast<{c_type(dtypes[k])}*>(table.entries[low].arrays[{k}]);" for k in arrays
+        ),
+        addresses=" | ".join(f"Index(a{k})" for k in arrays),
+        vector_step=step(width),
+        scalar_step=step(1),
+    )
+    return getattr(generated(source), f"{program.name}_many"), capacity, per_block

@@ -1,0 +1,48 @@
+// Reduces the middle axis of a dense (outer, length, inner) array.
+// Parameters: T and Out, the types read and written; A, the type combined in; Op; VEC, elements to an access.
+// The axis is cut into gridDim.y parts that each give a result, so that a long axis fills the card without atomics.
+#include "block.cuh"
+
+constexpr int THREADS = 256;
+
+// inner is 1: `lanes` threads share a row. y is (outer, parts).
+KERNEL reduce_rows(const T* x, Out* y, Index outer, Index length, int lanes, A identity, A scale) {
+    Index row = Index(blockIdx.x) * (THREADS / lanes) + threadIdx.x / lanes;
+    int lane = threadIdx.x % lanes;
+    Op op;
+    A total = identity;
+    if (row < outer) {
+        const T* cells = x + row * length;
+        Index step = Index(gridDim.y) * lanes * VEC;
+        _Pragma("unroll 4") for (Index at = (Index(blockIdx.y) * lanes + lane) * VEC; at < length; at += step) {
+            auto values = load<VEC>(cells + at);
+            A part = values[0];
+            UNROLL for (int i = 1; i < VEC; i++) part = op(part, A(values[i]));
+            total = op(total, part);
+        }
+    }
+    total = lanes_reduce(total, lanes, op);
+    if (row < outer && lane == 0) y[row * gridDim.y + blockIdx.y] = Out(total * scale);
+}
+
+// A block takes `width` vectors of the inner axis. y is (outer, parts, inner).
+KERNEL reduce_columns(const T* x, Out* y, Index length, Index inner, int width, int tiles, A identity, A scale) {
+    Index slab = blockIdx.x / tiles, column = (Index(blockIdx.x % tiles) * width + threadIdx.x % width) * VEC;
+    int height = THREADS / width;
+    Op op;
+    Pack<A, VEC> totals;
+    UNROLL for (int i = 0; i < VEC; i++) totals[i] = identity;
+    if (column < inner) {
+        const T* cells = x + slab * length * inner + column;
+        Index step = Index(gridDim.y) * height;
+        _Pragma("unroll 4") for (Index row = Index(blockIdx.y) * height + threadIdx.x / width; row < length; row += step) {
+            auto values = load<VEC>(cells + row * inner);
+            UNROLL for (int i = 0; i < VEC; i++) totals[i] = op(totals[i], A(values[i]));
+        }
+    }
+    if (height > 1) totals = column_reduce<THREADS>(totals, width, op);
+    if (column < inner && threadIdx.x < width) {
+        Out* to = y + (slab * gridDim.y + blockIdx.y) * inner + column;
+        UNROLL for (int i = 0; i < VEC; i++) to[i] = Out(totals[i] * scale);
+    }
+}
