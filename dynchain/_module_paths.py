@@ -10,6 +10,7 @@ A real file always wins. Otherwise two rules, which ignore case and underscores,
 
 import importlib
 import os
+import pkgutil
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -134,6 +135,7 @@ _NAMES = {
     "training.util": "get_trigger",
     "utils": "WalkerAlias CooMatrix to_coo get_order",
     "utils.array": "size_of_shape sum_to",
+    "utils.cache": "",
     "utils.conv": "get_conv_outsize get_deconv_outsize im2col_cpu im2col_gpu col2im_cpu col2im_gpu",
     "utils.conv_nd": "im2col_nd im2col_nd_cpu im2col_nd_gpu col2im_nd col2im_nd_cpu col2im_nd_gpu",
     "utils.experimental": "",
@@ -141,6 +143,18 @@ _NAMES = {
     "utils.sparse": "CooMatrix to_coo get_order",
     "utils.walker_alias": "WalkerAlias",
     "variable": "Parameter as_array",
+}
+
+# What third-party libraries import under a name that dynchain does not use.
+_RENAMED = {
+    "_backend": "dynchain.backends",
+    "_get_link_hooks": "dynchain.compat._private_names:get_link_hooks",
+    "dataset.convert._concat_arrays": "dynchain.compat._private_names:concat_arrays",
+    "dataset.convert._concat_arrays_with_padding": "dynchain.compat._private_names:concat_arrays",
+    "link_hook._ForwardPostprocessCallbackArgs": "dynchain.core._link_hook:ForwardPostprocessArgs",
+    "link_hook._ForwardPreprocessCallbackArgs": "dynchain.core._link_hook:ForwardPreprocessArgs",
+    "utils.cache.cached_property": "functools:cached_property",
+    "utils.collections_abc": "collections.abc",
 }
 
 # A path's home is its parent package, except under these prefixes.
@@ -194,31 +208,48 @@ def _by_rule(path: str, name: str) -> bool:
     return path not in _PARENTS and name[0] != "_" and _squash(path.rpartition(".")[2]) in _squash(name)
 
 
-def _search(package: ModuleType, name: str, leaf: str) -> Any:
-    """`name` from the loaded modules under `package`. A module that is named like `leaf` comes first."""
+def _search(package: ModuleType, name: str, leaf: str) -> ModuleType | None:
+    """A loaded module under `package` that has `name`. One that is named like `leaf` comes first."""
     prefix = f"{package.__name__}."
-    modules = [(key, module) for key, module in list(sys.modules.items()) if key.startswith(prefix) and module]
-    for _, module in sorted(modules, key=lambda item: (_squash(item[0].rpartition(".")[2]) != _squash(leaf), item[0])):
-        value = vars(module).get(name, _MISSING)
-        if value is not _MISSING and not isinstance(value, ModuleType):
-            return value
-    return _MISSING
+    modules = [module for key, module in sorted(sys.modules.items()) if key.startswith(prefix) and module]
+    having = [module for module in modules if not isinstance(vars(module).get(name, module), ModuleType)]
+    return min(having, key=lambda module: _squash(module.__name__.rpartition(".")[2]) != _squash(leaf), default=None)
+
+
+def _source(path: str, name: str) -> ModuleType | None:
+    """The module from which the one at `path` borrows `name`."""
+    place = _listed(path).get(name)
+    if (place is None and not _by_rule(path, name)) or (place and not _imports.exists(_full(place))):
+        return None
+    home = importlib.import_module(_full(place)) if place else _home(path)
+    if name in _exports(home):
+        return home
+    leaf = path.rpartition(".")[2]
+    source = _search(home, name, leaf)
+    if place is None:
+        return source if source and isinstance(vars(source)[name], type) else None
+    # Much of Chainer's `utils` needs a layer that dynchain's may not import.
+    return source or (_search(sys.modules["dynchain"], name, leaf) if home.__name__ == "dynchain.utils" else None)
+
+
+# The module is remembered, and not the object, so that a view follows a patch of the real name.
+_sources: dict[tuple[str, str], ModuleType] = {}
 
 
 def _borrow(path: str, name: str) -> Any:
     """The object, defined elsewhere, that the module at `path` shows as `name`."""
+    if source := _sources.get((path, name)):
+        return getattr(source, name)
     if name == "libcudnn" and path.startswith("functions.") and path not in _PARENTS:
         return importlib.import_module("dynchain.backends.cudnn.libcudnn")
+    if renamed := _RENAMED.get(f"{path}.{name}".lstrip(".")):
+        return pkgutil.resolve_name(renamed)
     if (value := _out_of_scope.lookup(path, name)) is not None:
         return value
-    place = _listed(path).get(name)
-    if place is None and not _by_rule(path, name):
-        return _MISSING
-    home = importlib.import_module(_full(place)) if place else _home(path)
-    if name in _exports(home):
-        return getattr(home, name)
-    value = _search(home, name, path.rpartition(".")[2])
-    return value if place is not None or isinstance(value, type) else _MISSING
+    if source := _source(path, name):
+        _sources[path, name] = source
+        return getattr(source, name)
+    return _MISSING
 
 
 def _shown(path: str) -> list[str]:

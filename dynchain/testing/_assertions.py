@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy
 
+from dynchain.backends._device import CpuDevice, is_cupy_array
 from dynchain.utils._dtypes import accumulator
 
 
 def _on_host(value: Any) -> numpy.ndarray:
     value = getattr(value, "array", value)
-    array = numpy.asarray(value.get() if hasattr(type(value), "__cuda_array_interface__") else value)
+    array = numpy.asarray(CpuDevice().send(value) if is_cupy_array(value) else value)
     # In half precision the tolerance itself would be rounded, and a difference could overflow.
     return array.astype(accumulator(array.dtype), copy=False)
 

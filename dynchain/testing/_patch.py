@@ -27,6 +27,7 @@ def patch(target: str, *args: Any, **kwargs: Any) -> Any:
     whole gives a mock with a child for each function, and with the real constants. Such patches can be nested.
     """
     target = _real_target(target)
+    make: Callable[..., Any]
     if target in (_ARRAY_LEVEL, _LIBRARY_LEVEL):
         patcher, make = functools.partial(mock.patch.object, _ModuleInPlace(target), "module"), _module_mock
     else:
@@ -96,10 +97,10 @@ def _spy(original: Any, name: str, autospec: Any = None, **options: Any) -> _Spy
         options["spec_set" if options.get("spec_set") else "spec"] = real if autospec is True else autospec
     options.update({key: real for key in ("spec", "spec_set") if options.get(key) is True})
     spy = _Spy(**{"name": name, "wraps": original, **options})
-    vars(spy).update(__wrapped__=real, __name__=name)
+    spy.__dict__.update(__wrapped__=real, __name__=name)
     if autospec:
         with contextlib.suppress(TypeError, ValueError):  # Not everything has a signature.
-            vars(spy)["_signature"] = inspect.signature(real if autospec is True else autospec)
+            spy.__dict__["_signature"] = inspect.signature(real if autospec is True else autospec)
     return spy
 
 
@@ -108,7 +109,8 @@ def _attribute_mock(target: str, **options: Any) -> _Spy:
     owner = pkgutil.resolve_name(path)
     original = getattr(owner, name, None)  # mock.patch has already refused a missing name, unless `create` is set.
     method = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
-    if not callable(original) or not hasattr(type(method), "__get__") or isinstance(method, staticmethod):
+    is_static = isinstance(method, staticmethod) or (isinstance(method, _Spy) and method._bind is None)
+    if is_static or not callable(original) or not hasattr(type(method), "__get__"):
         return _spy(original, name, **options)
 
     # As with mock.patch, a recorded call has no `cls`, and has `self` only under autospec. The original needs both.
@@ -134,7 +136,7 @@ def _attribute_mock(target: str, **options: Any) -> _Spy:
         return _Proxy(call, lambda: spy)
 
     spy = _spy(original, name, **{"wraps": call_original, **options})
-    vars(spy)["_bind"] = bind
+    spy.__dict__["_bind"] = bind
     return spy
 
 

@@ -5,23 +5,24 @@ import unittest
 from collections.abc import Callable
 from typing import Any
 
+from dynchain.testing._cases import decorate
 from dynchain.testing._plugin import skip_reason
+from dynchain.utils._optional import require
 
-__all__ = ["chainerx", "cudnn", "gpu", "ideep", "multi_gpu", "slow"]
+__all__ = ["chainerx", "check_available", "cudnn", "gpu", "ideep", "multi_gpu", "slow"]
+
+
+def _pytest_mark(test: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    pytest = sys.modules.get("pytest")
+    return decorate(test, getattr(pytest.mark, name).with_args(*args, **kwargs)) if pytest else test
 
 
 def _skip(test: Any, reason: str | None) -> Any:
-    if reason is None:
-        return test
-    if pytest := sys.modules.get("pytest"):
-        test = pytest.mark.skip(reason=reason)(test)
-    return unittest.skip(reason)(test)
+    return test if reason is None else decorate(_pytest_mark(test, "skip", reason=reason), unittest.skip(reason))
 
 
 def _mark(test: Any, name: str, *args: Any) -> Any:
-    if pytest := sys.modules.get("pytest"):
-        test = getattr(pytest.mark, name).with_args(*args)(test)
-    return _skip(test, skip_reason(name, *args))
+    return _skip(_pytest_mark(test, name, *args), skip_reason(name, *args))
 
 
 def gpu(f: Any) -> Any:
@@ -52,3 +53,13 @@ def chainerx(f: Any) -> Any:
 def ideep(f: Any) -> Any:
     """Skip a test of iDeep."""
     return _skip(f, "iDeep is out of dynchain's scope")
+
+
+def check_available() -> None:
+    """Raise an ImportError unless pytest is installed. For markers of your own: the ones here do not need it."""
+    require("pytest", "test", "A pytest marker")
+
+
+def _dummy_callable(test: Any) -> Any:
+    """What ChainerCV imports to stand for its own markers when pytest is missing."""
+    return test

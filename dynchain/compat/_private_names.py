@@ -1,0 +1,19 @@
+"""Private helpers of Chainer's that third-party libraries import. The table of module paths offers them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dynchain.core._state import state
+from dynchain.utils._dtypes import Array
+
+
+def get_link_hooks() -> dict[str, Any]:
+    """This thread's global link hooks by name. Changing the dict adds or removes one."""
+    return state.link_hooks
+
+
+def concat_arrays(arrays: Sequence[Array], padding: Any) -> Array:
+    """Arrays or scalars stacked along a new first axis, filled up with `padding` unless that is None."""
+    from dynchain.dataset import concat_examples
+
+    return concat_examples([(array,) for array in arrays], padding=padding)[0]
