@@ -1,0 +1,238 @@
+"""Fused scaled dot-product attention, through NVIDIA's cuDNN frontend.
+
+q is (batch, heads, q_length, size), k is (batch, kv_heads, kv_length, size), and v is like k with a size of its own.
+`bias` is added to the scaled scores and gets no gradient; it is (1 or batch, 1 or heads, q_length, kv_length), in the
+dtype of q. `causal` hides key j from query i where j > i. `key` is an int64 array (seed, offset) on the device, and is
+read only if `dropout_ratio` is above 0.
+"""
+
+import functools
+import importlib
+from typing import Any, NamedTuple
+
+import numpy
+
+from dynchain.backends._layout import dense_strides, empty
+from dynchain.backends.cuda._runtime import runtime
+from dynchain.backends.cudnn._availability import version
+from dynchain.backends.cudnn._handle import get_handle, is_capturing
+from dynchain.backends.cudnn._library import shared_library
+from dynchain.backends.cudnn._tensors import ALIGNMENT, CACHED_PLANS, prepared, scratch, tensor_declines
+from dynchain.configuration import config
+from dynchain.utils._dtypes import Array, Shape, float32, is_bfloat16, is_half
+
+# With heads inside positions, merging the heads afterwards is a reshape and no copy.
+_OUTPUT_ORDER = (0, 2, 1, 3)
+_TENSORS = ("q", "k", "v", "bias", "y", "stats", "gy", "gq", "gk", "gv", "seed", "offset")
+_UIDS = {name: uid for uid, name in enumerate(_TENSORS, 1)}
+
+
+class _Problem(NamedTuple):
+    """Everything that a plan depends on. Strides are in bytes."""
+
+    shapes: tuple[Shape, ...]
+    """Of q, k and v."""
+    strides: tuple[Shape, ...]
+    """Of q, k and v, and in a backward pass of y and gy too."""
+    dtype: numpy.dtype
+    bias_shape: Shape | None
+    scale: float
+    causal: bool
+    dropout_ratio: float
+    deterministic: bool
+    device: int
+
+
+@functools.cache
+def _frontend() -> Any:
+    shared_library()  # The frontend then finds the same cuDNN.
+    return importlib.import_module("cudnn")
+
+
+def _graph(problem: _Problem) -> Any:
+    """The forward or backward graph, checked for support but not yet compiled."""
+    frontend = _frontend()
+    types, (q_shape, k_shape, v_shape) = frontend.data_type, problem.shapes
+    graph = frontend.pygraph(
+        io_data_type=types.BFLOAT16 if is_bfloat16(problem.dtype) else types.HALF,
+        intermediate_data_type=types.FLOAT,
+        compute_data_type=types.FLOAT,
+        handle=get_handle(),
+    )
+
+    def source(name: str, shape: Shape, strides: Shape | None = None, **options: Any) -> Any:
+        packed = dense_strides(shape, (0, 1, 2, 3))
+        steps = packed if strides is None else [s // 2 if n > 1 else p for n, s, p in zip(shape, strides, packed)]
+        return graph.tensor(dim=list(shape), stride=list(steps), name=name, uid=_UIDS[name], **options)
+
+    def result(tensor: Any, name: str, shape: Shape, order: Shape = _OUTPUT_ORDER) -> Any:
+        strides = dense_strides(shape, order)
+        return tensor.set_output(True).set_dim(list(shape)).set_stride(list(strides)).set_uid(_UIDS[name])
+
+    y_shape, stats_shape = (*q_shape[:3], v_shape[3]), (*q_shape[:3], 1)
+    inputs = list(map(source, ("q", "k", "v", "y", "gy"), (*problem.shapes, y_shape, y_shape), problem.strides))
+    options: dict[str, Any] = {"attn_scale": problem.scale, "use_causal_mask": problem.causal}
+    if problem.bias_shape:
+        options["bias"] = source("bias", problem.bias_shape)
+    if problem.dropout_ratio:
+        key = [source(name, (1, 1, 1, 1), data_type=types.INT64) for name in ("seed", "offset")]
+        options["dropout"] = (problem.dropout_ratio, *key)
+    if len(inputs) == 3:
+        y, stats = graph.sdpa(*inputs, generate_stats=True, **options)
+        result(y, "y", y_shape)
+        result(stats, "stats", stats_shape, (0, 1, 2, 3)).set_data_type(types.FLOAT)
+    else:
+        stats = source("stats", stats_shape, data_type=types.FLOAT)
+        gradients = graph.sdpa_backward(*inputs, stats, use_deterministic_algorithm=problem.deterministic, **options)
+        for gradient, name, shape in zip(gradients, ("gq", "gk", "gv"), (q_shape, k_shape, v_shape)):
+            result(gradient, name, shape)
+    graph.validate()
+    graph.build_operation_graph()
+    graph.create_execution_plans([frontend.heur_mode.A, frontend.heur_mode.FALLBACK])
+    graph.check_support()
+    return graph
+
+
+@functools.lru_cache(256)
+def _plan(problem: _Problem) -> tuple[Any, int]:
+    graph = _graph(problem)
+    graph.build_plans()
+    return graph, graph.get_workspace_size()
+
+
+# A plan owns its compiled kernels, so one that a CUDA graph launches must outlive the cache.
+_captured: dict[int, Any] = {}
+
+
+def _execute(problem: _Problem, arrays: dict[str, Array], bias: Array | None, key: Array | None) -> None:
+    graph, size = _plan(problem)
+    if is_capturing():
+        _captured[id(graph)] = graph
+    if bias is not None:
+        arrays["bias"] = prepared(bias)
+    addresses = {_UIDS[name]: array.data.ptr for name, array in arrays.items()}
+    if problem.dropout_ratio:
+        if key is None:
+            raise ValueError("attention with dropout needs a key")
+        addresses |= {_UIDS["seed"]: key.data.ptr, _UIDS["offset"]: key.data.ptr + key.strides[0]}
+    workspace = scratch(max(size, 1))
+    graph.execute(addresses, workspace.ptr, handle=get_handle())
+
+
+def _readable(array: Array) -> Array:
+    """`array`, or a copy if it breaks the alignment rules. cuDNN does not check them, and returns wrong numbers."""
+    *outer, last = array.strides
+    fits = last == 2 and all(n == 1 or (s > 0 and s % ALIGNMENT == 0) for n, s in zip(array.shape, outer))
+    return array if fits and array.data.ptr % ALIGNMENT == 0 else prepared(array, _OUTPUT_ORDER)
+
+
+def _problem(
+    inputs: list[Array], bias: Array | None, scale: float, causal: bool, dropout_ratio: float, deterministic: bool
+) -> _Problem:
+    shapes, strides = tuple([a.shape for a in inputs[:3]]), tuple([a.strides for a in inputs])
+    options = (float(scale), bool(causal), float(dropout_ratio), bool(deterministic), runtime.device_id())
+    return _Problem(shapes, strides, inputs[0].dtype, None if bias is None else bias.shape, *options)
+
+
+def rules_decline(
+    shapes: tuple[Shape, ...], dtype: numpy.dtype, bias: Shape | None, dropout_ratio: float, sm: int, release: int
+) -> str | None:
+    """Which documented limit or known fault rules out q, k and v of `shapes`, on compute capability `sm` (90 for 9.0)
+    with that `release` of cuDNN."""
+    if not is_half(dtype):
+        return f"cuDNN's attention takes float16 and bfloat16, not {dtype}"
+    if sm < 80:
+        return "cuDNN's attention needs an Ampere GPU or a later one"
+    if any(len(shape) != 4 for shape in shapes):
+        return "q, k and v must have four axes"
+    q, k, v = shapes
+    if reason := tensor_declines(dtype, *shapes, (*q[:3], v[3]), *([bias] if bias else [])):
+        return reason
+    if k[:3] != v[:3] or (k[0], k[3]) != (q[0], q[3]) or q[1] % k[1]:
+        return f"cuDNN does not broadcast q {q}, k {k} and v {v}"
+    largest = 256 if sm == 90 else 128
+    if any(size % 8 or size > largest for size in (q[3], v[3])):
+        return f"head sizes must be multiples of 8, up to {largest}"
+    if q[2] == 1 and (k[2] == 1 or release // 100 == 926):
+        return "cuDNN has no sound backward pass for this single query"
+    if not 0 <= dropout_ratio < 1:
+        return f"cuDNN's attention has no dropout of {dropout_ratio}"
+    if bias is not None:
+        if len(bias) != 4 or bias[0] not in (1, q[0]) or bias[1] not in (1, q[1]) or bias[2:] != (q[2], k[2]):
+            return f"cuDNN does not broadcast a mask of shape {bias}"
+        if 64 in (q[2] % 128, k[2] % 128):
+            return "cuDNN's masked attention can give NaN gradients when a length is 64 modulo 128"
+    return None
+
+
+def attention_declines(
+    q: Array, k: Array, v: Array, bias: Array | None, causal: bool, dropout_ratio: float
+) -> str | None:
+    """Why cuDNN cannot run this attention and its backward pass, or None. Strides never matter."""
+    if k.dtype != q.dtype or v.dtype != q.dtype or (bias is not None and bias.dtype != q.dtype):
+        return "q, k, v and the mask must have one dtype"
+    options = (bool(causal), float(dropout_ratio), bool(config.cudnn_deterministic), runtime.device_id())
+    return _declines(
+        _Problem((q.shape, k.shape, v.shape), (), q.dtype, None if bias is None else bias.shape, 0.5, *options)
+    )
+
+
+@functools.lru_cache(CACHED_PLANS)
+def _declines(problem: _Problem) -> str | None:
+    sm = int(runtime.xp.cuda.Device(problem.device).compute_capability)
+    shapes = problem.shapes
+    if reason := rules_decline(shapes, problem.dtype, problem.bias_shape, problem.dropout_ratio, sm, version() or 0):
+        return reason
+    try:
+        unsupported = _frontend().cudnnGraphNotSupportedError
+    except ImportError as error:
+        return f"nvidia-cudnn-frontend did not import ({error})"
+    y_shape = (*shapes[0][:3], shapes[2][3])
+    strides = tuple(dense_strides(shape, _OUTPUT_ORDER, 2) for shape in (*shapes, y_shape, y_shape))
+    try:
+        _graph(problem._replace(strides=strides[:3]))
+        _graph(problem._replace(strides=strides))
+    except unsupported as error:
+        return f"cuDNN has no kernel for it ({' '.join(str(error).split())[:200]})"
+    return None
+
+
+def attention_forward(
+    q: Array,
+    k: Array,
+    v: Array,
+    bias: Array | None,
+    scale: float,
+    causal: bool,
+    dropout_ratio: float,
+    key: Array | None,
+) -> tuple[Array, Array]:
+    """Returns y (batch, heads, q_length, v's size), lying in memory as (batch, length, heads, size), and the float32
+    log-sum-exp of each query's scores, (batch, heads, q_length, 1)."""
+    q, k, v = inputs = [_readable(q), _readable(k), _readable(v)]
+    y = empty(q, (*q.shape[:3], v.shape[3]), q.dtype, _OUTPUT_ORDER)
+    stats = runtime.empty((*q.shape[:3], 1), float32)
+    problem = _problem(inputs, bias, scale, causal, dropout_ratio, False)
+    _execute(problem, {"q": q, "k": k, "v": v, "y": y, "stats": stats}, bias, key)
+    return y, stats
+
+
+def attention_backward(
+    q: Array,
+    k: Array,
+    v: Array,
+    bias: Array | None,
+    y: Array,
+    stats: Array,
+    gy: Array,
+    scale: float,
+    causal: bool,
+    dropout_ratio: float,
+    key: Array | None,
+) -> tuple[Array, Array, Array]:
+    """The gradients of q, k and v, laid out like y. `key` must hold what it held in the forward pass."""
+    q, k, v, y, gy = inputs = [_readable(array) for array in (q, k, v, y, gy)]
+    gq, gk, gv = (empty(q, array.shape, q.dtype, _OUTPUT_ORDER) for array in (q, k, v))
+    arrays = {"q": q, "k": k, "v": v, "y": y, "gy": gy, "stats": prepared(stats), "gq": gq, "gk": gk, "gv": gv}
+    _execute(_problem(inputs, bias, scale, causal, dropout_ratio, config.cudnn_deterministic), arrays, bias, key)
+    return gq, gk, gv

@@ -1,0 +1,164 @@
+"""Batch normalization over every axis but one. Parameters and statistics are vectors of any float dtype."""
+
+import functools
+
+import numpy
+
+from dynchain.backends._arrays import cast, copy_into
+from dynchain.backends._layout import empty
+from dynchain.backends.cuda._runtime import runtime
+from dynchain.backends.cudnn import libcudnn
+from dynchain.backends.cudnn._handle import get_handle
+from dynchain.backends.cudnn._library import calls
+from dynchain.backends.cudnn._tensors import (
+    CACHED_PLANS,
+    address,
+    around_axis,
+    memory_order,
+    one_and_zero,
+    prepared,
+    queried_size,
+    scratch,
+    tensor_declines,
+    tensor_descriptor,
+)
+from dynchain.utils._dtypes import Array, Shape, accumulator
+
+_MAX_TRAINING_BATCH = 880_801
+_MAX_INFERENCE_BATCH = 65_535
+_UNFUSED = libcudnn.CUDNN_BATCHNORM_OPS_BN
+
+
+def _as_image(shape: Shape, order: Shape | None, channel_axis: int) -> tuple[Shape, bool]:
+    """The 4-d shape that describes the same memory, and whether its channels are last."""
+    outer, channels, inner = around_axis(shape, order, channel_axis)
+    if inner > 1 or outer == 1:
+        return (outer, channels, inner, 1), False
+    batch = shape[order[0] if order else 0]
+    return (batch, channels, outer // batch, 1), outer > batch
+
+
+class _Plan:
+    """Descriptors, the mode and the workspace sizes."""
+
+    def __init__(self, shape: Shape, dtype: numpy.dtype, order: Shape | None, channel_axis: int, device: int) -> None:
+        image, last = _as_image(shape, order, channel_axis)
+        self.channels, self.wide = image[1], accumulator(dtype)
+        self.one, self.zero = one_and_zero(dtype)
+        self.tensor = tensor = tensor_descriptor(image, dtype, last)
+        self.vectors = vectors = tensor_descriptor((1, self.channels, 1, 1), self.wide)
+        handle, mode = get_handle(), libcudnn.CUDNN_BATCHNORM_SPATIAL
+        if last and dtype.itemsize == 2:  # The plain mode reaches 2% of this one's bandwidth here.
+            persistent, query = (
+                libcudnn.CUDNN_BATCHNORM_SPATIAL_PERSISTENT,
+                calls.GetBatchNormalizationTrainingExReserveSpaceSize,
+            )
+            if queried_size(query, handle, persistent, _UNFUSED, None, tensor) == 0:
+                mode = persistent
+        self.mode = mode
+        self.forward_size = queried_size(
+            calls.GetBatchNormalizationForwardTrainingExWorkspaceSize,
+            handle, mode, _UNFUSED, tensor, None, tensor, vectors, None,
+        )  # fmt: skip
+        self.backward_size = queried_size(
+            calls.GetBatchNormalizationBackwardExWorkspaceSize,
+            handle, mode, _UNFUSED, tensor, None, tensor, None, tensor, vectors, None,
+        )  # fmt: skip
+
+    def vector(self, array: Array) -> Array:
+        """`array` as cuDNN wants parameters and statistics: dense, and float32 beside half-precision data."""
+        return prepared(array if array.dtype == self.wide else cast(array, self.wide))
+
+    def new_vector(self) -> Array:
+        return runtime.empty(self.channels, self.wide)
+
+
+_plan = functools.lru_cache(CACHED_PLANS)(_Plan)
+
+
+def batch_normalization_declines(x: Array, gamma: Array, channel_axis: int = 1, train: bool = True) -> str | None:
+    """Why cuDNN cannot normalize x with the batch's statistics (`train`) or with fixed ones, or None."""
+    if len(gamma.shape) != 1:
+        return f"gamma has {len(gamma.shape)} axes, not one"
+    return _declines(x.shape, x.dtype, memory_order(x), channel_axis, train)
+
+
+@functools.lru_cache(CACHED_PLANS)
+def _declines(shape: Shape, dtype: numpy.dtype, order: Shape | None, channel_axis: int, train: bool) -> str | None:
+    if reason := tensor_declines(dtype, shape):
+        return reason
+    (batch, _, area, _), _ = _as_image(shape, order, channel_axis)
+    if batch > (limit := _MAX_TRAINING_BATCH if train else _MAX_INFERENCE_BATCH):
+        return f"the batch of {batch} is over cuDNN's limit of {limit}"
+    if train and batch * area == 1:
+        return "there is one value per channel"
+    return None
+
+
+def batch_normalization_forward_training(
+    x: Array,
+    gamma: Array,
+    beta: Array,
+    running_mean: Array | None,
+    running_var: Array | None,
+    eps: float,
+    decay: float,
+    channel_axis: int = 1,
+) -> tuple[Array, Array, Array]:
+    """Normalize x by its own statistics. Returns y in the layout of x, the mean, and 1 / sqrt(variance + eps).
+
+    The two statistics are float32 for half-precision x. The running ones, unless both are None, are updated in place
+    to `decay * old + (1 - decay) * new`, with the unbiased variance.
+    """
+    order = memory_order(x)
+    plan = _plan(x.shape, x.dtype, order, channel_axis, runtime.device_id())
+    x, y = prepared(x, order), empty(x, x.shape, x.dtype, order)
+    gamma, beta, mean, inv_std = plan.vector(gamma), plan.vector(beta), plan.new_vector(), plan.new_vector()
+    new_mean = None if running_mean is None else plan.vector(running_mean)
+    new_var = None if running_var is None else plan.vector(running_var)
+    workspace = scratch(plan.forward_size)
+    libcudnn.batchNormalizationForwardTraining(
+        get_handle(), plan.mode, _UNFUSED, plan.one, plan.zero,
+        plan.tensor, x.data.ptr, None, None, plan.tensor, y.data.ptr,
+        plan.vectors, gamma.data.ptr, beta.data.ptr, 1.0 - decay, address(new_mean), address(new_var),
+        eps, mean.data.ptr, inv_std.data.ptr, None, workspace.ptr, plan.forward_size, None, 0,
+    )  # fmt: skip
+    if new_mean is not running_mean:
+        copy_into(running_mean, new_mean)
+    if new_var is not running_var:
+        copy_into(running_var, new_var)
+    return y, mean, inv_std
+
+
+def batch_normalization_backward(
+    x: Array, gamma: Array, gy: Array, mean: Array, inv_std: Array, eps: float, channel_axis: int = 1
+) -> tuple[Array, Array, Array]:
+    """The gradients of x, in its layout, and of gamma and beta, in gamma's dtype, from forward's statistics."""
+    order, dtype = memory_order(x), gamma.dtype
+    plan = _plan(x.shape, x.dtype, order, channel_axis, runtime.device_id())
+    x, gy, gx = prepared(x, order), prepared(gy, order), empty(x, x.shape, x.dtype, order)
+    gamma, mean, inv_std = plan.vector(gamma), plan.vector(mean), plan.vector(inv_std)
+    ggamma, gbeta, workspace = plan.new_vector(), plan.new_vector(), scratch(plan.backward_size)
+    libcudnn.batchNormalizationBackward(
+        get_handle(), plan.mode, _UNFUSED, plan.one, plan.zero, plan.one, plan.zero,
+        plan.tensor, x.data.ptr, None, None, plan.tensor, gy.data.ptr, None, None, plan.tensor, gx.data.ptr,
+        plan.vectors, gamma.data.ptr, None, ggamma.data.ptr, gbeta.data.ptr,
+        eps, mean.data.ptr, inv_std.data.ptr, None, workspace.ptr, plan.backward_size, None, 0,
+    )  # fmt: skip
+    return (gx, ggamma, gbeta) if dtype == plan.wide else (gx, cast(ggamma, dtype), cast(gbeta, dtype))
+
+
+def batch_normalization_forward_inference(
+    x: Array, gamma: Array, beta: Array, mean: Array, var: Array, eps: float, channel_axis: int = 1
+) -> Array:
+    """Normalize x by the given mean and variance. The result has the layout of x."""
+    order = memory_order(x)
+    plan = _plan(x.shape, x.dtype, order, channel_axis, runtime.device_id())
+    x, y = prepared(x, order), empty(x, x.shape, x.dtype, order)
+    gamma, beta, mean, var = map(plan.vector, (gamma, beta, mean, var))
+    libcudnn.batchNormalizationForwardInference(
+        get_handle(), libcudnn.CUDNN_BATCHNORM_SPATIAL, plan.one, plan.zero,
+        plan.tensor, x.data.ptr, plan.tensor, y.data.ptr,
+        plan.vectors, gamma.data.ptr, beta.data.ptr, mean.data.ptr, var.data.ptr, eps,
+    )  # fmt: skip
+    return y
