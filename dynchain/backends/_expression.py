@@ -17,6 +17,7 @@ class Program:
 
     def __init__(self, name: str, operands: tuple[Expr, ...], results: tuple[Expr, ...]) -> None:
         self.name, self.operands, self.results = name, operands, results
+        self.all_results = tuple(range(len(results)))
 
 
 def result_dtype(dtypes: Dtypes) -> numpy.dtype:

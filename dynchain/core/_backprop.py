@@ -1,0 +1,284 @@
+"""Reverse mode: the walk from outputs to leaves behind `backward` and `grad`."""
+
+from __future__ import annotations
+
+import bisect
+import heapq
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy
+
+from dynchain.backends import _arrays
+from dynchain.backends.cuda._runtime import runtime
+from dynchain.configuration import config, using_config
+from dynchain.core._function_node import FunctionNode, Gradients, Indexes, has_nan
+from dynchain.core._state import arrays_suffice, is_observed
+from dynchain.core._variable import Variable, check_gradient, wrap
+from dynchain.core._variable_node import VariableNode
+from dynchain.utils._dtypes import Array
+
+Table = dict[VariableNode, Variable]
+
+
+def _add(table: Table, node: VariableNode, gradient: Variable) -> None:
+    table[node] = table[node] + gradient if node in table else gradient
+
+
+def _walk(
+    starts: Iterable[VariableNode],
+    table: Table,
+    take: Callable[[VariableNode], Variable | None],
+    targets: Callable[[FunctionNode], Indexes] | None = None,
+) -> None:
+    """Run each function's backward, latest first. `take` gives an output's gradient; leaves' stay in `table`."""
+    pending: list[tuple[int, int, FunctionNode]] = []
+    seen: set[int] = set()
+
+    def schedule(function: FunctionNode | None) -> None:
+        if function is not None and id(function) not in seen:
+            seen.add(id(function))
+            heapq.heappush(pending, (-function.rank, len(seen), function))
+
+    for node in starts:
+        schedule(node._creator_node)
+    observed = is_observed()
+    while pending:
+        function = heapq.heappop(pending)[2]
+        grad_outputs = []
+        reached = False
+        for reference in function.outputs:
+            node = reference()
+            # An output that was unchained is a leaf now, and keeps its gradient.
+            gradient = take(node) if node is not None and node._creator_node is function else None
+            reached = reached or gradient is not None
+            grad_outputs.append(gradient)
+        indexes = function._wanted if targets is None else targets(function)
+        if not (indexes and reached):
+            continue
+        is_plain = function._is_built_in and not (observed or function._local_function_hooks)
+        try:
+            run = type(function).backward if is_plain else _checked_backward
+            if function._gpu is None or function._gpu == runtime.device_id():
+                gradients = run(function, indexes, tuple(grad_outputs))
+            else:
+                with runtime.using_device(function._gpu):
+                    gradients = run(function, indexes, tuple(grad_outputs))
+        except Exception as error:
+            error.add_note(_where(function))
+            raise
+        inputs = function.inputs
+        if len(gradients) != len(indexes):
+            gradients = function._select(gradients, indexes)
+        for i, gradient in zip(indexes, gradients):
+            if gradient is not None:
+                node = inputs[i]
+                table[node] = table[node] + gradient if node in table else gradient
+                schedule(node._creator_node)
+        # Dropped now, so that these arrays do not outlive the next function's work.
+        gradients = gradient = None  # type: ignore[assignment]
+
+
+def _where(function: FunctionNode) -> str:
+    note = f"This happened in the backward of {function.label}."
+    if function.stack:
+        note += " Its forward was called from:\n" + "".join(traceback.format_list(function.stack[:-2]))
+    return note
+
+
+def _checked_backward(function: FunctionNode, indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+    """Backward between the hooks, with its results checked."""
+    hooks = function._hooks()
+    in_data = tuple(node.data for node in function.inputs)
+    out_grad = tuple(None if gy is None else gy.array for gy in grad_outputs)
+    for hook in hooks:
+        hook.backward_preprocess(function, in_data, out_grad)
+    gradients = function._select(function.backward_accumulate(indexes, grad_outputs, (None,) * len(indexes)), indexes)
+    for hook in hooks:
+        hook.backward_postprocess(function, in_data, out_grad)
+    for i, gradient in zip(indexes, gradients):
+        node = function.inputs[i]
+        if gradient is None:
+            continue
+        if not isinstance(gradient, Variable):
+            raise TypeError(f"{function.label}: backward must return Variables or None, got {type(gradient).__name__}")
+        if gradient.shape != node.shape or gradient.dtype != node.dtype:
+            raise (ValueError if gradient.dtype == node.dtype else TypeError)(
+                f"{function.label}: backward gave input {i}, which is {node.label}, a gradient of {gradient.label}"
+            )
+        if config.debug and has_nan([gradient.array]):
+            raise RuntimeError(f"NaN is detected on backward computation of {function.label}")
+    return gradients
+
+
+class _Claims:
+    """The memory that stored gradients occupy. Hooks and users change gradients in place, so no two may share any."""
+
+    def __init__(self) -> None:
+        self._spans: list[tuple[int, int]] = []
+
+    def claim(self, array: Array) -> bool:
+        start = array.__array_interface__["data"][0] if isinstance(array, numpy.ndarray) else array.data.ptr
+        span = start, start + array.nbytes
+        at = bisect.bisect(self._spans, span)
+        if (at and self._spans[at - 1][1] > start) or (at < len(self._spans) and self._spans[at][0] < span[1]):
+            return False
+        self._spans.insert(at, span)
+        return True
+
+    def own(self, gradient: Variable) -> Variable:
+        """`gradient`, or a copy if it is not contiguous, writable and unshared."""
+        array = gradient._data[0]
+        flags = array.flags
+        if flags.c_contiguous and getattr(flags, "writeable", True) and self.claim(array):
+            return gradient
+        with gradient.device.create_context():
+            return wrap(_arrays.dense(array) if not flags.c_contiguous else _arrays.copy(array))
+
+
+def _accumulate(outputs: Sequence[Variable], retain_grad: bool, loss_scale: float | None) -> None:
+    """Backward from the gradients that `outputs` hold into the leaves' `grad`."""
+    table: Table = {}
+    claims = _Claims()
+    given = [y.grad for y in outputs if y.grad is not None]  # Kept alive, so that no new array takes their addresses.
+    for array in given:
+        claims.claim(array)
+
+    def take(node: VariableNode) -> Variable | None:
+        gradient = table.pop(node, None)
+        variable = node._variable()
+        if variable is not None and (retain_grad or variable._grad_var is not None):
+            if variable._grad_var is not None:
+                gradient = variable._grad_var if gradient is None else gradient + variable._grad_var
+            variable._grad_var = gradient if retain_grad else None
+        return gradient
+
+    _walk([y.node for y in outputs], table, take)
+    may_copy = arrays_suffice()
+    for node, gradient in table.items():
+        if (leaf := node._variable()) is not None:
+            if leaf._grad_var is not None:
+                gradient = leaf._grad_var + gradient
+            check_gradient(leaf._data[0], gradient._data[0])
+            leaf._grad_var = claims.own(gradient) if may_copy else gradient
+            leaf._loss_scale = loss_scale
+
+
+def _filled_like(y: Variable, value: float) -> Variable:
+    with y.device.create_context():
+        return wrap(_arrays.full(y.array, y.shape, value, y.dtype), False)
+
+
+def backward_from(y: Variable, retain_grad: bool, enable_double_backprop: bool, loss_scale: float | None) -> None:
+    if y._grad_var is None:
+        if y.size == 1:
+            y._grad_var = _filled_like(y, 1 if loss_scale is None else loss_scale)
+        elif y.creator_node is not None and not any(
+            node() and node().grad_var is not None for node in y.creator_node.outputs
+        ):
+            raise TypeError(f"backward: a Variable of shape {y.shape} needs its .grad set first; only a scalar's is 1")
+    with using_config("enable_backprop", enable_double_backprop):
+        _accumulate([y], retain_grad, loss_scale)
+
+
+def _require_sequences(operation: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None and not isinstance(value, tuple | list):
+            raise TypeError(f"{operation}: {name} must be a tuple or a list, got {type(value).__name__}")
+
+
+def _require_paired(operation: str, name: str, gradients: Gradients, variables: Sequence[Variable]) -> None:
+    if len(gradients) != len(variables):
+        raise ValueError(f"{operation}: {name} has {len(gradients)} entries for {len(variables)} Variables")
+    for variable, gradient in zip(variables, gradients):
+        if gradient is not None:
+            check_gradient(variable.array, gradient.array if isinstance(gradient, Variable) else gradient)
+
+
+def _as_gradient(gradient: Any) -> Variable:
+    return gradient if isinstance(gradient, Variable) else Variable(gradient, requires_grad=False)
+
+
+def backward(
+    outputs: Sequence[Variable], grad_outputs: Gradients | None = None, *, enable_double_backprop: bool = False
+) -> None:
+    """Backward from several Variables at once, starting from `grad_outputs`, or else from the gradients they hold."""
+    _require_sequences("backward", outputs=outputs, grad_outputs=grad_outputs)
+    with using_config("enable_backprop", enable_double_backprop):
+        if grad_outputs is not None:
+            _require_paired("backward", "grad_outputs", grad_outputs, outputs)
+            for y, gy in zip(outputs, grad_outputs):
+                if gy is not None:
+                    y._grad_var = _as_gradient(gy) if y._grad_var is None else y._grad_var + _as_gradient(gy)
+        if any(y._grad_var is None for y in outputs):
+            warnings.warn("backward: an output has no gradient, and none is assumed", RuntimeWarning, stacklevel=2)
+        _accumulate(outputs, False, None)
+
+
+def grad(
+    outputs: Sequence[Variable],
+    inputs: Sequence[Variable],
+    grad_outputs: Gradients | None = None,
+    grad_inputs: Gradients | None = None,
+    set_grad: bool = False,
+    retain_grad: bool = False,
+    enable_double_backprop: bool = False,
+    loss_scale: float | None = None,
+) -> list[Any]:
+    """The gradients of `outputs` with respect to `inputs`, as Variables; None for an input that they do not depend on.
+
+    `grad_outputs` default to ones, and `grad_inputs` are added to the result. No `.grad` is read, and none is written
+    unless `set_grad` (the inputs') or `retain_grad` (intermediate Variables') says so.
+    """
+    _require_sequences("grad", outputs=outputs, inputs=inputs, grad_outputs=grad_outputs, grad_inputs=grad_inputs)
+    grad_outputs = [None] * len(outputs) if grad_outputs is None else grad_outputs
+    grad_inputs = [None] * len(inputs) if grad_inputs is None else grad_inputs
+    _require_paired("grad", "grad_outputs", grad_outputs, outputs)
+    _require_paired("grad", "grad_inputs", grad_inputs, inputs)
+    sought = {x.node for x in inputs}
+    leading = _leading_to(sought, [y.node for y in outputs])
+    table: Table = {}
+    found: Table = {}
+
+    def take(node: VariableNode) -> Variable | None:
+        gradient = table.pop(node, None)
+        if gradient is not None and node in sought:
+            found[node] = gradient
+        if retain_grad and (variable := node._variable()) is not None:
+            variable._grad_var = gradient
+        return gradient
+
+    with using_config("enable_backprop", enable_double_backprop):
+        for y, gy in zip(outputs, grad_outputs):
+            _add(table, y.node, _filled_like(y, loss_scale or 1) if gy is None else _as_gradient(gy))
+        _walk(list(table), table, take, lambda f: tuple([i for i in f._wanted if f.inputs[i] in leading]))
+        found |= table
+        for x, gx in zip(inputs, grad_inputs):
+            if gx is not None:
+                _add(found, x.node, _as_gradient(gx))
+    gradients = [found.get(x.node) for x in inputs]
+    for x, gx in zip(inputs, gradients) if set_grad else ():
+        x.grad_var = gx
+    return gradients
+
+
+def _leading_to(sought: set[VariableNode], outputs: list[VariableNode]) -> set[VariableNode]:
+    """The nodes behind `outputs` that are, or depend on, one of `sought`."""
+    lowest = min((node._rank for node in sought), default=0)
+    behind: set[VariableNode] = set()
+    functions: dict[int, FunctionNode] = {}
+    pending = list(outputs)
+    while pending:
+        node = pending.pop()
+        behind.add(node)
+        function = node._creator_node
+        if function is not None and function.rank >= lowest and id(function) not in functions:
+            functions[id(function)] = function
+            pending += function.inputs
+    leading = set(sought)
+    for function in sorted(functions.values(), key=lambda function: function.rank):
+        if not leading.isdisjoint(function.inputs):
+            leading.update(node for reference in function.outputs if (node := reference()) in behind)
+    return leading

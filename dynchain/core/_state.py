@@ -1,0 +1,28 @@
+"""What each thread has switched on around the operations that it runs."""
+
+import threading
+from typing import Any
+
+from dynchain.backends._routes import recorder
+from dynchain.configuration import config
+
+
+class _State(threading.local):
+    def __init__(self) -> None:
+        self.function_hooks: dict[str, Any] = {}
+        self.link_hooks: dict[str, Any] = {}
+        self.tangent_levels: tuple[Any, ...] = ()
+        """One entry for each `jvp` in progress, outermost first."""
+
+
+state = _State()
+
+
+def is_observed() -> bool:
+    """Whether anything wants to see each operation. If not, operations take their short path."""
+    return bool(state.function_hooks or state.tangent_levels or recorder.logs or config.debug)
+
+
+def arrays_suffice() -> bool:
+    """Whether a backward rule may work on bare arrays, because nothing will look at or differentiate its steps."""
+    return not (config.enable_backprop or is_observed())

@@ -1,0 +1,125 @@
+"""The node that applies a formula. Its gradients and tangents are formulas too, so each is one kernel at any order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy
+
+from dynchain.backends import _arrays, _formula
+from dynchain.backends._formula import Derivative, Formula
+from dynchain.core._function_node import Gradients, Indexes
+from dynchain.core._operation import Operation
+from dynchain.core._state import arrays_suffice
+from dynchain.core._variable import Input, Variable, wrap
+from dynchain.functions.array._broadcast import broadcast_to, sum_to
+from dynchain.utils._checks import invalid
+from dynchain.utils._dtypes import Array, is_floating
+
+
+class Elementwise(Operation):
+    """`Elementwise(formula, *numbers)(*inputs)`: the formula's operands are the inputs, then the numbers.
+
+    The inputs broadcast. They must share one floating-point dtype, unless `integers` allows other kinds among them.
+    """
+
+    is_elementwise = True
+    _shapes: list[tuple[int, ...]] | None = None
+    """The inputs' shapes, if they differ."""
+
+    def __init__(self, formula: Formula, *numbers: float, integers: bool = False) -> None:
+        self._formula, self._numbers, self._integers, self.name = formula, numbers, integers, formula.name
+
+    def compute(self, *xs: Array) -> Any:
+        first = xs[0]
+        if first.dtype.kind != "f":
+            self._check(xs)
+        for x in xs[1:]:
+            if x.dtype != first.dtype or x.shape != first.shape:
+                self._check(xs)
+                break
+        if self._wanted:
+            formula = self._formula
+            needed = _formula.gradient(formula, len(xs), formula.all_results, self._wanted)
+            self._input_indexes_to_retain, self._output_indexes_to_retain = needed.operands, needed.results
+        return self._evaluate(xs)
+
+    def _evaluate(self, xs: Sequence[Array]) -> Any:
+        return self._formula(*xs, *self._numbers)
+
+    def _check(self, xs: Sequence[Array]) -> None:
+        floats = {x.dtype for x in xs if is_floating(x.dtype)}
+        if len(floats) > 1 or not (self._integers or all(x.dtype in floats for x in xs)):
+            raise invalid(self.name, "inputs of one floating-point dtype", **self._named(xs))
+        shapes = [x.shape for x in xs]
+        if len(set(shapes)) > 1:
+            try:
+                numpy.broadcast_shapes(*shapes)
+            except ValueError:
+                raise invalid(self.name, "shapes that broadcast together", **self._named(xs)) from None
+            self._shapes = shapes
+
+    def _named(self, xs: Sequence[Array]) -> dict[str, Array]:
+        return {operand.value: x for operand, x in zip(self._formula.operands, xs)}
+
+    def _derivative_node(self, formula: Formula) -> Elementwise:
+        return Elementwise(formula, *self._numbers, integers=True)
+
+    def _pick(self, derivative: Derivative, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        """Of the retained values, those that `derivative` reads."""
+        input_at, output_at = self._input_indexes_to_retain, self._output_indexes_to_retain
+        if derivative.operands == input_at and derivative.results == output_at:
+            return [*inputs, *outputs]
+        picked = [inputs[input_at.index(i)] for i in derivative.operands]
+        return picked + [outputs[output_at.index(j)] for j in derivative.results]
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        given = tuple([j for j, gy in enumerate(grad_outputs) if gy is not None])
+        gys = [grad_outputs[j] for j in given]
+        derivative = _formula.gradient(self._formula, len(self.inputs), given, target_input_indexes)
+        on_arrays = arrays_suffice()
+        results: Sequence[Variable] = ()
+        if derivative.formula is not None:
+            node = self._derivative_node(derivative.formula)
+            if on_arrays:
+                retained = self._pick(derivative, self._retained_inputs, self._retained_outputs)
+                arrays = node._evaluate([gy._data[0] for gy in gys] + retained)
+                results = [wrap(x) for x in arrays] if type(arrays) is tuple else [wrap(arrays)]
+            else:
+                results = node.apply(
+                    gys + self._pick(derivative, self.get_retained_inputs(), self.get_retained_outputs())
+                )
+        gradients = _gather(derivative, gys, results)
+        if self._shapes is None:
+            return gradients
+        fit = (lambda g, shape: wrap(_arrays.sum_to(g.array, shape))) if on_arrays else sum_to
+        return [None if g is None else fit(g, self._shapes[i]) for i, g in zip(target_input_indexes, gradients)]
+
+    def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
+        given = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
+        seeds = [broadcast_to(tangents[i], outputs[0].shape) for i in given]
+        derivative = _formula.tangent(self._formula, len(inputs), given)
+        if derivative.formula is None:
+            return _gather(derivative, seeds, ())
+        read = [inputs[i] for i in derivative.operands] + [outputs[j] for j in derivative.results]
+        return _gather(
+            derivative, seeds, Elementwise(derivative.formula, *self._numbers, integers=True).apply(seeds + read)
+        )
+
+
+def _gather(derivative: Derivative, given: Sequence[Variable], results: Sequence[Variable]) -> list[Any]:
+    return [None if at is None else results[at] if at >= 0 else given[~at] for at in derivative.sources]
+
+
+def unary(name: str, definition: Callable[[Any], Any], doc: str) -> Callable[[Input], Variable]:
+    """The public function of a formula that has one input and no parameter."""
+    formula = _formula.formula(lambda x: definition(x))
+    formula.name = name
+
+    def function(x: Input) -> Variable:
+        return Elementwise(formula).apply((x,))[0]
+
+    function.__name__ = function.__qualname__ = name
+    function.__module__, function.__doc__ = "dynchain.functions", doc
+    return function

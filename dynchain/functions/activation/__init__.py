@@ -1,0 +1,1 @@
+"""Functions of the activation family. `_exports` lists the public ones."""

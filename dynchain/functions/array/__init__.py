@@ -1,0 +1,1 @@
+"""Functions of the array family. `_exports` lists the public ones."""

@@ -1,0 +1,82 @@
+"""Changes of shape, axis order and dtype."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from dynchain.backends import _arrays
+from dynchain.configuration import get_dtype
+from dynchain.core._function_node import Gradients
+from dynchain.core._operation import LinearOperation
+from dynchain.core._variable import Input, Variable, as_variable
+from dynchain.utils._checks import as_integer, invalid, normalize_axis
+from dynchain.utils._dtypes import Array, Shape, is_floating
+
+
+class _Reshape(LinearOperation):
+    name = "reshape"
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    def compute(self, x: Array) -> Array:
+        return _arrays.reshape(x, self.shape)
+
+    def compute_adjoint(self, gy: Array) -> Array:
+        return _arrays.reshape(gy, self.x_shape)
+
+
+def reshape(x: Input, shape: Sequence[int] | int) -> Variable:
+    """`x` with its elements, in C order, arranged as `shape`. One length may be -1, to be worked out."""
+    lengths = [as_integer("reshape", "shape", n) for n in (shape if hasattr(shape, "__len__") else (shape,))]  # type: ignore[union-attr]
+    known = math.prod([n for n in lengths if n >= 0])
+    unknown = [i for i, n in enumerate(lengths) if n < 0]
+    if len(unknown) == 1 and known and x.size % known == 0:
+        lengths[unknown[0]] = x.size // known
+    elif unknown or known != x.size:
+        raise invalid("reshape", f"x whose size fits the shape {tuple(lengths)}", x=x)
+    return as_variable(x) if x.shape == tuple(lengths) else _Reshape(tuple(lengths))(x)
+
+
+class _Transpose(LinearOperation):
+    name = "transpose"
+
+    def __init__(self, axes: Shape) -> None:
+        self.axes = axes
+
+    def compute(self, x: Array) -> Array:
+        return x.transpose(self.axes)
+
+    def compute_adjoint(self, gy: Array) -> Array:
+        return gy.transpose([self.axes.index(axis) for axis in range(gy.ndim)])
+
+
+def transpose(x: Input, axes: Sequence[int] | None = None) -> Variable:
+    """A view of `x` whose axis i is its axis `axes[i]`. By default the axes are reversed."""
+    ndim = x.ndim
+    order = tuple(range(ndim))[::-1] if axes is None else tuple([normalize_axis("transpose", a, ndim) for a in axes])
+    if len(order) != ndim or len(set(order)) != ndim:
+        raise invalid("transpose", "axes that name each axis of x once", x=x, axes=axes)
+    return _Transpose(order)(x)
+
+
+class _Cast(LinearOperation):
+    name = "cast"
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+
+    def compute(self, x: Array) -> Array:
+        return _arrays.cast(x, self.dtype)
+
+    def compute_adjoint(self, gy: Array) -> Array:
+        return _arrays.cast(gy, self.x_dtype)
+
+    def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
+        return super().jvp(inputs, outputs, tangents) if is_floating(self.dtype) else [None]
+
+
+def cast(x: Input, typ: Any) -> Variable:
+    """`x` in the dtype `typ`. Gradients pass only between floating-point dtypes."""
+    dtype = get_dtype(typ)
+    return as_variable(x) if x.dtype == dtype else _Cast(dtype)(x)

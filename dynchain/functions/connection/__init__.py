@@ -1,0 +1,1 @@
+"""Functions of the connection family. `_exports` lists the public ones."""

@@ -1,0 +1,1 @@
+"""Functions of the evaluation family. `_exports` lists the public ones."""

@@ -1,0 +1,1 @@
+"""Functions of the loss family. `_exports` lists the public ones."""

@@ -1,0 +1,1 @@
+"""Functions of the math family. `_exports` lists the public ones."""

@@ -1,0 +1,85 @@
+"""The arithmetic operators."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+
+from dynchain.backends import _arrays, _scalar
+from dynchain.backends._device import is_array
+from dynchain.backends._formula import Formula, formula
+from dynchain.core._variable import Input, Variable, as_variable
+from dynchain.functions._elementwise import Elementwise
+from dynchain.utils._checks import require_same_dtype
+from dynchain.utils._dtypes import is_floating
+
+Operator = Callable[[Variable, Any], Variable]
+_NUMBERS = (float, int, numpy.number, numpy.bool_)
+
+
+def _operators(name: str, definition: Callable[[Any, Any], Any], integers: bool) -> tuple[Operator, Operator]:
+    """`variable op other` and `other op variable`. A number or a bare array takes the Variable's dtype."""
+
+    def build(function: Formula) -> Operator:
+        function.name = name
+
+        def operator(x: Variable, other: Any) -> Variable:
+            dtype = x.dtype
+            if isinstance(other, _NUMBERS):
+                number = float(other) if is_floating(dtype) else dtype.type(other).item()
+                return Elementwise(function, number, integers=integers).apply((x,))[0]
+            if not isinstance(other, Variable):
+                if not is_array(other):
+                    raise TypeError(f"{name}: the operand must be a number, an array or a Variable, got {other!r}")
+                other = _arrays.cast(other, dtype)
+            elif other.dtype != dtype:
+                require_same_dtype(name, lhs=x, rhs=other)
+            return Elementwise(function, integers=integers).apply((x, other))[0]
+
+        return operator
+
+    return build(formula(lambda lhs, rhs: definition(lhs, rhs))), build(formula(lambda rhs, lhs: definition(lhs, rhs)))
+
+
+plus, reflected_plus = _operators("add", _scalar.add, integers=True)
+minus, reflected_minus = _operators("subtract", _scalar.subtract, integers=True)
+times, reflected_times = _operators("multiply", _scalar.multiply, integers=True)
+over, reflected_over = _operators("divide", _scalar.divide, integers=False)
+floor_over, reflected_floor_over = _operators("floor_divide", _scalar.floor_divide, integers=True)
+_raised, reflected_raised = _operators("power", _scalar.power, integers=False)
+
+
+@formula
+def _square(x: Any) -> Any:
+    return x * x
+
+
+@formula
+def _negative(x: Any) -> Any:
+    return -x
+
+
+@formula
+def _absolute(x: Any) -> Any:
+    return abs(x)
+
+
+def raised(x: Variable, exponent: Any) -> Variable:
+    return Elementwise(_square)(x) if isinstance(exponent, _NUMBERS) and exponent == 2 else _raised(x, exponent)
+
+
+def negative(x: Input) -> Variable:
+    return Elementwise(_negative, integers=True)(x)
+
+
+def absolute(self: Input) -> Variable:
+    """The elementwise absolute value."""
+    return Elementwise(_absolute)(self)
+
+
+def add(*xs: Input) -> Variable:
+    """The elementwise sum of any number of inputs, which broadcast."""
+    if not xs:
+        raise TypeError("add: needs at least one input")
+    return functools.reduce(plus, xs[1:], as_variable(xs[0]))

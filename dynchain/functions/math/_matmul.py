@@ -1,0 +1,63 @@
+"""Matrix products."""
+
+import numpy
+
+from dynchain.backends import _arrays
+from dynchain.core._function_node import Gradients, Indexes
+from dynchain.core._operation import BilinearOperation
+from dynchain.core._variable import Input, Variable
+from dynchain.functions.array._broadcast import sum_to
+from dynchain.functions.array._views import cast, reshape
+from dynchain.utils._checks import invalid, require_floating
+from dynchain.utils._dtypes import Array
+
+
+class _MatMul(BilinearOperation):
+    name = "matmul"
+
+    def __init__(self, transa: bool, transb: bool) -> None:
+        self.transa, self.transb = transa, transb
+
+    def compute(self, a: Array, b: Array) -> Array:
+        self.shapes = a.shape, b.shape
+        return _arrays.matmul(a.swapaxes(-1, -2) if self.transa else a, b.swapaxes(-1, -2) if self.transb else b)
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        (gy,), (a, b), transa, transb = grad_outputs, self.factors(), self.transa, self.transb
+        ga = gb = None
+        if 0 in target_input_indexes:
+            ga = sum_to(_MatMul(transb, True)(b, gy) if transa else _MatMul(False, not transb)(gy, b), self.shapes[0])
+        if 1 in target_input_indexes:
+            gb = sum_to(_MatMul(True, transa)(gy, a) if transb else _MatMul(not transa, False)(a, gy), self.shapes[1])
+        return ga, gb
+
+
+def matmul(a: Input, b: Input, transa: bool = False, transb: bool = False) -> Variable:
+    """`a @ b` as NumPy defines it: (..., m, k) by (..., k, n), with broadcast batch axes and vectors allowed.
+
+    `transa` and `transb` swap the last two axes of that operand first.
+    """
+    require_floating("matmul", a=a, b=b)
+    if a.dtype != b.dtype:
+        wider = numpy.result_type(a.dtype, b.dtype) if a.dtype.itemsize != b.dtype.itemsize else numpy.float32
+        a, b = cast(a, wider), cast(b, wider)
+    if a.ndim == 0 or b.ndim == 0:
+        if a.ndim or b.ndim:
+            raise invalid("matmul", "a and b of at least one axis", a=a, b=b)
+        return reshape(a, ()) * b
+    transa, transb = transa and a.ndim > 1, transb and b.ndim > 1
+    inner_a, inner_b = a.shape[-2 if transa else -1], b.shape[-1 if transb or b.ndim == 1 else -2]
+    if inner_a != inner_b or any(m != n and 1 not in (m, n) for m, n in zip(a.shape[-3::-1], b.shape[-3::-1])):
+        expected = f"equal inner lengths and batch axes that broadcast (transa={transa}, transb={transb})"
+        raise invalid("matmul", expected, a=a, b=b)
+    if a.ndim > 1 and b.ndim > 1:
+        if b.ndim > 2 or a.ndim == 2 or transa or not a.size:
+            return _MatMul(transa, transb)(a, b)
+        # One tall product beats a batch of short ones, and spares b's gradient a sum over the batch.
+        y = _MatMul(False, transb)(reshape(a, (-1, inner_a)), b)
+        return reshape(y, (*a.shape[:-1], y.shape[1]))
+    y = _MatMul(transa, transb)(
+        reshape(a, (1, inner_a)) if a.ndim == 1 else a, reshape(b, (inner_b, 1)) if b.ndim == 1 else b
+    )
+    *batch, rows, columns = y.shape
+    return reshape(y, [*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)])

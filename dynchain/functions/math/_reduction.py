@@ -1,0 +1,97 @@
+"""Sums, means and extremes over axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from dynchain.backends import _arrays
+from dynchain.backends._formula import formula
+from dynchain.backends._layout import array_module
+from dynchain.backends._scalar import equal, where
+from dynchain.core._function_node import Gradients, Indexes
+from dynchain.core._operation import LinearOperation, Operation
+from dynchain.core._variable import Input, Variable, as_variable
+from dynchain.functions._elementwise import Elementwise
+from dynchain.functions.array._broadcast import broadcast_to
+from dynchain.functions.array._views import cast, reshape
+from dynchain.utils._checks import invalid, normalize_axes, require_floating, require_same_dtype
+from dynchain.utils._dtypes import Array, Shape, accumulator
+
+Axes = int | Sequence[int] | None
+
+
+def kept_shape(shape: Shape, axes: Shape) -> Shape:
+    """`shape` with length 1 along `axes`."""
+    return tuple([1 if i in axes else n for i, n in enumerate(shape)])
+
+
+class _Sum(LinearOperation):
+    def __init__(self, name: str, axes: Shape, keepdims: bool, scale: float) -> None:
+        self.name, self.axes, self.keepdims, self.scale = name, axes, keepdims, scale
+
+    def compute(self, x: Array) -> Array:
+        require_floating(self.name, x=x)
+        return _arrays.reduce(x, "sum", self.axes, self.keepdims, scale=self.scale)
+
+    def compute_adjoint(self, gy: Array) -> Array:
+        gy = gy if self.scale == 1 else _arrays.multiply(gy, self.scale)
+        return array_module(gy).broadcast_to(_arrays.reshape(gy, kept_shape(self.x_shape, self.axes)), self.x_shape)
+
+
+def sum(x: Input, axis: Axes = None, keepdims: bool = False) -> Variable:
+    """The sum over one axis, several, or by default all."""
+    return _Sum("sum", normalize_axes("sum", axis, x.ndim), keepdims, 1)(x)
+
+
+def average(x: Input, axis: Axes = None, weights: Input = None, keepdims: bool = False) -> Variable:
+    """The mean over `axis`. `weights` has the shape of `x`, or with a single axis that axis's length."""
+    axes = normalize_axes("average", axis, x.ndim)
+    if weights is None:
+        count = math.prod([x.shape[i] for i in axes])
+        return _Sum("average", axes, keepdims, 1 / count if count else math.nan)(x)
+    require_same_dtype("average", x=x, weights=weights)
+    if weights.shape != x.shape:
+        if len(axes) != 1 or weights.shape != (x.shape[axes[0]],):
+            raise invalid("average", "weights of x's shape, or of the length of its one axis", x=x, weights=weights)
+        weights = reshape(weights, [n if i in axes else 1 for i, n in enumerate(x.shape)])
+    wide, weights = cast(x, accumulator(x.dtype)), cast(weights, accumulator(x.dtype))
+    return cast(sum(wide * weights, axes, keepdims) / sum(weights, axes, keepdims), x.dtype)
+
+
+def mean(x: Input, axis: Axes = None, weights: Input = None, keepdims: bool = False) -> Variable:
+    """Another name for `average`."""
+    return average(x, axis, weights, keepdims)
+
+
+@formula
+def _at_extreme(g: Any, x: Any, y: Any) -> Any:
+    return where(equal(x, y) | ~equal(x, x), g, 0)
+
+
+class _Extreme(Operation):
+    def __init__(self, name: str, axes: Shape, keepdims: bool) -> None:
+        self.name, self.axes, self.keepdims = name, axes, keepdims
+
+    def compute(self, x: Array) -> Array:
+        require_floating(self.name, x=x)
+        if any(x.shape[i] == 0 for i in self.axes):
+            raise invalid(self.name, f"x that is not empty along the axes {self.axes}", x=x)
+        self.retain_inputs((0,))
+        self.retain_outputs((0,))
+        return _arrays.reduce(x, self.name, self.axes, self.keepdims)
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        (x,), (y,) = self._retained_inputs, self._retained_outputs
+        kept = kept_shape(x.shape, self.axes)
+        gy = broadcast_to(reshape(grad_outputs[0], kept), x.shape)
+        return [Elementwise(_at_extreme)(gy, x, _arrays.reshape(y, kept))]
+
+
+def max(x: Input, axis: Axes = None, keepdims: bool = False) -> Variable:
+    """The maximum over `axis`. Every tied element gets the whole gradient."""
+    return _Extreme("max", normalize_axes("max", axis, x.ndim), keepdims)(as_variable(x))
+
+
+def min(x: Input, axis: Axes = None, keepdims: bool = False) -> Variable:
+    """The minimum over `axis`. Every tied element gets the whole gradient."""
+    return _Extreme("min", normalize_axes("min", axis, x.ndim), keepdims)(as_variable(x))

@@ -1,0 +1,1 @@
+"""Functions of the noise family. `_exports` lists the public ones."""

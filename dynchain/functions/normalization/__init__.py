@@ -1,0 +1,1 @@
+"""Functions of the normalization family. `_exports` lists the public ones."""

@@ -1,0 +1,1 @@
+"""Functions of the pooling family. `_exports` lists the public ones."""

@@ -1,0 +1,1 @@
+"""Functions of the rnn family. `_exports` lists the public ones."""

@@ -1,0 +1,1 @@
+"""Links of the activation family. `_exports` lists the public ones."""

@@ -1,0 +1,1 @@
+"""Links of the connection family. `_exports` lists the public ones."""

@@ -1,0 +1,1 @@
+"""Links of the loss family. `_exports` lists the public ones."""

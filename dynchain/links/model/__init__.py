@@ -1,0 +1,1 @@
+"""Links of the model family. `_exports` lists the public ones."""

@@ -1,0 +1,1 @@
+"""Links of the normalization family. `_exports` lists the public ones."""

@@ -1,0 +1,1 @@
+"""Links of the rnn family. `_exports` lists the public ones."""
