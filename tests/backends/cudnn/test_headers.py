@@ -25,7 +25,7 @@ class Headers:
         text = "".join((directory / f"cudnn_{part}.h").read_text() for part in ("graph", "ops", "cnn", "adv"))
         self.text = re.sub(r"/\*.*?\*/|//[^\n]*|\bconst\b|CUDNN_DEPRECATED\w*", " ", text, flags=re.S)
         self.enums = set(re.findall(r"typedef enum \{[^}]*\} (\w+)", self.text))
-        self.handles = set(re.findall(r"typedef struct \w+ \*(\w+)", self.text))
+        self.handles = {"cudaStream_t", *re.findall(r"typedef struct \w+ \*(\w+)", self.text)}
 
     def letter(self, declaration):
         kind = " ".join(declaration.split()[:-1])
