@@ -1,0 +1,59 @@
+"""What a dataset and an iterator must offer."""
+
+from typing import Any, Self
+
+import numpy
+
+
+class DatasetMixin:
+    """Base of datasets: define `__len__` and `get_example`, and get indexing by slices, lists and arrays."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            index = range(*index.indices(len(self)))
+        elif not (isinstance(index, list) or (isinstance(index, numpy.ndarray) and index.ndim)):
+            return self.get_example(index)
+        return [self.get_example(i) for i in index]
+
+    def __len__(self) -> int:
+        raise NotImplementedError(f"{type(self).__name__} must define __len__")
+
+    def get_example(self, i: Any) -> Any:
+        """The example at index `i`."""
+        raise NotImplementedError(f"{type(self).__name__} must define get_example")
+
+
+def from_front(index: int, length: int) -> int:
+    """`index` counted from the front of a dataset of `length` examples."""
+    if not -length <= index < length:
+        raise IndexError(f"index {index} is out of range for a dataset of {length} examples")
+    return index + length if index < 0 else index
+
+
+class Iterator:
+    """Base of iterators over minibatches: define `__next__`.
+
+    The Trainer also reads `epoch`, `epoch_detail`, `previous_epoch_detail` and `is_new_epoch`.
+    """
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define __next__")
+
+    def next(self) -> Any:
+        """The next minibatch."""
+        return self.__next__()
+
+    def finalize(self) -> None:
+        """Release workers and other resources. Calling it again does no harm."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.finalize()
+
+    def serialize(self, serializer: Any) -> None:
+        """Save or load the position."""

@@ -1,0 +1,176 @@
+"""Loading the next batches in the background."""
+
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, Protocol, Self
+
+from dynchain.core._saved_state import is_loading
+from dynchain.iterators._serial import EpochIterator, Span, require_positive
+
+
+class Worker(Protocol):
+    def load(self, span: Span, indices: Sequence[int]) -> list[Any]: ...
+
+    def close(self) -> None: ...
+
+
+class _Pool:
+    """A thread for each worker. They are daemons, so that a dataset that hangs cannot keep the program alive."""
+
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self.workers = workers
+        self._tasks: queue.SimpleQueue[tuple[Future, Span, Sequence[int]] | None] = queue.SimpleQueue()
+        self._owner = os.getpid()
+        self._closed = False
+        for worker in workers:
+            threading.Thread(target=self._serve, args=(worker,), name="dynchain-loader", daemon=True).start()
+
+    def submit(self, span: Span, indices: Sequence[int]) -> list[Future]:
+        """Share the examples of a span among the workers."""
+        step = -(-len(indices) // len(self.workers)) or 1
+        futures: list[Future] = []
+        for offset in range(0, len(indices), step):
+            part = indices[offset : offset + step]
+            futures.append(Future())
+            self._tasks.put((futures[-1], Span(span.epoch, span.start + offset, span.start + offset + len(part)), part))
+        return futures
+
+    def _serve(self, worker: Worker) -> None:
+        while (task := self._tasks.get()) and not self._closed:
+            future, span, indices = task
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(worker.load(span, indices))
+                except BaseException as error:
+                    future.set_exception(error)
+            del task, future
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:  # A forked copy of the iterator must leave the parent's workers alone.
+            return
+        self._closed = True
+        for worker in self.workers:
+            self._tasks.put(None)
+            worker.close()
+
+
+class PrefetchIterator(EpochIterator):
+    """Keeps workers loading the `n_prefetch` batches after the one last returned.
+
+    An epoch's order is drawn when `SerialIterator` would draw it, and nothing is loaded from an order not yet drawn.
+    So both iterators leave the random generator in the same state, and a snapshot need not hold what was prefetched.
+    """
+
+    n_prefetch = 1
+
+    def __init__(self, *args: Any) -> None:
+        self._pool: _Pool | None = None
+        self._pending: dict[Span, list[Future]] = {}
+        super().__init__(*args)
+
+    def _create_workers(self) -> Sequence[Worker]:
+        raise NotImplementedError
+
+    def _wait(self, future: Future) -> list[Any]:
+        return future.result()
+
+    def __next__(self) -> list[Any]:
+        batch = self._advance()
+        try:
+            if self._pool is None:
+                self._pool = _Pool(self._create_workers())
+                self._close_pool = weakref.finalize(self, self._pool.close)
+            futures = [
+                future
+                for span, indices in batch
+                for future in self._pending.pop(span, None) or self._pool.submit(span, indices)
+            ]
+            self._prefetch(self._pool)
+            return [example for future in futures for example in self._wait(future)]
+        except KeyboardInterrupt:
+            self.finalize()
+            raise
+        except StopIteration as error:  # It would pass for the end of the data.
+            raise RuntimeError("the dataset raised StopIteration") from error
+
+    def _prefetch(self, pool: _Pool) -> None:
+        upcoming: list[Span] = []
+        epoch, position = self.epoch, self.current_position
+        for _ in range(self.n_prefetch):
+            if spans := self._batch_spans(epoch, position):
+                upcoming += [span for span in spans if self._order is None or span.epoch == self.epoch]
+                epoch, _, position = spans[-1]
+                if position == self._epoch_size:
+                    epoch, position = epoch + 1, 0
+        kept = {span: self._pending.pop(span, None) or pool.submit(span, self._indices(span)) for span in upcoming}
+        self._discard_pending()
+        self._pending = kept
+
+    def _discard_pending(self) -> None:
+        while self._pending:
+            for future in self._pending.popitem()[1]:
+                future.cancel()
+
+    def reset(self) -> None:
+        self._discard_pending()
+        super().reset()
+
+    def serialize(self, serializer: Any) -> None:
+        if is_loading(serializer):
+            self._discard_pending()
+        super().serialize(serializer)
+
+    def finalize(self) -> None:
+        """Stop the workers. They start again if another batch is asked for."""
+        self._discard_pending()
+        if self._pool is not None:
+            self._pool = None
+            self._close_pool()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pool": None, "_pending": {}, "_close_pool": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __copy__(self) -> Self:
+        duplicate = object.__new__(type(self))
+        duplicate.__setstate__(self.__getstate__())
+        return duplicate
+
+
+class _ThreadWorker:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def load(self, span: Span, indices: Sequence[int]) -> list[Any]:
+        return [self._dataset[index] for index in indices]
+
+    def close(self) -> None:
+        """The pool ends the thread, and there is nothing else to release."""
+
+
+class MultithreadIterator(PrefetchIterator):
+    """`SerialIterator` whose next batch is loaded by `n_threads` threads while the current one is in use.
+
+    Threads share the global random generators, so random augmentation is repeatable only in `MultiprocessIterator`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        repeat: bool = True,
+        shuffle: bool | None = None,
+        n_threads: int = 1,
+        order_sampler: Callable | None = None,
+    ) -> None:
+        self.n_threads = require_positive("MultithreadIterator", "n_threads", n_threads)
+        super().__init__(dataset, batch_size, repeat, shuffle, order_sampler)
+
+    def _create_workers(self) -> Sequence[Worker]:
+        return [_ThreadWorker(self.dataset)] * self.n_threads
