@@ -1,0 +1,20 @@
+"""Changes to the gradients before an update. Under loss scaling they act as they would on unscaled gradients."""
+
+from dynchain.optimizer_hooks._elementwise import (
+    GradientHardClipping,
+    GradientNoise,
+    Lasso,
+    WeightDecay,
+    exponential_decay_noise,
+)
+from dynchain.optimizer_hooks._norms import GradientClipping, GradientLARS
+
+__all__ = [
+    "GradientClipping",
+    "GradientHardClipping",
+    "GradientLARS",
+    "GradientNoise",
+    "Lasso",
+    "WeightDecay",
+    "exponential_decay_noise",
+]

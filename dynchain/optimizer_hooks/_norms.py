@@ -1,0 +1,99 @@
+"""Hooks that rescale gradients by their norms. On a GPU the norms stay there, so nothing waits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+
+from dynchain.backends import _arrays
+from dynchain.backends._batching import Batch, Launch, device_number, total
+from dynchain.backends._device import get_device_from_array
+from dynchain.backends._formula import formula
+from dynchain.backends._scalar import sqrt, where
+from dynchain.backends.cuda._runtime import on_gpu
+from dynchain.core._parameter import Parameter
+from dynchain.utils._dtypes import Array, accumulator
+
+
+@formula
+def _square(out: Any, x: Any, unscale: Any) -> Any:
+    return (x * unscale) ** 2
+
+
+@formula
+def _clipping_factor(squared_norm: Any, threshold: Any) -> Any:
+    norm = sqrt(squared_norm)
+    return where(norm <= threshold, 1, threshold / norm)
+
+
+@formula
+def _lars_rate(param_square: Any, grad_square: Any, threshold: Any, decay: Any, eps: Any) -> Any:
+    norm = sqrt(param_square)
+    return where(norm > threshold, norm / (eps + sqrt(grad_square) + decay * norm), 1)
+
+
+@formula
+def _lars(grad: Any, param: Any, decay: Any, rate: Any) -> Any:
+    return (grad + decay * param) * rate
+
+
+def _squared_norm(arrays: Sequence[Array], loss_scales: Sequence[float | None]) -> Array:
+    unscales = [1 / (scale or 1) for scale in loss_scales]
+    if any(map(on_gpu, arrays)):
+        return total(_square, arrays, unscales)
+    flat = (_arrays.cast(array, accumulator(array.dtype)).ravel("K") for array in arrays)
+    squares = sum(float(x @ x) * unscale**2 for x, unscale in zip(flat, unscales))
+    return numpy.asarray(squares, numpy.result_type(*{accumulator(array.dtype) for array in arrays}))
+
+
+class GradientClipping:
+    """Scales all gradients down by one factor, so that their joint L2 norm is at most `threshold`."""
+
+    name = "GradientClipping"
+    timing = "pre"
+
+    def __init__(self, threshold: float) -> None:
+        self.threshold = threshold
+
+    def __call__(self, opt: Any) -> None:
+        params = [param for param in opt.target.params(False) if param.grad is not None]
+        if not params:
+            return
+        grads = [param.grad for param in params]
+        with get_device_from_array(grads[0]).create_context(), numpy.errstate(divide="ignore", invalid="ignore"):
+            squared_norm = _squared_norm(grads, [param._loss_scale for param in params])
+            factor = _clipping_factor(squared_norm, float(self.threshold))
+        if not on_gpu(factor) and factor == 1:
+            return
+        batch = Batch()
+        queues: dict[int, list[Any]] = {}
+        for grad in grads:
+            if (device := device_number(grad)) not in queues:
+                scalars = (get_device_from_array(grad).send(factor),)
+                queues[device] = batch.queue(Launch(_arrays.multiply, scalars, (0,), device))
+            batch.claim(grad)
+            queues[device].append((grad,))
+        batch.run()
+
+
+class GradientLARS:
+    """Layer-wise adaptive rate scaling: adds weight decay to each gradient, then scales it by
+    `|param| / (eps + |grad| + weight_decay * |param|)`, unless `|param|` is at most `threshold`."""
+
+    name = "GradientLARS"
+    call_for_each_param = True
+    timing = "pre"
+
+    def __init__(self, threshold: float = 0.01, weight_decay: float = 0.0, eps: float = 1e-09) -> None:
+        self.threshold = threshold
+        self.weight_decay = weight_decay
+        self.eps = eps
+
+    def __call__(self, rule: Any, param: Parameter) -> None:
+        array, grad, scale = param.array, param.grad, param._loss_scale
+        if array is None or grad is None:
+            return
+        with param.device.create_context(), numpy.errstate(divide="ignore", invalid="ignore"):
+            squares = _squared_norm([array], [None]), _squared_norm([grad], [scale])
+            rate = _lars_rate(*squares, self.threshold, self.weight_decay, self.eps)
+            _lars(grad, array, self.weight_decay * (scale or 1), rate, out=grad)

@@ -1,0 +1,64 @@
+"""Optimizers, and the classes to build new ones from."""
+
+from dynchain.optimizers._adam import AdaBound, Adam, AdamRule, AdamW, AMSBound, AMSGrad
+from dynchain.optimizers._adaptive import (
+    MSVAG,
+    SMORMS3,
+    AdaDelta,
+    AdaDeltaRule,
+    AdaGrad,
+    AdaGradRule,
+    MSVAGRule,
+    RMSprop,
+    RMSpropGraves,
+    RMSpropGravesRule,
+    RMSpropRule,
+    SMORMS3Rule,
+)
+from dynchain.optimizers._hyperparameter import Hyperparameter, HyperparameterProxy
+from dynchain.optimizers._optimizer import GradientMethod, Optimizer
+from dynchain.optimizers._sgd import (
+    SGD,
+    CorrectedMomentumSGD,
+    CorrectedMomentumSGDRule,
+    MomentumSGD,
+    MomentumSGDRule,
+    NesterovAG,
+    NesterovAGRule,
+    SGDRule,
+)
+from dynchain.optimizers._update_rule import UpdateRule
+
+__all__ = [
+    "MSVAG",
+    "SGD",
+    "SMORMS3",
+    "AMSBound",
+    "AMSGrad",
+    "AdaBound",
+    "AdaDelta",
+    "AdaDeltaRule",
+    "AdaGrad",
+    "AdaGradRule",
+    "Adam",
+    "AdamRule",
+    "AdamW",
+    "CorrectedMomentumSGD",
+    "CorrectedMomentumSGDRule",
+    "GradientMethod",
+    "Hyperparameter",
+    "HyperparameterProxy",
+    "MSVAGRule",
+    "MomentumSGD",
+    "MomentumSGDRule",
+    "NesterovAG",
+    "NesterovAGRule",
+    "Optimizer",
+    "RMSprop",
+    "RMSpropGraves",
+    "RMSpropGravesRule",
+    "RMSpropRule",
+    "SGDRule",
+    "SMORMS3Rule",
+    "UpdateRule",
+]

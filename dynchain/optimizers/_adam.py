@@ -1,0 +1,157 @@
+"""Adam and its variants."""
+
+import math
+import warnings
+from typing import Any
+
+from dynchain.backends._scalar import maximum, minimum, sqrt
+from dynchain.optimizers._formula_rule import FormulaRule
+from dynchain.optimizers._hyperparameter import Hyperparameter
+from dynchain.optimizers._optimizer import FormulaMethod
+
+
+class _StepSize:
+    hyperparam: Any
+    t: int
+
+    @property
+    def alpha_t(self) -> float:
+        """`alpha` with this step's bias correction."""
+        if self.t == 0:
+            raise RuntimeError("Adam's alpha_t is undefined before the first update")
+        settings = self.hyperparam
+        return settings.alpha * math.sqrt(1 - settings.beta2**self.t) / (1 - settings.beta1**self.t)
+
+    @property
+    def lr(self) -> float:
+        """The older name of `alpha_t`. To change the learning rate, set `alpha`."""
+        warnings.warn("Adam's lr is deprecated; use alpha_t", DeprecationWarning, stacklevel=2)
+        return self.alpha_t
+
+
+class AdamRule(_StepSize, FormulaRule):
+    """The rule of `Adam` and its variants."""
+
+    def __init__(self, parent_hyperparam: Hyperparameter | None = None, *values: Any, **named: Any) -> None:
+        super().__init__(parent_hyperparam, *values, **named)
+        self.initial_alpha = self.hyperparam.alpha
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """AdaBound's limits on this step's learning rate. They follow any schedule that `alpha` is on."""
+        if self.t == 0:
+            raise RuntimeError("AdaBound's bounds are undefined before the first update")
+        final = self.hyperparam.final_lr * self.hyperparam.alpha / self.initial_alpha
+        progress = self.hyperparam.gamma * self.t
+        return final * (1 - 1 / (progress + 1)), final * (1 + 1 / progress)
+
+    def _own_settings(self) -> tuple[Any, ...]:
+        return (float(self.initial_alpha),)
+
+    def _initial_state(self) -> dict[str, float]:
+        return {"m": 0, "v": 0, "vhat": 0} if self.hyperparam.amsgrad else {"m": 0, "v": 0}
+
+    def _scalars(self) -> dict[str, float]:
+        settings = self.hyperparam
+        scalars = {
+            "alpha_t": self.alpha_t,
+            "m_rate": 1 - settings.beta1,
+            "v_rate": 1 - settings.beta2,
+            "eps": settings.eps,
+            "eta": settings.eta,
+            "decay": settings.weight_decay_rate,
+        }
+        if settings.adabound:
+            scalars["lower"], scalars["upper"] = self.bounds
+        return scalars
+
+    @staticmethod
+    def _formula(x: Any) -> None:
+        x.m += x.m_rate * (x.grad - x.m)
+        x.v += x.v_rate * (x.grad**2 - x.v)
+        square = x.v
+        if hasattr(x, "vhat"):
+            square = x.vhat = maximum(x.vhat, x.v)
+        rate = x.alpha_t / (sqrt(square) + x.eps)
+        if hasattr(x, "lower"):
+            rate = minimum(maximum(rate, x.lower), x.upper)
+        x.param -= x.eta * (rate * x.m + x.decay * x.param)
+
+
+class Adam(_StepSize, FormulaMethod, rule=AdamRule):
+    """Adam: `param -= eta * (alpha_t * m / (sqrt(v) + eps) + weight_decay_rate * param)`.
+
+    `m` and `v` are running means of the gradient and its square. `amsgrad` uses the largest `v` so far. `adabound`
+    clips the rate between bounds that close in on `final_lr` at speed `gamma`.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-08,
+        eta: float = 1.0,
+        weight_decay_rate: float = 0,
+        amsgrad: bool = False,
+        adabound: bool = False,
+        final_lr: float = 0.1,
+        gamma: float = 0.001,
+    ) -> None:
+        super().__init__(alpha, beta1, beta2, eps, eta, weight_decay_rate, amsgrad, adabound, final_lr, gamma)
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay, which `eta` scales and `alpha` does not."""
+
+    def __init__(
+        self,
+        alpha: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-08,
+        eta: float = 1.0,
+        weight_decay_rate: float = 0,
+    ) -> None:
+        super().__init__(alpha, beta1, beta2, eps, eta, weight_decay_rate)
+
+
+class AMSGrad(Adam):
+    """`Adam(amsgrad=True)`."""
+
+    def __init__(
+        self, alpha: float = 0.001, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-08, eta: float = 1.0
+    ) -> None:
+        super().__init__(alpha, beta1, beta2, eps, eta, amsgrad=True)
+
+
+class AdaBound(Adam):
+    """`Adam(adabound=True)`."""
+
+    def __init__(
+        self,
+        alpha: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        final_lr: float = 0.1,
+        gamma: float = 0.001,
+        eps: float = 1e-08,
+        eta: float = 1.0,
+    ) -> None:
+        super().__init__(alpha, beta1, beta2, eps, eta, adabound=True, final_lr=final_lr, gamma=gamma)
+
+
+class AMSBound(Adam):
+    """`Adam(amsgrad=True, adabound=True)`."""
+
+    def __init__(
+        self,
+        alpha: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        final_lr: float = 0.1,
+        gamma: float = 0.001,
+        eps: float = 1e-08,
+        eta: float = 1.0,
+    ) -> None:
+        super().__init__(alpha, beta1, beta2, eps, eta, amsgrad=True, adabound=True, final_lr=final_lr, gamma=gamma)

@@ -1,0 +1,74 @@
+"""Gradient descent, plain and with momentum."""
+
+from typing import Any
+
+from dynchain.optimizers._formula_rule import FormulaRule
+from dynchain.optimizers._optimizer import FormulaMethod
+
+
+class SGDRule(FormulaRule):
+    """The rule of `SGD`."""
+
+    @staticmethod
+    def _formula(x: Any) -> None:
+        x.param -= x.lr * x.grad
+
+
+class SGD(FormulaMethod, rule=SGDRule):
+    """Gradient descent: `param -= lr * grad`."""
+
+    def __init__(self, lr: float = 0.01) -> None:
+        super().__init__(lr)
+
+
+class _VelocityRule(FormulaRule):
+    def _initial_state(self) -> dict[str, float]:
+        return {"v": 0}
+
+
+class MomentumSGDRule(_VelocityRule):
+    """The rule of `MomentumSGD`."""
+
+    @staticmethod
+    def _formula(x: Any) -> None:
+        x.v = x.momentum * x.v - x.lr * x.grad
+        x.param += x.v
+
+
+class MomentumSGD(FormulaMethod, rule=MomentumSGDRule):
+    """Momentum with the learning rate inside the velocity: `v = momentum * v - lr * grad; param += v`."""
+
+    def __init__(self, lr: float = 0.01, momentum: float = 0.9) -> None:
+        super().__init__(lr, momentum)
+
+
+class CorrectedMomentumSGDRule(_VelocityRule):
+    """The rule of `CorrectedMomentumSGD`."""
+
+    @staticmethod
+    def _formula(x: Any) -> None:
+        x.v = x.momentum * x.v - x.grad
+        x.param += x.lr * x.v
+
+
+class CorrectedMomentumSGD(FormulaMethod, rule=CorrectedMomentumSGDRule):
+    """Momentum on which a new learning rate acts at once: `v = momentum * v - grad; param += lr * v`."""
+
+    def __init__(self, lr: float = 0.01, momentum: float = 0.9) -> None:
+        super().__init__(lr, momentum)
+
+
+class NesterovAGRule(_VelocityRule):
+    """The rule of `NesterovAG`."""
+
+    @staticmethod
+    def _formula(x: Any) -> None:
+        x.v = x.momentum * x.v - x.lr * x.grad
+        x.param += x.momentum**2 * x.v - (1 + x.momentum) * x.lr * x.grad
+
+
+class NesterovAG(FormulaMethod, rule=NesterovAGRule):
+    """Nesterov's accelerated gradient: momentum that looks one step ahead."""
+
+    def __init__(self, lr: float = 0.01, momentum: float = 0.9) -> None:
+        super().__init__(lr, momentum)
