@@ -6,7 +6,7 @@ import functools
 import importlib.metadata
 from typing import Any
 
-C_TYPES = {
+C_TYPES: dict[str, Any] = {
     "p": ctypes.c_void_p,
     "i": ctypes.c_int,
     "u": ctypes.c_uint,
@@ -136,9 +136,9 @@ class _Calls:
     def __getattr__(self, name: str) -> Any:
         if name not in PROTOTYPES:
             raise AttributeError(name)
-        function = shared_library()[f"cudnn{name}"]
+        function: Any = shared_library()[f"cudnn{name}"]
         function.argtypes = [C_TYPES[letter] for letter in PROTOTYPES[name].replace(" ", "")]
-        function.errcheck = _raise_on_failure  # type: ignore[assignment]
+        function.errcheck = _raise_on_failure
         setattr(self, name, function)
         return function
 
