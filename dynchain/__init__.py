@@ -4,6 +4,7 @@ from dynchain import _module_paths, backends, functions, initializers, links, ut
 from dynchain._version import __version__
 from dynchain.backends._device import get_array_types, get_device, is_arrays_compatible, using_device
 from dynchain.backends._seeding import seed
+from dynchain.backends.cudnn import should_use_cudnn
 from dynchain.configuration import (
     config,
     force_backprop_mode,
@@ -24,6 +25,7 @@ from dynchain.core._function_node import FunctionNode
 from dynchain.core._link import Link
 from dynchain.core._link_hook import LinkHook
 from dynchain.core._parameter import Parameter
+from dynchain.core._reporter import DictSummary, Reporter, Summary, get_current_reporter, report, report_scope
 from dynchain.core._sequential import Sequential
 from dynchain.core._serializer import AbstractSerializer, Deserializer, Serializer
 from dynchain.core._variable import Variable, as_array, as_variable

@@ -126,15 +126,16 @@ def matmul(
 ) -> Array:
     """`a @ b + bias` for floating-point matrices, or stacks of them, of one dtype; transposed views are not copied.
 
-    `dtype` may be float32 for half-precision operands. `out`, with unit stride along rows, takes the result, or has
+    The result has `dtype`, by default the operands'. `out`, with unit stride along rows, takes the result, or has
     it added if `accumulate` is set.
     """
     dtype = out.dtype if out is not None else a.dtype if dtype is None else dtype
     if on_gpu(a) and a.size and b.size:
         batch = a.shape[:-2] if b.ndim == 2 else numpy.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        y = empty(a, (*batch, a.shape[-2], b.shape[-1]), dtype) if out is None else out
+        direct = dtype if dtype in (a.dtype, accumulator(a.dtype)) else a.dtype
+        y = empty(a, (*batch, a.shape[-2], b.shape[-1]), direct) if out is None else out
         if _matmul_on_cublas(a, b, bias, y, accumulate):
-            return y
+            return cast(y, dtype)
     wide = accumulator(a.dtype)
     y = array_module(a).matmul(cast(a, wide), cast(b, wide))
     if bias is not None:

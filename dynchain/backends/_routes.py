@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dynchain.backends.cuda import _cudnn
+from dynchain.backends import cudnn
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array
@@ -33,7 +33,6 @@ class Routes:
         """The first route that accepts. `x` and `args` go to `declines`; `refuse_cudnn` is a reason of the caller's."""
         if isinstance(x, runtime.host_types):
             return self._numpy
-        cudnn = _cudnn()
         if self._declines is None:
             return self._kernel
         if cudnn.should_use_cudnn(self._level):
@@ -56,7 +55,7 @@ class _Recorder(threading.local):
         reason, self.cudnn_declined = self.cudnn_declined, None
         if isinstance(x, runtime.host_types):
             entry = RouteRecord(operation, "numpy", dict.fromkeys(("cudnn", "kernel"), "the arrays are on the CPU"))
-        elif route is _cudnn():
+        elif route is cudnn:
             entry = RouteRecord(operation, "cudnn", {})
         else:
             reason = reason or ("forward did not use cuDNN" if route else "cuDNN has no such operation")

@@ -122,14 +122,14 @@ class Kernel:
         self._module, self._name, self._converters = module, name, converters
         self._functions: dict[int, Any] = {}
 
-    def __call__(self, grid: int | tuple[int, ...], block: int | tuple[int, ...], *args: Any, shared: int = 0) -> None:
+    def __call__(self, grid: int | tuple[int, ...], block: int | tuple[int, ...], *args: Any) -> None:
         grid = grid if isinstance(grid, tuple) else (grid,)
         if 0 in grid:
             return
         device = runtime.device_id()
         function = self._functions.get(device) or self._functions.setdefault(device, self._module.function(self._name))
         converted = [x if convert is None else convert(x) for convert, x in zip(self._converters, args, strict=True)]
-        function(grid, block if isinstance(block, tuple) else (block,), tuple(converted), shared)
+        function(grid, block if isinstance(block, tuple) else (block,), tuple(converted))
 
 
 @functools.lru_cache(2048)

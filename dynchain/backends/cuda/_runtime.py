@@ -64,7 +64,7 @@ class Runtime:
         return array.data.ptr
 
     def compile(self, source: str) -> Any:
-        """A function from a kernel's name to its launcher on the current device: `(grid, block, args, shared)`."""
+        """A function from a kernel's name to its launcher on the current device: `(grid, block, args)`."""
         module = self.xp.RawModule(code=source, options=COMPILER_OPTIONS)
         return lambda name: module.get_function(name).kernel
 

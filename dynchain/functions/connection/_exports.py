@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from dynchain.functions.connection._linear import linear
+
+__all__ = ["linear"]

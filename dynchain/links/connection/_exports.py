@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from dynchain.links.connection._linear import Linear
+
+__all__ = ["Linear"]

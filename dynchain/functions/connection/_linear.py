@@ -1,0 +1,70 @@
+"""The fully connected layer."""
+
+import math
+
+from dynchain.backends import _arrays
+from dynchain.core._function_node import Indexes
+from dynchain.core._operation import Arrays, FusedOperation
+from dynchain.core._variable import Input, Variable
+from dynchain.functions.array._views import cast, reshape
+from dynchain.functions.math._matmul import matmul
+from dynchain.utils._checks import invalid, require_floating, require_ndim, require_same_dtype
+from dynchain.utils._dtypes import Array
+
+
+class _Linear(FusedOperation):
+    name = "linear"
+
+    def __init__(self, n_batch_axes: int) -> None:
+        self.n_batch_axes = n_batch_axes
+
+    def compute(self, x: Array, W: Array, b: Array = None) -> Array:
+        batch, size = x.shape[: self.n_batch_axes], math.prod(x.shape[self.n_batch_axes :])
+        fits = x.ndim > self.n_batch_axes and W.ndim == 2 and W.shape[1] == size and x.dtype.kind == W.dtype.kind == "f"
+        if not fits or (b is not None and (b.shape != W.shape[:1] or b.dtype != x.dtype)):
+            self._check(x, W, b, size)
+        self._input_indexes_to_retain = (0, 1) if b is None else (0, 1, 2)
+        if x.ndim == 2:
+            return _arrays.matmul(x, _arrays.cast(W, x.dtype).T, b)
+        rows = _arrays.reshape(x, (math.prod(batch), size))
+        return _arrays.matmul(rows, _arrays.cast(W, x.dtype).T, b).reshape(*batch, W.shape[0])
+
+    def _check(self, x: Array, W: Array, b: Array, size: int) -> None:
+        require_floating(self.name, x=x, W=W)
+        require_ndim(self.name, 2, W=W)
+        if x.ndim <= self.n_batch_axes or W.shape[1] != size:
+            expected = f"x with {W.shape[1]} elements, as W has columns, after its {self.n_batch_axes} batch axes"
+            raise invalid(self.name, expected, x=x, W=W)
+        require_same_dtype(self.name, x=x, b=b)
+        if b is not None and b.shape != W.shape[:1]:
+            raise invalid(self.name, "b with one element for each row of W", W=W, b=b)
+
+    def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
+        x, W, (gy,) = inputs[0], inputs[1], gys
+        shape = x.shape
+        if x.ndim > 2:
+            count = math.prod(shape[: self.n_batch_axes])
+            x, gy = _arrays.reshape(x, (count, W.shape[1])), _arrays.reshape(gy, (count, W.shape[0]))
+        gx = gW = gb = None
+        if 0 in wanted:
+            gx = _arrays.matmul(gy, _arrays.cast(W, x.dtype))
+            gx = gx if len(shape) == 2 else gx.reshape(shape)
+        if 1 in wanted:
+            gW = _arrays.matmul(gy.T, x, dtype=W.dtype)
+        if 2 in wanted:
+            gb = _arrays.reduce(gy, "sum", (0,))
+        return gx, gW, gb
+
+    def composed(self, x: Variable, W: Variable, b: Variable | None = None) -> Variable:
+        y = matmul(reshape(x, (*x.shape[: self.n_batch_axes], W.shape[1])), cast(W, x.dtype), transb=True)
+        return y if b is None else y + b
+
+
+def linear(x: Input, W: Input, b: Input = None, n_batch_axes: int = 1) -> Variable:
+    """`x @ W.T + b`, with the axes of `x` after the first `n_batch_axes` flattened.
+
+    `W` is (out, in) and `b` is (out,). The result is (*batch, out), in the dtype of `x`.
+    """
+    if n_batch_axes < 1:
+        raise ValueError(f"linear: n_batch_axes must be at least 1, got {n_batch_axes}")
+    return _Linear(n_batch_axes).apply((x, W) if b is None else (x, W, b))[0]

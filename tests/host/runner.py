@@ -1,0 +1,146 @@
+"""Runs dynchain's generated-kernel route with no GPU.
+
+Each kernel that an operation launches is compiled by NVRTC for sm_90, and the same source is built by g++ with
+sanitizers and run on NumPy's memory. Start Python with libasan preloaded to have every access checked as well.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import math
+import os
+import re
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import numpy
+
+from dynchain.backends import _faults
+from dynchain.backends.cuda import _blas, _random
+from dynchain.backends.cuda._runtime import COMPILER_OPTIONS, runtime
+from dynchain.configuration import using_config
+
+HERE = Path(__file__).parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "dynchain-tests"
+SANITIZERS = ["-fsanitize=alignment,bounds,signed-integer-overflow,integer-divide-by-zero", "-fno-sanitize-recover=all"]
+if "libasan" in os.environ.get("LD_PRELOAD", ""):
+    # The sanitizer cannot follow coroutines' stacks.
+    SANITIZERS += ["-fsanitize=address", "--param=asan-stack=0"]
+
+
+class KernelError(AssertionError):
+    pass
+
+
+def compile_with_nvrtc(source):
+    from cuda.bindings import nvrtc
+
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    options = [option.encode() for option in (*COMPILER_OPTIONS, "-arch=sm_90")]
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(program)
+    if status:
+        raise KernelError(f"NVRTC refused the kernel:\n{log.decode()}")
+
+
+def _library(text, flags, check=lambda: None, mode=ctypes.RTLD_LOCAL):
+    path = CACHE / f"{hashlib.sha256(f'{flags}{text}'.encode()).hexdigest()[:32]}.so"
+    if not path.exists():
+        check()
+        CACHE.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        command = ["g++", "-std=c++17", "-shared", "-fPIC", "-w", "-pipe", *flags, "-x", "c++", "-", "-o", partial]
+        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+        built = subprocess.run(command, input=text, capture_output=True, text=True, env=environment)
+        if built.returncode:
+            raise KernelError(f"g++ refused the kernel:\n{built.stderr[:4000]}")
+        partial.rename(path)
+    return ctypes.CDLL(str(path), mode)
+
+
+@functools.cache
+def _threads():
+    library = _library((HERE / "threads.cpp").read_text(), ["-O2"], mode=ctypes.RTLD_GLOBAL)
+    library.run_grid.restype = ctypes.c_bool
+    return library
+
+
+def _as_argument(value):
+    """The bytes that CuPy would pass for `value`."""
+    if value is None or isinstance(value, int):
+        return numpy.array(value or 0, numpy.int64)
+    if isinstance(value, numpy.ndarray) and value.dtype.type is not numpy.void:
+        return numpy.array(value.ctypes.data, numpy.int64)
+    return numpy.array(value)
+
+
+def _compile(source):
+    threads = _threads()
+    names = re.findall(r"^KERNEL (?:__launch_bounds__\(.*?\) )?(\w+)\(", source, re.MULTILINE)
+    text = (HERE / "shim.h").read_text() + source + "".join(f"\nEXPORT({name})" for name in names)
+    library = _library(text, ["-O0", "-fno-exceptions", *SANITIZERS], lambda: compile_with_nvrtc(source))
+    cooperative = bool(re.search("__syncthreads|__shfl|__syncwarp", source))
+
+    def launcher(name):
+        sizes_of = getattr(library, f"{name}_sizes")
+        sizes_of.restype = ctypes.POINTER(ctypes.c_int)
+        sizes = sizes_of()[1 : 1 + sizes_of()[0]]
+
+        def launch(grid, block, args):
+            values = [_as_argument(value) for value in args]
+            assert [value.nbytes for value in values] == sizes, f"the arguments of {name} do not fit its parameters"
+            assert grid[0] < 2**31 and max(grid[1:], default=1) < 2**16, f"{name}: no GPU takes the grid {grid}"
+            assert 0 < math.prod(block) <= 1024 and sum(sizes) <= 4096
+            addresses = (ctypes.c_void_p * len(values))(*[value.ctypes.data for value in values])
+            dims = [(ctypes.c_uint * 3)(*shape, *[1] * (3 - len(shape))) for shape in (grid, block)]
+            if not threads.run_grid(getattr(library, f"{name}_call"), addresses, *dims, cooperative):
+                raise KernelError(f"the threads of {name} wait for each other forever")
+
+        return launch
+
+    return launcher
+
+
+def _poisoned(shape, dtype):
+    """An array whose floats are NaN, so that a cell which no kernel writes shows."""
+    array = numpy.empty(shape, dtype)
+    array.reshape(-1).view(numpy.uint8)[...] = 0xFF
+    return array
+
+
+_generators = _random._Generators()
+_mailboxes = {}
+_HOST_DEVICE = 100  # No real GPU has this number, so launchers built here never meet one's.
+
+
+@contextlib.contextmanager
+def kernels_on_host():
+    """Within this block, NumPy arrays take the generated-kernel route."""
+    replaced = {
+        "host_types": (),
+        "xp": numpy,
+        "device_id": lambda: _HOST_DEVICE,
+        "using_device": lambda device_id: contextlib.nullcontext(),
+        "stream": lambda: 0,
+        "empty": _poisoned,
+        "pointer": lambda array: array.ctypes.data,
+        "shared_with_host": lambda size: numpy.zeros(size, numpy.int64),
+        "draw_seed": lambda: 1,
+        "multiprocessors": lambda: 2,
+    }
+    with (
+        mock.patch.dict(vars(runtime), replaced),
+        mock.patch("dynchain.backends.cuda._kernel.Module.function", lambda self, name: _cached(self.source)(name)),
+        mock.patch.object(_blas, "_library", lambda: None),
+        mock.patch.object(_random, "_generators", _generators),
+        mock.patch.object(_faults, "_mailboxes", _mailboxes),
+        using_config("use_cudnn", "never"),
+    ):
+        yield
+
+
+_cached = functools.cache(_compile)
