@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy
 
-from dynchain.backends._device import copyto
+from dynchain.backends._device import copyto, is_array
 from dynchain.core._device_resident import DeviceResident, DeviceResidentsVisitor
 from dynchain.core._link_hook import ForwardPostprocessArgs, ForwardPreprocessArgs, LinkHook
 from dynchain.core._parameter import Parameter
-from dynchain.core._serializer import undo_on_failure
+from dynchain.core._serializer import Deserializer, undo_on_failure
 from dynchain.core._state import state
 from dynchain.initializers._fixed import NaN, Zero
 from dynchain.utils._checks import require_choice
@@ -24,10 +24,6 @@ if TYPE_CHECKING:
     from dynchain.core._sequential import Sequential
 
 COPY_MODES = ("init", "copy", "share")
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, numpy.ndarray) or hasattr(value, "__cuda_array_interface__")
 
 
 class Link(DeviceResident):
@@ -264,10 +260,10 @@ class Link(DeviceResident):
             self.__dict__[name].copydata(link.__dict__[name])
         for name in sorted(self._persistent) if copy_persistent else ():
             own, new = self.__dict__[name], link.__dict__[name]
-            if _is_array(own) and _is_array(new):
+            if is_array(own) and is_array(new):
                 copyto(own, new)
             else:
-                setattr(self, name, self.device.send(new.copy()) if _is_array(new) else copy.deepcopy(new))
+                setattr(self, name, self.device.send(new.copy()) if is_array(new) else copy.deepcopy(new))
         for name, child in self._named_children():
             child.copyparams(link._child(name), copy_persistent)
 
@@ -326,7 +322,7 @@ class Link(DeviceResident):
         for name in sorted(self._params):
             visitor.visit_variable(self.__dict__[name])
         for name in sorted(self._persistent):
-            if _is_array(self.__dict__.get(name)):
+            if is_array(self.__dict__.get(name)):
                 setattr(self, name, visitor.visit_array(self.__dict__[name]))
         for _, child in self._named_children():
             child.device_resident_accept(visitor)
@@ -338,11 +334,14 @@ class Link(DeviceResident):
             loaded = serializer(name, param.array)
             if param.array is None and loaded is not None:
                 _initialize_from(param, loaded, serializer)
+            elif param.array is not None and loaded is None and isinstance(serializer, Deserializer):
+                path = getattr(serializer, "path", "") + name
+                warnings.warn(f"{path} was saved uninitialised, and so keeps its present value", stacklevel=2)
         for name in sorted(self._persistent):
             own = getattr(self, name)
             loaded = serializer(name, own)
             if loaded is not own:
-                setattr(self, name, self.device.send(loaded) if own is None and _is_array(loaded) else loaded)
+                setattr(self, name, self.device.send(loaded) if own is None and is_array(loaded) else loaded)
         for name, child in self._named_children():
             child.serialize(serializer[name])
 

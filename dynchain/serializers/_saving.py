@@ -1,0 +1,89 @@
+"""What saving is in every format: gather host arrays by key, then replace the file in one step."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
+
+import numpy
+
+from dynchain.backends._device import CPU, is_cupy_array
+from dynchain.core._serializer import Serializer
+from dynchain.utils._files import replacing
+
+
+def is_none(array: numpy.ndarray) -> bool:
+    return array.dtype == object and array.shape == () and array[()] is None
+
+
+def as_host_array(key: str, value: Any) -> numpy.ndarray:
+    """`value` as it is stored. None is the only object that can be."""
+    try:
+        array = CPU.send(value) if is_cupy_array(value) else numpy.asarray(value)
+    except (TypeError, ValueError) as error:
+        if is_cupy_array(value):
+            raise
+        raise TypeError(f"cannot save {key!r}: this {type(value).__name__} does not convert to an array") from error
+    if array.dtype.hasobject and not is_none(array):
+        raise TypeError(f"cannot save {key!r}: only arrays, numbers, strings and None can be, not {value!r:.100}")
+    return array
+
+
+class DictionarySerializer(Serializer):
+    """Gathers values in the flat dict `target`, as NumPy arrays under keys like 'block/0/W' that start with `path`.
+
+    NumPy arrays are not copied.
+    """
+
+    def __init__(self, target: dict[str, Any] | None = None, path: str = "") -> None:
+        self.target = {} if target is None else target
+        self.path = path
+
+    def __getitem__(self, key: str) -> DictionarySerializer:
+        return DictionarySerializer(self.target, f"{self.path}{key.strip('/')}/")
+
+    def __call__(self, key: str, value: Any) -> Any:
+        key = self.path + key.lstrip("/")
+        self.target[key] = as_host_array(key, value)
+        return value
+
+
+def serialize(obj: Any) -> dict[str, numpy.ndarray]:
+    """The arrays, by key, that saving `obj` would store. `obj` has a `serialize` method, or is such a dict already."""
+    serializer = DictionarySerializer()
+    if isinstance(obj, Mapping) and not hasattr(obj, "serialize"):
+        for key, value in obj.items():
+            serializer(key, value)
+    else:
+        serializer.save(obj)
+    return serializer.target
+
+
+@contextlib.contextmanager
+def writing(file: Any) -> Iterator[BinaryIO]:
+    """A stream for a file object or a path. A path keeps its old contents until the new ones are all on the disk."""
+    if hasattr(file, "write"):
+        yield file
+        return
+    name = os.fsdecode(file)
+    if os.path.exists(name) and not os.path.isfile(name):  # A pipe or a device is not to be replaced.
+        with open(name, "wb") as stream:
+            yield stream
+        return
+    path = os.path.realpath(name)
+    try:
+        with replacing(path) as temporary, open(temporary, "wb") as stream:
+            yield stream
+            with contextlib.suppress(OSError):
+                shutil.copymode(path, temporary)
+    except OSError as error:
+        raise OSError(error.errno, f"{error.strerror or error}; nothing was saved or overwritten", name) from error
+    with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
+        folder = os.open(os.path.dirname(path), os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
