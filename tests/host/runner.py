@@ -24,6 +24,8 @@ from dynchain.configuration import using_config
 
 HERE = Path(__file__).parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "dynchain-tests"
+# Without the last flag, statics of the same name in different kernels would be one object.
+KERNEL_FLAGS = ["-O0", "-fno-exceptions", "-fno-gnu-unique"]
 SANITIZERS = ["-fsanitize=alignment,bounds,signed-integer-overflow,integer-divide-by-zero", "-fno-sanitize-recover=all"]
 if "libasan" in os.environ.get("LD_PRELOAD", ""):
     # The sanitizer cannot follow coroutines' stacks.
@@ -82,7 +84,7 @@ def _compile(source):
     threads = _threads()
     names = re.findall(r"^KERNEL (?:__launch_bounds__\(.*?\) )?(\w+)\(", source, re.MULTILINE)
     text = (HERE / "shim.h").read_text() + source + "".join(f"\nEXPORT({name})" for name in names)
-    library = _library(text, ["-O0", "-fno-exceptions", *SANITIZERS], lambda: compile_with_nvrtc(source))
+    library = _library(text, [*KERNEL_FLAGS, *SANITIZERS], lambda: compile_with_nvrtc(source))
     cooperative = bool(re.search("__syncthreads|__shfl|__syncwarp", source))
 
     def launcher(name):
