@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from dynchain.functions.evaluation._accuracy import accuracy
+
+__all__ = ["accuracy"]

@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from dynchain.functions.loss._softmax_cross_entropy import dense_softmax_cross_entropy, softmax_cross_entropy
+
+__all__ = ["dense_softmax_cross_entropy", "softmax_cross_entropy"]

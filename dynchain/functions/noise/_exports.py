@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from dynchain.functions.noise._dropout import dropout, dropout_2d
+
+__all__ = ["dropout", "dropout_2d"]

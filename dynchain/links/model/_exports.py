@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from dynchain.links.model._classifier import Classifier
+
+__all__ = ["Classifier"]

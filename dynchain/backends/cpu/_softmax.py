@@ -1,0 +1,61 @@
+"""Softmax and its cross entropy on NumPy."""
+
+import numpy
+
+from dynchain.backends._arrays import cast
+from dynchain.backends._faults import check_indices
+from dynchain.utils._dtypes import Array, accumulator
+
+
+def _shifted(x: Array, axis: int) -> Array:
+    x = cast(x, accumulator(x.dtype))
+    with numpy.errstate(invalid="ignore"):
+        return x - x.max(axis, keepdims=True, initial=-numpy.inf)
+
+
+def _log_softmax(x: Array, axis: int) -> Array:
+    y = _shifted(x, axis)
+    if y.size:
+        y -= numpy.log(numpy.exp(y).sum(axis, keepdims=True))
+    return y
+
+
+def softmax_forward(x: Array, axis: int, log: bool) -> Array:
+    if log:
+        return cast(_log_softmax(x, axis), x.dtype)
+    y = _shifted(x, axis)
+    numpy.exp(y, out=y)
+    y /= y.sum(axis, keepdims=True)
+    return cast(y, x.dtype)
+
+
+def softmax_backward(y: Array, gy: Array, axis: int, log: bool) -> Array:
+    dtype = y.dtype
+    y, gy = cast(y, accumulator(dtype)), cast(gy, accumulator(dtype))
+    if log:
+        return cast(gy - numpy.exp(y) * gy.sum(axis, keepdims=True), dtype)
+    return cast(y * (gy - (y * gy).sum(axis, keepdims=True)), dtype)
+
+
+def cross_entropy_forward(x: Array, t: Array, weights: Array, ignore: int, divisor: int | None) -> tuple[Array, tuple]:
+    """The loss of each label if `divisor` is None. Otherwise their sum over it; 0 stands for the labels not ignored."""
+    check_indices("softmax_cross_entropy", "label", t, x.shape[1], ignore=ignore)
+    log_y = _log_softmax(x, 1)
+    counted = (t != ignore)[:, None]
+    labels = t[:, None] * counted
+    row_weights = counted.astype(log_y.dtype) if weights is None else counted * cast(weights, log_y.dtype)[labels]
+    losses = numpy.where(counted, -numpy.take_along_axis(log_y, labels, 1), 0) * row_weights
+    if divisor is None:
+        return cast(losses[:, 0], x.dtype), (log_y, labels, row_weights)
+    scale = 1 / max(divisor or int(counted.sum()), 1)
+    return numpy.asarray(losses.sum() * scale, x.dtype), (log_y, labels, row_weights * scale)
+
+
+def cross_entropy_backward(saved: tuple, gy: Array) -> Array:
+    log_y, labels, row_weights = saved
+    gx = numpy.exp(log_y)
+    numpy.put_along_axis(gx, labels, numpy.take_along_axis(gx, labels, 1) - 1, 1)
+    gx *= row_weights * cast(gy[:, None] if gy.ndim else gy, gx.dtype)
+    if not row_weights.all():  # An ignored row has no gradient even if its scores are not finite.
+        numpy.copyto(gx, 0, where=row_weights == 0)
+    return cast(gx, gy.dtype)

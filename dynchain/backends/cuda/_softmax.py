@@ -1,0 +1,102 @@
+"""Softmax and its cross entropy as generated kernels."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy
+
+from dynchain.backends import _arrays, _faults
+from dynchain.backends._layout import axis_order, empty
+from dynchain.backends.cuda._kernel import THREADS, Module, blocks, ceil_power_of_two, load
+from dynchain.backends.cuda._runtime import runtime
+from dynchain.utils._dtypes import Array, Shape, accumulator
+
+_INT32 = numpy.dtype("int32")
+# One block sums this many losses faster than a second launch would.
+_ONE_BLOCK_LIMIT = 1 << 16
+
+
+class _Launch(NamedTuple):
+    module: Module
+    grid: int
+    block: int
+    geometry: tuple[int, int, int, int]
+    """Lines, their length, the step along them, and the threads that share one."""
+
+
+@functools.lru_cache(1024)
+def _plan(shape: Shape, order: Shape, axis: int, dtype: numpy.dtype, label: numpy.dtype, aligned: bool) -> _Launch:
+    length, inner = shape[axis], math.prod([shape[i] for i in order[order.index(axis) + 1 :]])
+    lines = math.prod(shape[:axis] + shape[axis + 1 :])
+    width = 16 // dtype.itemsize
+    if inner > 1 or length % width or not aligned:
+        width = 1
+    lanes = min(ceil_power_of_two(blocks(length // width, 4)), 1024)
+    if inner >= 16:  # Neighbouring threads should then take neighbouring lines.
+        lanes = min(lanes, ceil_power_of_two(blocks(512 * runtime.multiprocessors(), max(lines, 1))))
+    block = max(lanes, THREADS)
+    module = load("softmax.cu", T=dtype, VEC=width, Label=label)
+    return _Launch(module, blocks(lines, block // lanes), block, (lines, length, inner, lanes))
+
+
+def _launch(x: Array, order: Shape, axis: int, other: Array, label: numpy.dtype = _INT32) -> _Launch:
+    return _plan(x.shape, order, axis, x.dtype, label, not (runtime.pointer(x) | runtime.pointer(other)) & 15)
+
+
+def _dense(x: Array) -> tuple[Array, Shape]:
+    order = axis_order(x)
+    return (_arrays.dense(x), tuple(range(x.ndim))) if order is None else (x, order)
+
+
+def softmax_forward(x: Array, axis: int, log: bool) -> Array:
+    x, order = _dense(x)
+    y = empty(x, x.shape, x.dtype, order)
+    module, grid, block, geometry = _launch(x, order, axis, y)
+    module.softmax_forward(grid, block, x, y, log, *geometry)
+    return y
+
+
+def softmax_backward(y: Array, gy: Array, axis: int, log: bool) -> Array:
+    y, order = _dense(y)
+    gy, gx = _arrays.dense(gy, order), empty(y, y.shape, y.dtype, order)
+    module, grid, block, geometry = _launch(y, order, axis, gy)
+    module.softmax_backward(grid, block, y, gy, gx, log, *geometry)
+    return gx
+
+
+def cross_entropy_forward(
+    x: Array, t: Array, weights: Array, ignore: int, divisor: int | None, normalized: bool = False
+) -> tuple[Array, tuple]:
+    """As on the CPU. `normalized` says that `x` holds log-probabilities already."""
+    x, order = _dense(x)
+    if [axis for axis in order if axis != 1] != [0, *range(2, x.ndim)]:  # Lines must come in the labels' order.
+        x, order = _arrays.dense(x), tuple(range(x.ndim))
+    t, weights = _arrays.dense(t), None if weights is None else _arrays.dense(weights)
+    launch = module, grid, block, geometry = _launch(x, order, 1, x, t.dtype)
+    lines, wide = geometry[0], accumulator(x.dtype)
+    if normalized:
+        grid, block, geometry = blocks(lines), THREADS, (*geometry[:3], 1)
+    rows = runtime.empty((5, lines), wide)
+    fault = _faults.mailbox("softmax_cross_entropy", "label")
+    module.cross_entropy_rows(grid, block, x, t, weights, rows, normalized, ignore, fault, *geometry)
+    if divisor is None:
+        return _arrays.copy_into(runtime.empty(t.shape, x.dtype), rows[0].reshape(t.shape)), (
+            x,
+            order,
+            launch,
+            t,
+            rows,
+            None,
+        )
+    sums, count = (rows, lines) if lines <= _ONE_BLOCK_LIMIT else (_arrays.reduce(rows[:2], "sum", (1,)), 1)
+    loss, scale = runtime.empty((), x.dtype), runtime.empty((), wide)
+    module.cross_entropy_mean(1, min(max(ceil_power_of_two(count), 32), 1024), sums, count, divisor, loss, scale)
+    return loss, (x, order, launch, t, rows, scale)
+
+
+def cross_entropy_backward(saved: tuple, gy: Array) -> Array:
+    x, order, (module, grid, block, geometry), t, rows, scale = saved
+    gx = empty(x, x.shape, x.dtype, order)
+    module.cross_entropy_backward(grid, block, x, t, rows, _arrays.dense(gy), scale, gx, *geometry)
+    return gx

@@ -1,0 +1,128 @@
+// Softmax and its cross entropy along the middle axis of a dense (outer, length, inner) array.
+// Parameters: T; VEC, elements to an access, which is 1 unless inner is; Label, the labels' type.
+// `lanes` threads share a line. They read it twice, the second time from the cache.
+#include "block.cuh"
+
+using A = Acc<T>;
+
+// The fast exponential's error is far below a 16-bit type's rounding.
+__device__ inline A exponential(A x) {
+    if constexpr (sizeof(T) == 2) return __expf(x);
+    else return exp(x);
+}
+
+struct Line {
+    Index number, first, step;
+    int lane, lanes;
+    Index length;  // 0 for a thread beyond the last line, which still has to take part in reductions.
+
+    __device__ Line(Index lines, Index full_length, Index inner, int lanes) : lanes(lanes) {
+        number = Index(blockIdx.x) * (blockDim.x / lanes) + threadIdx.x / lanes;
+        lane = threadIdx.x % lanes;
+        step = inner;
+        first = inner == 1 ? number * full_length : number / inner * full_length * inner + number % inner;
+        length = number < lines ? full_length : 0;
+    }
+    // Calls visit(position along the line, offset in the array) for each of this thread's vectors.
+    template <class Visit> __device__ void each(Visit visit) const {
+        _Pragma("unroll 4") for (Index at = lane * VEC; at < length; at += lanes * VEC)
+            visit(at, first + (VEC > 1 ? at : at * step));
+    }
+};
+
+// The line's maximum, and the sum of exp(x - maximum), in one pass.
+__device__ inline Pack<A, 2> peak_and_total(const T* x, const Line& line) {
+    A peak = sizeof(A) == 4 ? -3.4028234663852886e38 : -1.7976931348623157e308, total = 0;
+    line.each([&](Index, Index offset) {
+        auto values = load<VEC>(x + offset);
+        A before = peak;
+        UNROLL for (int i = 0; i < VEC; i++) peak = fmax(peak, values[i]);
+        total *= exponential(before - peak);
+        UNROLL for (int i = 0; i < VEC; i++) total += exponential(values[i] - peak);
+    });
+    A common = lanes_reduce(peak, line.lanes, Max());
+    return {{common, lanes_reduce(total * exponential(peak - common), line.lanes, Sum())}};
+}
+
+KERNEL __launch_bounds__(1024) softmax_forward(const T* x, T* y, bool logarithm, Index lines, Index length, Index inner, int lanes) {
+    Line line(lines, length, inner, lanes);
+    auto found = peak_and_total(x, line);
+    A peak = found[0], log_total = log(found[1]), share = 1 / found[1];
+    line.each([&](Index, Index offset) {
+        auto values = load<VEC>(x + offset);
+        UNROLL for (int i = 0; i < VEC; i++)
+            values[i] = logarithm ? values[i] - peak - log_total : exponential(values[i] - peak) * share;
+        store(y + offset, values);
+    });
+}
+
+KERNEL __launch_bounds__(1024) softmax_backward(const T* y, const T* gy, T* gx, bool logarithm, Index lines, Index length, Index inner, int lanes) {
+    Line line(lines, length, inner, lanes);
+    A total = 0;
+    line.each([&](Index, Index offset) {
+        auto g = load<VEC>(gy + offset);
+        if (!logarithm) {
+            auto values = load<VEC>(y + offset);
+            UNROLL for (int i = 0; i < VEC; i++) g[i] *= values[i];
+        }
+        UNROLL for (int i = 0; i < VEC; i++) total += g[i];
+    });
+    total = lanes_reduce(total, lanes, Sum());
+    line.each([&](Index, Index offset) {
+        auto values = load<VEC>(y + offset), g = load<VEC>(gy + offset);
+        UNROLL for (int i = 0; i < VEC; i++)
+            g[i] = logarithm ? g[i] - exponential(values[i]) * total : values[i] * (g[i] - total);
+        store(gx + offset, g);
+    });
+}
+
+// `rows` is (5, lines): each line's loss; 1 if its label counts; its weight; its maximum; and the log of its total.
+// If x is `normalized`, it holds log-probabilities already, and a thread takes a line.
+KERNEL __launch_bounds__(1024) cross_entropy_rows(const T* x, const Label* t, const T* weights, A* rows, bool normalized, Index ignore, Index* fault, Index lines, Index length, Index inner, int lanes) {
+    Line line(lines, length, inner, lanes);
+    A peak = 0, log_total = 0;
+    if (!normalized) {
+        auto found = peak_and_total(x, line);
+        peak = found[0], log_total = log(found[1]);
+    }
+    if (line.number >= lines || line.lane) return;
+    Index label = t[line.number];
+    A loss = 0, weight = 0;
+    if (label != ignore && (label < 0 || label >= length)) {
+        report_index(fault, label, length);
+        loss = weight = NOT_A_NUMBER;
+    } else if (label != ignore) {
+        weight = weights ? A(weights[label]) : A(1);
+        loss = weight * (log_total - (A(x[line.first + label * inner]) - peak));
+    }
+    A results[] = {loss, A(label != ignore), weight, peak, log_total};
+    UNROLL for (int i = 0; i < 5; i++) rows[i * lines + line.number] = results[i];
+}
+
+// One block. `sums` is (2, count): losses, and labels that count. A `divisor` of 0 stands for the latter's number.
+KERNEL __launch_bounds__(1024) cross_entropy_mean(const A* sums, Index count, Index divisor, T* loss, A* scale) {
+    A total = 0, counted = 0;
+    for (Index at = threadIdx.x; at < count; at += blockDim.x) total += sums[at], counted += sums[count + at];
+    total = lanes_reduce(total, blockDim.x, Sum());
+    counted = lanes_reduce(counted, blockDim.x, Sum());
+    if (threadIdx.x) return;
+    *scale = 1 / (divisor ? A(divisor) : fmax(counted, A(1)));
+    *loss = total * *scale;
+}
+
+// With a `scale`, gy is one number; without, it has one for each line.
+KERNEL __launch_bounds__(1024) cross_entropy_backward(const T* x, const Label* t, const A* rows, const T* gy, const A* scale, T* gx, Index lines, Index length, Index inner, int lanes) {
+    Line line(lines, length, inner, lanes);
+    if (line.number >= lines) return;
+    const A* row = rows + line.number;
+    Index label = t[line.number];
+    A weight = row[2 * lines], peak = row[3 * lines], log_total = row[4 * lines];
+    A factor = weight * (scale ? A(*gy) * *scale : A(gy[line.number]));
+    line.each([&](Index at, Index offset) {
+        auto values = load<VEC>(x + offset);
+        int hot = label >= at && label < at + VEC ? label - at : -1;
+        UNROLL for (int i = 0; i < VEC; i++)
+            values[i] = weight == 0 ? 0 : factor * (exponential(values[i] - peak - log_total) - (i == hot));
+        store(gx + offset, values);
+    });
+}

@@ -1,0 +1,173 @@
+"""Activations that act on each element alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+
+from dynchain.backends import _scalar, cudnn
+from dynchain.backends._erf import normal_cdf
+from dynchain.backends._formula import Formula, formula
+from dynchain.backends._routes import Routes
+from dynchain.backends._scalar import Primitive, expm1, maximum, minimum, where
+from dynchain.core._variable import Input, Variable
+from dynchain.functions._elementwise import Elementwise, unary
+from dynchain.utils._checks import require_choice
+from dynchain.utils._dtypes import Array
+
+_FROM_AUTO = Routes(None, Formula, "activation_declines")
+_ONLY_IF_ALWAYS = Routes(None, Formula, "activation_declines", "==always")
+
+
+class _Activation(Elementwise):
+    """A formula that cuDNN has too, under the same name."""
+
+    def __init__(self, definition: Formula, routes: Routes, *numbers: float) -> None:
+        super().__init__(definition, *numbers)
+        self._routes = routes
+
+    def _evaluate(self, xs: Sequence[Array]) -> Array:
+        self._route = self._routes.choose(xs[0])
+        if self._route is cudnn:
+            return cudnn.activation_forward(xs[0], self.name, *self._numbers)
+        return self._formula(*xs, *self._numbers)
+
+    def _derivative_node(self, formula: Formula) -> Elementwise:
+        return _CudnnGradient(formula, self) if self._route is cudnn else super()._derivative_node(formula)
+
+
+class _CudnnGradient(Elementwise):
+    """The gradient formula of (gy, y), computed by cuDNN and differentiated as any other."""
+
+    _route = cudnn
+
+    def __init__(self, definition: Formula, activation: _Activation) -> None:
+        super().__init__(definition, *activation._numbers)
+        self._mode = activation.name
+
+    def _evaluate(self, xs: Sequence[Array]) -> Array:
+        gy, y = xs
+        return cudnn.activation_backward(y, y, gy, self._mode, *self._numbers)
+
+
+# These two derive their gradient from the result, so that the input can be freed.
+_rectify = Primitive("relu", lambda x: numpy.maximum(x, 0), "maximum({0}, T(0))", lambda g, y, x: where(y > 0, g, 0))
+_rectify_below = Primitive(
+    "clipped_relu",
+    lambda x, z: numpy.minimum(numpy.maximum(x, 0), z),
+    "minimum(maximum({0}, T(0)), {1})",
+    lambda g, y, x, z: (where((y > 0) & (y < z), g, 0), None),
+)
+
+
+@formula
+def _relu(x: Any) -> Any:
+    return _rectify(x)
+
+
+@formula
+def _clipped_relu(x: Any, z: Any) -> Any:
+    return _rectify_below(x, z)
+
+
+@formula
+def _sigmoid(x: Any) -> Any:
+    return _scalar.sigmoid(x)
+
+
+@formula
+def _tanh(x: Any) -> Any:
+    return _scalar.tanh(x)
+
+
+def relu(x: Input) -> Variable:
+    """`max(x, 0)`. The gradient at 0 is 0."""
+    return _Activation(_relu, _FROM_AUTO).apply((x,))[0]
+
+
+def clipped_relu(x: Input, z: float = 20.0) -> Variable:
+    """`min(max(x, 0), z)`. The gradient at both ends is 0."""
+    if not z > 0:
+        raise ValueError(f"clipped_relu: z must be positive, got {z!r}")
+    # Rounded as the result will be, so that a clipped element is recognised in backward.
+    return _Activation(_clipped_relu, _ONLY_IF_ALWAYS, float(x.dtype.type(z)))(x)
+
+
+def relu6(x: Input) -> Variable:
+    """`clipped_relu` at 6."""
+    return clipped_relu(x, 6.0)
+
+
+def sigmoid(x: Input) -> Variable:
+    """`1 / (1 + exp(-x))`."""
+    return _Activation(_sigmoid, _ONLY_IF_ALWAYS).apply((x,))[0]
+
+
+def tanh(x: Input) -> Variable:
+    """The hyperbolic tangent."""
+    return _Activation(_tanh, _ONLY_IF_ALWAYS).apply((x,))[0]
+
+
+@formula
+def _leaky_relu(x: Any, slope: Any) -> Any:
+    return where(x > 0, x, slope * x)
+
+
+def leaky_relu(x: Input, slope: float = 0.2) -> Variable:
+    """`x` where it is positive, and `slope * x` elsewhere."""
+    return Elementwise(_leaky_relu, float(slope))(x)
+
+
+@formula
+def _elu(x: Any, alpha: Any, scale: Any) -> Any:
+    return scale * where(x > 0, x, alpha * expm1(minimum(x, 0)))
+
+
+def elu(x: Input, alpha: float = 1.0) -> Variable:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    return Elementwise(_elu, float(alpha), 1.0)(x)
+
+
+def selu(x: Input, alpha: float = 1.6732632423543772, scale: float = 1.0507009873554805) -> Variable:
+    """`scale * elu(x, alpha)`."""
+    return Elementwise(_elu, float(alpha), float(scale))(x)
+
+
+@formula
+def _softplus(x: Any, beta: Any) -> Any:
+    return _scalar.softplus(beta * x) / beta
+
+
+def softplus(x: Input, beta: float = 1.0) -> Variable:
+    """`log(1 + exp(beta * x)) / beta`."""
+    if beta == 0:
+        raise ValueError("softplus: beta must not be 0")
+    return Elementwise(_softplus, float(beta))(x)
+
+
+@formula
+def _gelu(x: Any) -> Any:
+    return x * normal_cdf(x)
+
+
+@formula
+def _gelu_tanh(x: Any) -> Any:
+    # (1 + tanh(u)) / 2 is sigmoid(2 u), which is cheaper and does not cancel for negative x.
+    return x * _scalar.sigmoid(2 * math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))
+
+
+def gelu(x: Input, approximate: str = "none") -> Variable:
+    """`x` times the standard normal distribution function at `x`; `approximate='tanh'` is GPT-2's form."""
+    require_choice("gelu", "approximate", approximate, ("none", "tanh"))
+    return Elementwise(_gelu if approximate == "none" else _gelu_tanh)(x)
+
+
+silu = unary("silu", lambda x: x * _scalar.sigmoid(x), "`x * sigmoid(x)`.")
+hard_sigmoid = unary(
+    "hard_sigmoid",
+    lambda x: where(abs(x) >= 2.5, maximum(_scalar.sign(x), 0), 0.2 * x + 0.5),
+    "`0.2 * x + 0.5`, clipped to [0, 1].",
+)

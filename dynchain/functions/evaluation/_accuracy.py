@@ -1,0 +1,50 @@
+"""The share of right predictions."""
+
+from typing import Any
+
+from dynchain.backends import _arrays
+from dynchain.backends._formula import formula
+from dynchain.backends._layout import array_module
+from dynchain.backends._scalar import equal, maximum, not_equal
+from dynchain.core._operation import Operation
+from dynchain.core._variable import Input, Variable
+from dynchain.utils._checks import invalid, require_floating, require_integer
+from dynchain.utils._dtypes import Array, float64
+
+
+@formula
+def _right_and_counted(predicted: Any, t: Any, ignore: Any) -> Any:
+    return equal(predicted, t) & not_equal(t, ignore), not_equal(t, ignore)
+
+
+@formula
+def _share(right: Any, counted: Any) -> Any:
+    return right / maximum(counted, 1)
+
+
+def share_right(predicted: Array, t: Array, ignore_label: int | None, dtype: Any) -> Array:
+    """Of the labels that are not ignored, the share that were predicted; 0 if there are none."""
+    flags = _right_and_counted(predicted, t, -(2**62) if ignore_label is None else ignore_label, dtype=float64)
+    return _share(*[_arrays.reduce(each, "sum", tuple(range(t.ndim))) for each in flags], dtype=dtype)
+
+
+class _Accuracy(Operation):
+    name = "accuracy"
+    _gradient_kinds = ""
+
+    def __init__(self, ignore_label: int | None) -> None:
+        self.ignore_label = ignore_label
+
+    def compute(self, y: Array, t: Array) -> Array:
+        require_floating(self.name, y=y)
+        require_integer(self.name, t=t)
+        positions = y.shape[:1] + y.shape[2:]
+        if y.ndim < 2 or positions[: t.ndim] != t.shape or any(n != 1 for n in positions[t.ndim :]) or not y.shape[1]:
+            raise invalid(self.name, "y of shape (batch, classes, ...) and t of shape (batch, ...)", y=y, t=t)
+        predicted = array_module(y).argmax(y, 1).reshape(t.shape)
+        return share_right(predicted, t, self.ignore_label, y.dtype)
+
+
+def accuracy(y: Input, t: Input, ignore_label: int | None = None) -> Variable:
+    """The share of labels `t` (batch, ...) at which the scores `y` (batch, classes, ...) peak. It has no gradient."""
+    return _Accuracy(ignore_label)(y, t)

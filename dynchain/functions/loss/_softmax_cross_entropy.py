@@ -1,0 +1,141 @@
+"""Cross entropy between the softmax of scores and labels, hard or soft."""
+
+from typing import Any
+
+from dynchain.backends import _arrays
+from dynchain.backends._formula import formula
+from dynchain.backends._layout import array_module
+from dynchain.backends._scalar import equal, log, not_equal, where
+from dynchain.core._function_node import Gradients, Indexes
+from dynchain.core._operation import Arrays, FusedOperation
+from dynchain.core._variable import Input, Variable
+from dynchain.functions._elementwise import Elementwise
+from dynchain.functions.activation._softmax import ROUTES, log_softmax, softmax
+from dynchain.functions.array._views import cast, reshape
+from dynchain.functions.math._reduction import average, kept_shape, sum
+from dynchain.utils._checks import (
+    invalid,
+    require_choice,
+    require_floating,
+    require_integer,
+    require_same_dtype,
+    require_same_shape,
+)
+from dynchain.utils._dtypes import Array, accumulator, is_floating
+
+
+@formula
+def _label_gradient(y: Any, g: Any, t: Any, classes: Any, ignore: Any) -> Any:
+    return where(not_equal(t, ignore), g * (y - where(equal(t, classes), 1, 0)), 0)
+
+
+class _SoftmaxCrossEntropy(FusedOperation):
+    name = "softmax_cross_entropy"
+
+    def __init__(self, normalize: bool, ignore_label: int, reduce: str) -> None:
+        self.normalize, self.ignore_label, self.reduce = normalize, ignore_label, reduce
+
+    def compute(self, x: Array, t: Array, weights: Array = None) -> Array:
+        require_floating(self.name, x=x)
+        require_integer(self.name, t=t)
+        if x.ndim < 2 or t.shape != x.shape[:1] + x.shape[2:] or (x.shape[1] == 0 and t.size):
+            raise invalid(self.name, "x of shape (batch, classes, ...) and t of shape (batch, ...)", x=x, t=t)
+        if weights is not None:
+            if weights.shape != x.shape[1:2]:
+                raise invalid(self.name, "class_weight with one element for each class", x=x, class_weight=weights)
+            weights = _arrays.cast(weights, x.dtype)
+        self.retain_inputs((0, 1))
+        self._weights = weights
+        self._divisor = None if self.reduce == "no" else 0 if self.normalize else len(x)
+        self._route = ROUTES.choose(x)
+        loss, self._saved = self._route.cross_entropy_forward(x, t, weights, self.ignore_label, self._divisor)
+        return loss
+
+    def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
+        return self._route.cross_entropy_backward(self._saved, gys[0]), None, None
+
+    def composed_gradient(self, wanted: Indexes, inputs: Gradients, outputs: Gradients, gys: Gradients) -> Gradients:
+        x, wide = inputs[0], accumulator(inputs[0].dtype)
+        t = _arrays.reshape(inputs[1].array, kept_shape(x.shape, (1,)))
+        xp = array_module(t)
+        g = cast(gys[0], wide)
+        if self._divisor is None:
+            g = reshape(g, t.shape)
+        else:
+            g = g / (self._divisor or xp.asarray(xp.maximum((t != self.ignore_label).sum(), 1)))
+        if self._weights is not None:
+            g = g * self._weights[t.clip(0, x.shape[1] - 1)]
+        classes = xp.arange(x.shape[1]).reshape(-1, *[1] * (x.ndim - 2))
+        gx = Elementwise(_label_gradient, self.ignore_label, integers=True)(softmax(cast(x, wide)), g, t, classes)
+        return cast(gx, x.dtype), None, None
+
+
+def softmax_cross_entropy(
+    x: Input,
+    t: Input,
+    normalize: bool = True,
+    cache_score: bool = True,
+    class_weight: Array = None,
+    ignore_label: int = -1,
+    reduce: str = "mean",
+    enable_double_backprop: bool = False,
+    soft_target_loss: str = "cross-entropy",
+) -> Variable:
+    """`-log_softmax(x)` at the labels `t`, for scores (batch, classes, ...) and integer labels (batch, ...).
+
+    `reduce='mean'` divides the sum by the number of labels other than `ignore_label`, or without `normalize` by the
+    batch size; `'no'` gives each label's loss. `class_weight` (classes,) scales the losses, not the divisor.
+    A floating-point `t` of x's shape is a soft target, whose loss is 'cross-entropy' or 'kl-divergence'.
+    `cache_score` and `enable_double_backprop` change nothing: every order of derivative is always there.
+    """
+    if reduce not in ("mean", "no"):
+        require_choice("softmax_cross_entropy", "reduce", reduce, ("mean", "no"))
+    if t.ndim == x.ndim and is_floating(t.dtype):
+        require_choice("softmax_cross_entropy", "soft_target_loss", soft_target_loss, _SOFT_LOSSES)
+        if class_weight is not None:
+            raise ValueError("softmax_cross_entropy: class_weight cannot be used with soft targets")
+        losses = _soft_losses("softmax_cross_entropy", _SOFT_LOSSES[soft_target_loss], x, t)
+        return cast(losses if reduce == "no" else sum(losses) / max(len(x), 1), x.dtype)
+    if isinstance(class_weight, Variable):
+        raise ValueError(
+            "softmax_cross_entropy: class_weight takes no gradient, so it must be an array, not a Variable"
+        )
+    # A label that no array can hold stands for "ignore nothing".
+    node = _SoftmaxCrossEntropy(normalize, -(2**62) if ignore_label is None else int(ignore_label), reduce)
+    return node.apply((x, t) if class_weight is None else (x, t, class_weight))[0]
+
+
+@formula
+def _cross_entropy_term(log_y: Any, t: Any) -> Any:
+    # A class that is masked with -inf and has no share of the target costs nothing.
+    return -t * where(equal(t, 0) & equal(log_y, -float("inf")), 0, log_y)
+
+
+@formula
+def _divergence_term(log_y: Any, t: Any) -> Any:
+    return t * where(equal(t, 0), 0, log(where(equal(t, 0), 1, t)) - log_y)
+
+
+_SOFT_LOSSES: Any = {"cross-entropy": _cross_entropy_term, "kl-divergence": _divergence_term}
+
+
+def _soft_losses(operation: str, term: Any, x: Input, t: Input) -> Variable:
+    require_floating(operation, x=x)
+    require_same_dtype(operation, x=x, t=t)
+    require_same_shape(operation, x=x, t=t)
+    if x.ndim < 2:
+        raise invalid(operation, "x of shape (batch, classes, ...)", x=x)
+    wide = accumulator(x.dtype)
+    return sum(Elementwise(term)(log_softmax(cast(x, wide)), cast(t, wide)), 1)
+
+
+def dense_softmax_cross_entropy(x: Input, t: Input, reduce: str = "mean") -> Variable:
+    """`-sum(t * log_softmax(x))` over axis 1, for one-hot or soft targets `t` of x's shape (batch, classes, ...).
+
+    `reduce='mean'` averages these losses, and `'no'` returns them, as (batch, ...).
+    """
+    require_choice("dense_softmax_cross_entropy", "reduce", reduce, ("mean", "no"))
+    losses = _soft_losses("dense_softmax_cross_entropy", _cross_entropy_term, x, t)
+    if reduce == "mean":
+        losses = average(losses) if losses.size else sum(losses)
+    return cast(losses, x.dtype)
