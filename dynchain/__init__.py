@@ -1,6 +1,7 @@
 """Define-by-run autograd with Chainer's API, on NumPy, CuPy and cuDNN."""
 
-from dynchain import _module_paths, backends, functions, initializers, links, utils
+from dynchain import _module_paths, backends, functions, initializers, links, optimizers, utils
+from dynchain._runtime_info import print_runtime_info
 from dynchain._version import __version__
 from dynchain.backends._device import get_array_types, get_device, is_arrays_compatible, using_device
 from dynchain.backends._seeding import seed
@@ -30,6 +31,7 @@ from dynchain.core._sequential import Sequential
 from dynchain.core._serializer import AbstractSerializer, Deserializer, Serializer
 from dynchain.core._variable import Variable, as_array, as_variable
 from dynchain.initializers import Initializer
+from dynchain.optimizers import GradientMethod, Optimizer, UpdateRule
 from dynchain.utils._dtypes import mixed16
 
 disable_experimental_feature_warning = False

@@ -15,6 +15,12 @@ from dynchain.backends.cudnn._batch_normalization import (
     batch_normalization_forward_inference,
     batch_normalization_forward_training,
 )
+from dynchain.backends.cudnn._composite import (
+    cross_entropy_backward,
+    cross_entropy_forward,
+    dropout_backward,
+    dropout_forward,
+)
 from dynchain.backends.cudnn._convolution import (
     convolution_backward_data,
     convolution_backward_filter,
@@ -51,7 +57,11 @@ __all__ = [
     "convolution_backward_filter",
     "convolution_declines",
     "convolution_forward",
+    "cross_entropy_backward",
+    "cross_entropy_forward",
+    "dropout_backward",
     "dropout_declines",
+    "dropout_forward",
     "get_cudnn_dropout_states",
     "get_handle",
     "get_max_workspace_size",

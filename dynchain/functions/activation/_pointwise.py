@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy
 
-from dynchain.backends import _scalar, cudnn
+from dynchain.backends import _formula, _scalar, cudnn
 from dynchain.backends._erf import normal_cdf
 from dynchain.backends._formula import Formula, formula
 from dynchain.backends._routes import Routes
@@ -18,8 +18,8 @@ from dynchain.functions._elementwise import Elementwise, unary
 from dynchain.utils._checks import require_choice
 from dynchain.utils._dtypes import Array
 
-_FROM_AUTO = Routes(None, Formula, "activation_declines")
-_ONLY_IF_ALWAYS = Routes(None, Formula, "activation_declines", "==always")
+_FROM_AUTO = Routes(_formula, _formula, "activation_declines")
+_ONLY_IF_ALWAYS = Routes(_formula, _formula, "activation_declines", "==always")
 
 
 class _Activation(Elementwise):

@@ -1,0 +1,1 @@
+"""dynchain beside PyTorch. See docs/performance.md."""

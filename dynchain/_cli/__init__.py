@@ -1,0 +1,38 @@
+"""The command line: `dynchain info`, `dynchain demo` and `dynchain run`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from dynchain import compat
+from dynchain._cli import _demo
+from dynchain._runtime_info import print_runtime_info
+from dynchain._version import __version__
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="dynchain", description="Define-by-run autograd with Chainer's API.")
+    parser.add_argument("--version", action="version", version=f"dynchain {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="print versions and devices, and why CuPy or cuDNN is unavailable")
+    _demo.add_arguments(commands.add_parser("demo", help="train a small convolutional network"))
+    run = commands.add_parser("run", help="run a Chainer script, with `import chainer` giving dynchain")
+    run.add_argument("script", metavar="SCRIPT")
+    run.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    if options.command == "info":
+        print_runtime_info()
+    elif options.command == "run":
+        compat.run_script(options.script, options.arguments)
+    else:
+        try:
+            device, data = _demo.prepare(options)
+        except (ImportError, OSError, RuntimeError, ValueError) as error:
+            print(f"dynchain demo: {error}", file=sys.stderr)
+            return 1
+        _demo.run(options, device, data)
+    return 0

@@ -1,0 +1,119 @@
+"""Trains a small convolutional network. It uses the public API only, and doubles as an example."""
+
+import argparse
+import math
+import sys
+from typing import Any
+
+import numpy
+from tqdm import tqdm
+
+import dynchain
+import dynchain.functions as F
+import dynchain.links as L
+from dynchain.datasets._idx import read_idx_folder
+from dynchain.utils._optional import require
+
+Split = tuple[numpy.ndarray, numpy.ndarray]
+"""Images (count, 1, height, width) and their labels."""
+
+_EPOCHS = {"digits": 15, "fashion-mnist": 5}
+_BATCH_SIZE = {"digits": 32, "fashion-mnist": 128}
+_LEARNING_RATE = 2e-3
+
+
+class ConvNet(dynchain.Chain):
+    def __init__(self, classes: int = 10) -> None:
+        super().__init__()
+        with self.init_scope():
+            self.conv1 = L.Convolution2D(None, 32, 3, pad=1, nobias=True)
+            self.norm1 = L.BatchNormalization(32)
+            self.conv2 = L.Convolution2D(32, 64, 3, pad=1, nobias=True)
+            self.norm2 = L.BatchNormalization(64)
+            self.hidden = L.Linear(None, 256)
+            self.scores = L.Linear(256, classes)
+
+    def forward(self, x: Any) -> dynchain.Variable:
+        h = F.max_pooling_2d(F.relu(self.norm1(self.conv1(x))), 2)
+        h = F.max_pooling_2d(F.relu(self.norm2(self.conv2(h))), 2)
+        return self.scores(F.dropout(F.relu(self.hidden(h)), 0.25))
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dataset", choices=list(_EPOCHS), default="digits")
+    parser.add_argument("--data", metavar="DIR", help="the folder with Fashion-MNIST's four idx files")
+    parser.add_argument("--device", "--gpu", help="a GPU's number, or -1 for the CPU (default: a GPU if there is one)")
+    parser.add_argument("--use-cudnn", choices=["auto", "always", "never"], default=dynchain.config.use_cudnn)
+    parser.add_argument("--epochs", type=_positive)
+    parser.add_argument("--batch-size", type=_positive)
+    parser.add_argument("--seed", type=int, default=0)
+
+
+def _split(images: numpy.ndarray, labels: numpy.ndarray, white: float) -> Split:
+    return (images[:, None] / numpy.float32(white)).astype(numpy.float32), labels.astype(numpy.int32)
+
+
+def _load(dataset: str, folder: str | None) -> tuple[Split, Split]:
+    if dataset == "digits":
+        if folder is not None:
+            raise ValueError("--data goes with --dataset fashion-mnist")
+        digits = require("sklearn.datasets", "demo", "The digits dataset").load_digits()
+        train, test = numpy.split(numpy.random.RandomState(0).permutation(len(digits.target)), [1400])
+        return _split(digits.images[train], digits.target[train], 16), _split(
+            digits.images[test], digits.target[test], 16
+        )
+    if folder is not None:
+        train, test = read_idx_folder(folder)
+    else:
+        train, test = (map(numpy.array, zip(*part)) for part in dynchain.datasets.get_fashion_mnist(ndim=2, scale=255))
+    return _split(*train, white=255), _split(*test, white=255)
+
+
+def prepare(options: argparse.Namespace) -> tuple[Any, tuple[Split, Split]]:
+    """The device and the data. Whatever is wrong with the options or the machine shows here."""
+    device = dynchain.get_device(options.device or (0 if dynchain.backends.cuda.available else -1))
+    dynchain.seed(options.seed)
+    return device, _load(options.dataset, options.data)
+
+
+def _train(model: ConvNet, images: Any, labels: Any, epochs: int, batch_size: int) -> None:
+    optimizer = dynchain.optimizers.Adam().setup(model)
+    steps = epochs * math.ceil(len(images) / batch_size)
+    # A log file gets a line now and then; a terminal gets a live bar.
+    with tqdm(total=steps, desc="training", unit="step", mininterval=0.1 if sys.stderr.isatty() else 5) as bar:
+        for epoch in range(epochs):
+            order = model.device.send(numpy.random.permutation(len(images)))
+            for start in range(0, len(images), batch_size):
+                batch = order[start : start + batch_size]
+                optimizer.alpha = _LEARNING_RATE * (1 + math.cos(math.pi * optimizer.t / steps)) / 2
+                loss = F.softmax_cross_entropy(model(images[batch]), labels[batch])
+                model.cleargrads()
+                loss.backward()
+                optimizer.update()
+                bar.update()
+            bar.set_postfix(epoch=epoch + 1, loss=f"{loss.item():.3f}", refresh=False)
+
+
+def _accuracy(model: ConvNet, images: Any, labels: Any) -> float:
+    batches = [(images[start : start + 500], labels[start : start + 500]) for start in range(0, len(images), 500)]
+    with dynchain.using_config("train", False), dynchain.no_backprop_mode():
+        return sum(F.accuracy(model(x), t).item() * len(t) for x, t in batches) / len(labels)
+
+
+def run(options: argparse.Namespace, device: Any, data: tuple[Split, Split]) -> None:
+    (images, labels), test = device.send(data)
+    print(f"{options.dataset}: {len(labels)} training and {len(test[1])} test images, on {device}", flush=True)
+    with dynchain.using_device(device), dynchain.using_config("use_cudnn", options.use_cudnn):
+        model = ConvNet().to_device(device)
+        epochs, batch_size = (
+            options.epochs or _EPOCHS[options.dataset],
+            options.batch_size or _BATCH_SIZE[options.dataset],
+        )
+        _train(model, images, labels, epochs, batch_size)
+        print(f"test accuracy: {_accuracy(model, *test):.4f}")

@@ -1,0 +1,169 @@
+"""The generated elementwise, multi-tensor, reduction, matrix and random routines, against NumPy in float64."""
+
+import hypothesis.strategies as st
+import numpy
+import pytest
+from hypothesis import given
+from scipy import stats
+
+import dynchain
+from dynchain.backends import _arrays, _seeding
+from dynchain.backends._formula import formula
+from dynchain.backends._layout import is_channels_last
+from dynchain.backends._scalar import where
+from dynchain.backends.cpu._dropout import philox
+from dynchain.backends.cuda import _kernel
+from dynchain.utils._dtypes import as_dtype, float32, float64
+from tests.host.runner import KernelError, kernels_on_host
+from tests.operations.harness import TOLERANCE, assert_close, channels_last, contiguous, misaligned, with_gaps
+
+DTYPES = ["float16", "bfloat16", "float32", "float64"]
+LAYOUTS = st.sampled_from([contiguous, channels_last, misaligned, with_gaps])
+SHAPES = st.lists(st.sampled_from([1, 2, 3, 8, 17]), max_size=4).map(tuple)
+
+
+@formula
+def blend(a, b, weight):
+    return a * weight + b, where(a > b, a, 0)
+
+
+def uniform(shape, dtype="float32"):
+    return numpy.asarray(numpy.random.uniform(-1, 1, shape)).astype(as_dtype(dtype))
+
+
+@given(shape=SHAPES, first=LAYOUTS, second=LAYOUTS, data=st.data())
+def test_elementwise_on_any_strides(place, shape, first, second, data):
+    narrow = [data.draw(st.sampled_from([1, n])) for n in shape[data.draw(st.integers(0, len(shape))) :]]
+    a, b = uniform(shape), uniform(narrow)
+    results = blend(first(place.send(a)), second(place.send(b)), 0.25)
+    assert_close([place.fetch(y) for y in results], [a * 0.25 + b, a * (a > b)], 1e-6, "result")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_elementwise_ends_in_part_of_a_vector(place, dtype):
+    a, b = uniform(70003, dtype), uniform(70003, dtype)
+    y = place.fetch(blend(place.send(a), place.send(b), 3)[0])
+    assert y.dtype == a.dtype
+    assert_close([y], [a.astype(float) * 3 + b.astype(float)], TOLERANCE[dtype], "result")
+
+
+def test_channels_last_survives(place):
+    x, bias = channels_last(place.send(uniform((2, 8, 3, 3)))), place.send(uniform((8, 1, 1)))
+    assert is_channels_last(_arrays.add(x, bias)) and is_channels_last(_arrays.cast(x, as_dtype("float16")))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("on_device", [False, True])
+def test_update_many(place, dtype, on_device):
+    sizes = [(0,), (), (5000,), (3, 7), *[(3,)] * 150]
+    originals = [(uniform(size, dtype), uniform(size)) for size in sizes]
+    groups = [[place.send(x.copy()) for x in pair] for pair in originals]
+    groups[2][0], groups[3][1] = misaligned(groups[2][0]), channels_last(groups[3][1])
+    originals.append((uniform(9000, dtype), uniform(9000)))
+    groups.append([place.send(x.copy()) for x in originals[-1]])
+    blend.update_many(groups, [place.send(numpy.array(0.5, "f")) if on_device else 0.5], (1, 0))
+    for (a, b), group in zip(originals, groups):
+        assert_close([place.fetch(x) for x in group], [a * (a > b), a.astype(float) / 2 + b], 1e-6, "array")
+
+
+@given(shape=SHAPES, layout=LAYOUTS, kind=st.sampled_from(["sum", "max"]), data=st.data())
+def test_reduce_over_any_axes(place, shape, layout, kind, data):
+    axes = tuple(axis for axis in range(len(shape)) if data.draw(st.booleans()))
+    x = uniform(shape)
+    y = place.fetch(_arrays.reduce(layout(place.send(x)), kind, axes))
+    assert_close([y], [getattr(x.astype(float), kind)(axes)], 1e-5, kind)
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((140000,), (0,)), ((70000, 2), (0,)), ((9000, 2, 8), (0, 2))])
+def test_half_precision_sums_do_not_overflow_on_the_way(place, shape, axes):
+    x = place.send(numpy.full(shape, 3, "float16"))
+    mean = _arrays.reduce(x, "sum", axes, scale=1 / numpy.prod([shape[axis] for axis in axes]))
+    numpy.testing.assert_array_equal(place.fetch(mean), 3)
+
+
+@pytest.mark.parametrize("kind", ["max", "min"])
+def test_extremes_pass_nan_on(place, kind):
+    x = numpy.ones((5, 5), "f") + numpy.diag([numpy.nan, 0, numpy.nan, 0, numpy.nan]).astype("f")
+    for axis in (0, 1):
+        y = _arrays.reduce(place.send(x), kind, (axis,))
+        numpy.testing.assert_array_equal(place.fetch(y), [numpy.nan, 1, numpy.nan, 1, numpy.nan])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@given(
+    sizes=st.tuples(*[st.sampled_from([1, 3, 16, 40])] * 3),
+    batch=st.sampled_from([(), (2,)]),
+    first=LAYOUTS,
+    second=LAYOUTS,
+)
+def test_matmul_with_bias_and_accumulation(place, dtype, sizes, batch, first, second):
+    if place.name in ("host_kernels", "cudnn"):
+        first = second = contiguous  # Strides matter to cuBLASLt alone, and once is enough.
+    m, k, n = sizes
+    a, b, bias, start = (uniform(shape, dtype) for shape in ((*batch, m, k), (k, n), (n,), (*batch, m, n)))
+    product = a.astype(float) @ b.astype(float)
+    sent = first(place.send(a)), second(place.send(b))
+    results = [
+        _arrays.matmul(*sent, place.send(bias)),
+        _arrays.matmul(*sent, out=misaligned(place.send(start)), accumulate=True),
+    ]
+    expected = [product + bias.astype(float), product + start.astype(float)]
+    assert_close([place.fetch(y) for y in results], expected, TOLERANCE[dtype], "product")
+    assert_close([place.fetch(_arrays.matmul(*sent, dtype=float32))], [product], 1e-5, "float32 product")
+
+
+@pytest.mark.gpu
+def test_matmul_runs_on_cublaslt_and_float32_means_float32(mocker):
+    from nvmath.bindings import cublasLt
+
+    spy = mocker.spy(cublasLt, "matmul")
+    a, b = uniform((512, 512)), uniform((512, 512))
+    errors = []
+    for allow in (False, True):
+        with dynchain.using_config("allow_tf32", allow):
+            y = _arrays.matmul(*dynchain.cuda.to_gpu((a, b))).get()
+        errors.append(numpy.abs(y - a.astype(float) @ b).max())
+    assert spy.call_count == 2 and errors[0] < 1e-4 < errors[1] < 1e-1
+
+
+def test_philox_gives_the_published_answer():
+    assert [hex(word) for word in philox(0, 0, 4)] == ["0x6627e8d5", "0xe169c58d", "0xbc57ac4c", "0x9b00dbd8"]
+
+
+@pytest.mark.parametrize("dtype", [float32, float64])
+def test_random_numbers(place, dtype):
+    like = place.send(numpy.zeros(1))
+
+    def draw():
+        return [place.fetch(sample(like, (5001,), dtype)) for sample in (_seeding.uniform, _seeding.normal)]
+
+    dynchain.seed(3)
+    first, state, second = draw(), _seeding.get_random_state(), draw()
+    assert stats.kstest(first[0], "uniform").pvalue > 1e-3 and stats.kstest(first[1], "norm").pvalue > 1e-3
+    assert abs(numpy.corrcoef(first[0], second[0])[0, 1]) < 0.06
+    dynchain.seed(3)
+    numpy.testing.assert_array_equal(draw(), first)
+    dynchain.seed(4)
+    _seeding.set_random_state(state)
+    numpy.testing.assert_array_equal(draw(), second)
+
+
+def test_kernels_are_generated_once(place):
+    x = place.send(uniform(64))
+    blend(x, x, 1.0)
+    before = _kernel.generated.cache_info().misses
+    blend(x[:48], x[:48], 2.0)
+    assert _kernel.generated.cache_info().misses == before
+
+
+@pytest.mark.host_kernels
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ('asm("no.such.instruction;");', "NVRTC"),
+        ("if (threadIdx.x % 2) __syncthreads(); else __syncwarp();", "forever"),
+    ],
+)
+def test_the_host_tier_sees_planted_faults(body, message):
+    with kernels_on_host(), pytest.raises(KernelError, match=message):
+        _kernel.Module(f"KERNEL faulty(int n) {{ {body} }}").faulty(1, 32, 0)
