@@ -43,7 +43,7 @@ def print_runtime_info(out: TextIO | None = None) -> None:
     if reason := cudnn.unavailable_reason():
         facts["cuDNN"] = f"unavailable: {reason}"
     else:
-        version = cudnn.version()
+        version = cudnn.version() or 0
         facts["cuDNN"] = f"{version // 10000}.{version // 100 % 100}.{version % 100}"
     for name, fact in facts.items():
         print(f"{name}: {fact}", file=out or sys.stdout)

@@ -11,6 +11,7 @@ from tqdm import tqdm
 import dynchain
 import dynchain.functions as F
 import dynchain.links as L
+from dynchain.datasets import get_fashion_mnist
 from dynchain.datasets._idx import read_idx_folder
 from dynchain.utils._optional import require
 
@@ -55,24 +56,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0)
 
 
-def _split(images: numpy.ndarray, labels: numpy.ndarray, white: float) -> Split:
+def _split(white: float, images: numpy.ndarray, labels: numpy.ndarray) -> Split:
     return (images[:, None] / numpy.float32(white)).astype(numpy.float32), labels.astype(numpy.int32)
 
 
 def _load(dataset: str, folder: str | None) -> tuple[Split, Split]:
+    train: Any
+    test: Any
     if dataset == "digits":
         if folder is not None:
             raise ValueError("--data goes with --dataset fashion-mnist")
         digits = require("sklearn.datasets", "demo", "The digits dataset").load_digits()
         train, test = numpy.split(numpy.random.RandomState(0).permutation(len(digits.target)), [1400])
-        return _split(digits.images[train], digits.target[train], 16), _split(
-            digits.images[test], digits.target[test], 16
+        return _split(16, digits.images[train], digits.target[train]), _split(
+            16, digits.images[test], digits.target[test]
         )
     if folder is not None:
         train, test = read_idx_folder(folder)
     else:
-        train, test = (map(numpy.array, zip(*part)) for part in dynchain.datasets.get_fashion_mnist(ndim=2, scale=255))
-    return _split(*train, white=255), _split(*test, white=255)
+        train, test = (map(numpy.array, zip(*part)) for part in get_fashion_mnist(ndim=2, scale=255))
+    return _split(255, *train), _split(255, *test)
 
 
 def prepare(options: argparse.Namespace) -> tuple[Any, tuple[Split, Split]]:
@@ -91,7 +94,7 @@ def _train(model: ConvNet, images: Any, labels: Any, epochs: int, batch_size: in
             order = model.device.send(numpy.random.permutation(len(images)))
             for start in range(0, len(images), batch_size):
                 batch = order[start : start + batch_size]
-                optimizer.alpha = _LEARNING_RATE * (1 + math.cos(math.pi * optimizer.t / steps)) / 2
+                optimizer.hyperparam.alpha = _LEARNING_RATE * (1 + math.cos(math.pi * optimizer.t / steps)) / 2
                 loss = F.softmax_cross_entropy(model(images[batch]), labels[batch])
                 model.cleargrads()
                 loss.backward()

@@ -13,7 +13,7 @@ from dynchain.backends.cuda import _blas, _reduction
 from dynchain.backends.cuda._runtime import on_gpu
 from dynchain.utils._dtypes import Array, Shape, accumulator, is_floating
 
-_UFUNCS = {"sum": numpy.add, "prod": numpy.multiply, "max": numpy.maximum, "min": numpy.minimum}
+_UFUNCS: dict[str, Any] = {"sum": numpy.add, "prod": numpy.multiply, "max": numpy.maximum, "min": numpy.minimum}
 
 
 @formula

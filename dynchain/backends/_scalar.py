@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 
 
-class Primitive(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Primitive:
     """`numpy` is a function, or a template of Python operators; `cuda` is a template in which `T` is the compute type.
 
     `vjp(g, y, *args)` gives the gradient of each argument, or None where that is zero, from the result `y` and its
@@ -196,7 +198,7 @@ floor_divide = Primitive("floor_divide", "({0} // {1})", "floor_quotient(T({0}),
 negative = Primitive("negative", "(-{0})", "-{0}", lambda g, y, x: -g)
 power = Primitive("power", numpy.power, "power(T({0}), T({1}))", _power_vjp)
 absolute = Primitive("absolute", numpy.abs, "magnitude({0})", lambda g, y, x: g * sign(x))
-sign = Primitive("sign", numpy.sign, "{0} != {0} ? T({0}) : T(({0} > 0) - ({0} < 0))")
+sign: Primitive = Primitive("sign", numpy.sign, "{0} != {0} ? T({0}) : T(({0} > 0) - ({0} < 0))")
 # Both pass NaN on, and give a tie's whole gradient to the first argument.
 maximum = Primitive(
     "maximum", numpy.maximum, "maximum(T({0}), T({1}))", lambda g, y, a, b: (where(a < b, 0, g), where(a < b, g, 0))
@@ -224,7 +226,7 @@ log1p = math_function("log1p", numpy.log1p, lambda g, y, x: g / (1 + x))
 sqrt = math_function("sqrt", numpy.sqrt, lambda g, y, x: g / (2 * y))
 rsqrt = math_function("rsqrt", lambda x: numpy.reciprocal(numpy.sqrt(x)), lambda g, y, x: -0.5 * g * y * y * y)
 sin = math_function("sin", numpy.sin, lambda g, y, x: g * cos(x))
-cos = math_function("cos", numpy.cos, lambda g, y, x: -g * sin(x))
+cos: Primitive = math_function("cos", numpy.cos, lambda g, y, x: -g * sin(x))
 tanh = math_function("tanh", numpy.tanh, lambda g, y, x: g * (1 - y * y))
 sigmoid = math_function("sigmoid", _numpy_sigmoid, lambda g, y, x: g * y * (1 - y))
 floor = math_function("floor", numpy.floor)

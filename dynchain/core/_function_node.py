@@ -64,7 +64,8 @@ class FunctionNode:
 
     def apply(self, inputs: Iterable[Input]) -> tuple[Variable, ...]:
         """Compute the outputs from Variables or arrays, and add the node to the graph."""
-        variables, arrays, wanted = [], [], []
+        variables, wanted = [], []
+        arrays: list[Array] = []
         requires_grad, on_host = False, True
         for x in inputs:
             if not isinstance(x, Variable):

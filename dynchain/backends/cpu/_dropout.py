@@ -19,7 +19,7 @@ def _masked(x: Any, keep: Any, scale: Any) -> Any:
 def philox(seed: int, counter: int, size: int) -> Array:
     """The first `size` words of the Philox4x32-10 draw that the GPU kernels name (seed, counter)."""
     block = numpy.arange(-(-size // 4), dtype=numpy.uint64)
-    words = [block & _LOW, block >> 32, numpy.uint64(counter & _LOW), numpy.uint64(counter >> 32 & _LOW)]
+    words: list[Any] = [block & _LOW, block >> 32, numpy.uint64(counter & _LOW), numpy.uint64(counter >> 32 & _LOW)]
     for step in range(10):
         k0, k1 = (seed + step * 0x9E3779B9) & _LOW, ((seed >> 32) + step * 0xBB67AE85) & _LOW
         low, high = words[0] * 0xD2511F53, words[2] * 0xCD9E8D57

@@ -15,7 +15,7 @@ _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
 _WORKSPACE_LIMIT = 32 << 20
 # Host scalars for alpha and beta: zero, then one.
-_SCALES = {float32: (ctypes.c_float * 2)(0, 1), float64: (ctypes.c_double * 2)(0, 1)}
+_SCALES: dict[numpy.dtype, Any] = {float32: (ctypes.c_float * 2)(0, 1), float64: (ctypes.c_double * 2)(0, 1)}
 
 
 @functools.cache
