@@ -61,3 +61,10 @@ def matmul(a: Input, b: Input, transa: bool = False, transb: bool = False) -> Va
     )
     *batch, rows, columns = y.shape
     return reshape(y, [*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)])
+
+
+def batch_matmul(a: Input, b: Input, transa: bool = False, transb: bool = False) -> Variable:
+    """The product of each pair of matrices: (N, m, k) by (N, k, n). An operand (N, k) counts as (N, k, 1)."""
+    if a.ndim not in (2, 3) or b.ndim not in (2, 3):
+        raise invalid("batch_matmul", "a and b of 2 or 3 axes", a=a, b=b)
+    return matmul(reshape(a, (*a.shape, 1)[:3]), reshape(b, (*b.shape, 1)[:3]), transa, transb)

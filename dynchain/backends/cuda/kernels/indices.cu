@@ -1,0 +1,41 @@
+// Work on index arrays themselves.
+#include "lookup.cuh"
+
+// Keys are distinct, and ascend by row and then by position. An invalid index goes to row 0, an ignored one last.
+KERNEL make_keys(Lookup lookup, Index* keys) {
+    Index i = thread_index();
+    if (i >= lookup.count) return;
+    Index row = lookup(i);
+    keys[i] = (row == IGNORED ? lookup.limit : row == INVALID ? 0 : row) * lookup.count + i;
+}
+
+// Merges every `fan` sorted runs of length `run`: a key's new place is the number of smaller ones among them.
+KERNEL merge_runs(const Index* keys, Index* merged, Index count, Index run, int fan) {
+    Index i = thread_index();
+    if (i >= count) return;
+    Index key = keys[i], first = i - i % (run * fan), last = minimum(first + run * fan, count), place = first;
+    for (Index start = first; start < last; start += run) {
+        Index low = start;
+        for (Index high = minimum(start + run, last); low < high;) {
+            Index middle = (low + high) >> 1;
+            if (keys[middle] < key) low = middle + 1; else high = middle;
+        }
+        place += low - start;
+    }
+    merged[place] = key;
+}
+
+// Extends indices into merged axes by one more axis. `so_far` may be `flat`, or null at the first axis.
+KERNEL append_index(Lookup lookup, const Index* so_far, bool from_position, Index* flat) {
+    Index i = thread_index();
+    if (i >= lookup.count) return;
+    Index before = so_far ? so_far[i] : from_position ? i : 0, row = lookup(i);
+    flat[i] = before < 0 || row < 0 ? REPORTED : before * lookup.limit + row;
+}
+
+struct Bytes { unsigned char at[3840]; };
+
+KERNEL write_bytes(unsigned char* y, int count, const Bytes bytes) {
+    Index i = thread_index();
+    if (i < count) y[i] = bytes.at[i];
+}

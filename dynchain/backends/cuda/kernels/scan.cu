@@ -1,0 +1,44 @@
+// y[i] = a[i] * y[i - 1] + b[i] along the middle axis of dense (outer, length, inner) arrays of T.
+// A null `a` stands for ones. With a null `b` the start is 1, which gives the running product; otherwise it is 0.
+// A thread takes `chunk` steps. The chunks' summaries, in the order of the scan, obey the same recurrence.
+
+struct Walk {
+    Index at, step, steps, chunk_number;
+
+    __device__ Walk(Index outer, Index length, Index inner, Index chunk, bool reverse) {
+        Index chunks = (length + chunk - 1) / chunk, i = thread_index(), slab = i / inner / chunks;
+        chunk_number = i / inner % chunks;
+        Index first = chunk_number * chunk;
+        steps = slab < outer ? minimum(chunk, length - first) : 0;
+        at = (slab * length + (reverse ? length - 1 - first : first)) * inner + i % inner;
+        step = reverse ? -inner : inner;
+    }
+};
+
+__device__ inline double advance(double y, const T* a, const T* b, Index at) {
+    if (a) y *= Acc<T>(a[at]);
+    return b ? y + Acc<T>(b[at]) : y;
+}
+
+KERNEL summarize_chunks(const T* a, const T* b, double* products, double* sums, Index outer, Index length, Index inner, Index chunk, bool reverse) {
+    Walk walk(outer, length, inner, chunk, reverse);
+    if (walk.steps == 0) return;
+    double product = 1, sum = 0;
+    for (Index k = 0, at = walk.at; k < walk.steps; k++, at += walk.step) {
+        product = advance(product, a, nullptr, at);
+        sum = advance(sum, a, b, at);
+    }
+    if (a) products[thread_index()] = product;
+    if (b) sums[thread_index()] = sum;
+}
+
+// `carried` holds y at the end of each chunk.
+KERNEL scan_chunks(const T* a, const T* b, const double* carried, T* y, Index outer, Index length, Index inner, Index chunk, bool reverse) {
+    Walk walk(outer, length, inner, chunk, reverse);
+    if (walk.steps == 0) return;
+    double value = walk.chunk_number ? carried[thread_index() - inner] : b ? 0 : 1;
+    for (Index k = 0, at = walk.at; k < walk.steps; k++, at += walk.step) {
+        value = advance(value, a, b, at);
+        y[at] = T(Acc<T>(value));
+    }
+}

@@ -1,0 +1,106 @@
+"""Adding, dropping, reordering and reversing axes."""
+
+from collections.abc import Iterable, Sequence
+
+from dynchain.core._variable import Input, Variable
+from dynchain.functions.array._slice import slice_axis
+from dynchain.functions.array._views import reshape, transpose
+from dynchain.utils._checks import as_integer, invalid, normalize_axes, normalize_axis, require_ndim
+
+
+def expand_dims(x: Input, axis: int) -> Variable:
+    """`x` with a new axis of length 1, which is `axis` of the result."""
+    axis = normalize_axis("expand_dims", axis, x.ndim + 1)
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def squeeze(x: Input, axis: int | Sequence[int] | None = None) -> Variable:
+    """`x` without the given axes, which have length 1; by default without all such axes."""
+    axes = normalize_axes("squeeze", axis, x.ndim)
+    if axis is not None and any(x.shape[i] != 1 for i in axes):
+        raise ValueError(f"squeeze: axis {axis} must have length 1, but x has shape {x.shape}")
+    return reshape(x, [n for i, n in enumerate(x.shape) if n != 1 or i not in axes])
+
+
+def flatten(x: Input) -> Variable:
+    """The elements of `x`, in C order, along one axis."""
+    return reshape(x, (x.size,))
+
+
+def swapaxes(x: Input, axis1: int, axis2: int) -> Variable:
+    """A view of `x` with two axes exchanged."""
+    order = list(range(x.ndim))
+    i, j = normalize_axis("swapaxes", axis1, x.ndim), normalize_axis("swapaxes", axis2, x.ndim)
+    order[i], order[j] = j, i
+    return transpose(x, order)
+
+
+def moveaxis(x: Input, source: int | Sequence[int], destination: int | Sequence[int]) -> Variable:
+    """A view of `x` with the axes `source` at the positions `destination`, and the others in their old order."""
+    sources, destinations = (
+        [normalize_axis("moveaxis", axis, x.ndim) for axis in (axes if isinstance(axes, Iterable) else (axes,))]
+        for axes in (source, destination)
+    )
+    if not len(sources) == len(destinations) == len(set(sources)) == len(set(destinations)):
+        raise ValueError(
+            f"moveaxis: source and destination must name equally many distinct axes, got {source} and {destination}"
+        )
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for position, axis in sorted(zip(destinations, sources)):
+        order.insert(position, axis)
+    return transpose(x, order)
+
+
+def rollaxis(x: Input, axis: int, start: int = 0) -> Variable:
+    """A view of `x` with `axis` moved to just before the axis that is now at `start`."""
+    axis, start = normalize_axis("rollaxis", axis, x.ndim), as_integer("rollaxis", "start", start)
+    if abs(start) > x.ndim:
+        raise invalid("rollaxis", f"a start between {-x.ndim} and {x.ndim}", x=x, start=start)
+    start += x.ndim if start < 0 else 0
+    return moveaxis(x, axis, start - (axis < start))
+
+
+def _flip(name: str, x: Input, axis: int) -> Variable:
+    return slice_axis(name, x, normalize_axis(name, axis, x.ndim), None, None, -1)
+
+
+def flip(x: Input, axis: int) -> Variable:
+    """A view of `x` reversed along `axis`."""
+    return _flip("flip", x, axis)
+
+
+def fliplr(a: Input) -> Variable:
+    """A view of `a` reversed along axis 1."""
+    return _flip("fliplr", a, 1)
+
+
+def flipud(a: Input) -> Variable:
+    """A view of `a` reversed along axis 0."""
+    return _flip("flipud", a, 0)
+
+
+def _block_size(name: str, x: Input, r: int) -> int:
+    require_ndim(name, 4, X=x)
+    if as_integer(name, "r", r) < 1:
+        raise ValueError(f"{name}: r must be at least 1, got {r}")
+    return int(r)
+
+
+def depth2space(X: Input, r: int) -> Variable:
+    """(N, r * r * C, H, W) as (N, C, H * r, W * r). Channel `(i * r + j) * C + c` goes to cell (i, j) of each block."""
+    r = _block_size("depth2space", X, r)
+    n, depth, h, w = X.shape
+    if depth % (r * r):
+        raise ValueError(f"depth2space: r * r must divide the number of channels, got r={r} and shape {X.shape}")
+    c = depth // (r * r)
+    return reshape(transpose(reshape(X, (n, r, r, c, h, w)), (0, 3, 4, 1, 5, 2)), (n, c, h * r, w * r))
+
+
+def space2depth(X: Input, r: int) -> Variable:
+    """(N, C, H * r, W * r) as (N, r * r * C, H, W): the inverse of `depth2space`."""
+    r = _block_size("space2depth", X, r)
+    n, c, height, width = X.shape
+    if height % r or width % r:
+        raise ValueError(f"space2depth: r must divide the height and the width, got r={r} and shape {X.shape}")
+    h, w = height // r, width // r
+    return reshape(transpose(reshape(X, (n, c, h, r, w, r)), (0, 3, 5, 1, 2, 4)), (n, r * r * c, h, w))

@@ -1,0 +1,207 @@
+"""Joining arrays and cutting them apart. Any number of pieces is one node, in both directions."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy
+
+from dynchain.backends import _arrays, _scatter
+from dynchain.backends._device import is_array
+from dynchain.backends._layout import empty
+from dynchain.core._function_node import Gradients, Indexes
+from dynchain.core._operation import Operation
+from dynchain.core._state import arrays_suffice
+from dynchain.core._variable import Input, Variable, as_array, wrap
+from dynchain.functions.array._slice import Slice, along, kept_order
+from dynchain.functions.array._take import take_constant
+from dynchain.functions.array._views import reshape
+from dynchain.utils._checks import as_integer, invalid, normalize_axis
+from dynchain.utils._dtypes import Array, Shape
+
+Places = Sequence[tuple[Any, ...]]
+"""Basic indices that do not overlap. Each has an ellipsis, so that it gives an array."""
+
+
+class Join(Operation):
+    """An array of `shape` with each input at its place, and `fill` in any cells that those leave."""
+
+    def __init__(self, name: str, shape: Shape, places: Places, order: Shape | None, fill: Any = None) -> None:
+        self.name, self.shape, self.places, self.order, self.fill = name, shape, places, order, fill
+
+    def compute(self, *xs: Array) -> Array:
+        y = empty(xs[0], self.shape, xs[0].dtype, self.order)
+        return _scatter.put_pieces(y if self.fill is None else _arrays.fill(y, self.fill), self.places, xs)
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        places = [self.places[i] for i in target_input_indexes]
+        if arrays_suffice():
+            gy = grad_outputs[0].array
+            return [wrap(gy[place]) for place in places]
+        return Split(f"{self.name}_grad", places).apply(grad_outputs)
+
+    def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
+        return [_join_derivatives(self.name, self.shape, self.places, self.order, tangents)]
+
+
+class Split(Operation):
+    """The views `x[place]`."""
+
+    def __init__(self, name: str, places: Places) -> None:
+        self.name, self.places = name, places
+
+    def compute(self, x: Array) -> tuple[Array, ...]:
+        self.shape, self.order = x.shape, kept_order(x)
+        return tuple([x[place] for place in self.places])
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        return [_join_derivatives(f"{self.name}_grad", self.shape, self.places, self.order, grad_outputs)]
+
+    def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
+        return self.again().apply(tangents)
+
+
+def _join_derivatives(name: str, shape: Shape, places: Places, order: Shape | None, pieces: Gradients) -> Variable:
+    places = [place for place, piece in zip(places, pieces) if piece is not None]
+    pieces = [piece for piece in pieces if piece is not None]
+    is_covered = sum([piece.size for piece in pieces]) == math.prod(shape)
+    return Join(name, shape, places, order, None if is_covered else 0).apply(pieces)[0]
+
+
+def _pieces(name: str, xs: Iterable[Input]) -> list[Input]:
+    xs = list(xs)
+    if not xs:
+        raise invalid(name, "at least one input", xs=xs)
+    for x in xs:
+        if not (isinstance(x, Variable) or is_array(x)):
+            raise TypeError(f"{name}: inputs must be Variables, or NumPy or CuPy arrays, got {type(x).__name__}")
+    return xs
+
+
+def _lengths(name: str, xs: Sequence[Input], axis: int) -> list[int]:
+    """The inputs' lengths along `axis`, after checking that they agree in all else."""
+    first = xs[0]
+    dtype, ndim, before, after = first.dtype, first.ndim, first.shape[:axis], first.shape[axis + 1 :]
+    lengths = []
+    for i, x in enumerate(map(as_array, xs)):
+        shape = x.shape
+        if x.dtype != dtype or len(shape) != ndim or shape[:axis] != before or shape[axis + 1 :] != after:
+            expected = f"inputs of one dtype, and of one shape except along axis {axis}"
+            raise invalid(name, expected, **{"xs[0]": first, f"xs[{i}]": x})
+        lengths.append(shape[axis])
+    return lengths
+
+
+def _spans(axis: int, bounds: Iterable[int]) -> Places:
+    before = (slice(None),) * axis
+    return [(*before, slice(start, stop), ...) for start, stop in itertools.pairwise(bounds)]
+
+
+def concatenate(name: str, xs: Sequence[Input], axis: int) -> Variable:
+    axis = normalize_axis(name, axis, xs[0].ndim)
+    bounds = list(itertools.accumulate(_lengths(name, xs, axis), initial=0))
+    shape = (*xs[0].shape[:axis], bounds[-1], *xs[0].shape[axis + 1 :])
+    order = next(filter(None, (kept_order(as_array(x)) for x in xs)), None) if len(shape) > 2 else None
+    return Join(name, shape, _spans(axis, bounds), order).apply(xs)[0]
+
+
+def concat(xs: Iterable[Input], axis: int = 1) -> Variable:
+    """The inputs joined along `axis`, the only one on which their shapes may differ."""
+    return concatenate("concat", _pieces("concat", xs), axis)
+
+
+def stack(xs: Iterable[Input], axis: int = 0) -> Variable:
+    """Inputs of one shape, joined along a new axis, which is `axis` of the result."""
+    xs = _pieces("stack", xs)
+    shape, dtype = xs[0].shape, xs[0].dtype
+    axis = normalize_axis("stack", axis, len(shape) + 1)
+    for i, x in enumerate(xs):
+        if x.shape != shape or x.dtype != dtype:
+            raise invalid("stack", "inputs of one shape and dtype", **{"xs[0]": xs[0], f"xs[{i}]": x})
+    places = [along(axis, i) for i in range(len(xs))]
+    return Join("stack", (*shape[:axis], len(xs), *shape[axis:]), places, None).apply(xs)[0]
+
+
+def hstack(xs: Iterable[Input]) -> Variable:
+    """The inputs joined along axis 1; vectors and scalars end to end."""
+    xs = [x if x.ndim else reshape(x, (1,)) for x in _pieces("hstack", xs)]
+    return concatenate("hstack", xs, min(xs[0].ndim - 1, 1))
+
+
+def vstack(xs: Iterable[Input]) -> Variable:
+    """The inputs joined along axis 0. A vector (N,) counts as (1, N)."""
+    return concatenate("vstack", [x if x.ndim > 1 else reshape(x, (1, x.size)) for x in _pieces("vstack", xs)], 0)
+
+
+def dstack(xs: Iterable[Input]) -> Variable:
+    """The inputs joined along axis 2. A matrix (M, N) counts as (M, N, 1), and a vector (N,) as (1, N, 1)."""
+    xs = [x if x.ndim > 2 else reshape(x, (*(1, 1, *x.shape)[-2:], 1)) for x in _pieces("dstack", xs)]
+    return concatenate("dstack", xs, 2)
+
+
+def split_axis(x: Input, indices_or_sections: Any, axis: int, force_tuple: bool = True) -> Any:
+    """Views of `x` cut along `axis`: into that many equal pieces, or at each of a sequence of positions.
+
+    The result is a tuple, unless `force_tuple` is off and there is one piece.
+    """
+    name = "split_axis"
+    axis = normalize_axis(name, axis, x.ndim)
+    length, cuts = x.shape[axis], as_array(indices_or_sections)
+    cuts = cuts.tolist() if is_array(cuts) else cuts
+    if isinstance(cuts, Iterable):
+        bounds = [as_integer(name, "each position", cut) for cut in cuts]
+        if max(bounds, default=0) > length:
+            raise invalid(name, f"positions within axis {axis}", x=x, indices_or_sections=cuts)
+        bounds = [0, *[cut if cut >= 0 else max(cut + length, 0) for cut in bounds], length]
+    else:
+        sections = as_integer(name, "indices_or_sections", cuts)
+        if sections < 1 or length % sections:
+            raise invalid(name, f"a number of pieces that divides axis {axis}", x=x, indices_or_sections=cuts)
+        bounds = [i * (length // sections) for i in range(sections + 1)]
+    if bounds == sorted(bounds):
+        ys = Split(name, _spans(axis, bounds)).apply((x,))
+    else:
+        ys = tuple([Slice(name, place)(x) for place in _spans(axis, bounds)])  # These overlap.
+    return ys if force_tuple or len(ys) > 1 else ys[0]
+
+
+def separate(x: Input, axis: int = 0) -> tuple[Variable, ...]:
+    """The views of `x` at each position of `axis`, without that axis."""
+    axis = normalize_axis("separate", axis, x.ndim)
+    return Split("separate", [along(axis, i) for i in range(x.shape[axis])]).apply((x,))
+
+
+def _sequence_lengths(name: str, xs: Sequence[Input]) -> list[int]:
+    if xs[0].ndim == 0:
+        raise invalid(name, "sequences of at least one axis", **{"xs[0]": xs[0]})
+    return _lengths(name, xs, 0)
+
+
+def transpose_sequence(xs: Iterable[Input]) -> tuple[Variable, ...]:
+    """Sequences (length, ...), longest first, as one batch for each step: `ys[t][i]` is `xs[i][t]`."""
+    name = "transpose_sequence"
+    if not (xs := list(xs)):
+        return ()
+    lengths = _sequence_lengths(name, _pieces(name, xs))
+    if lengths != sorted(lengths, reverse=True):
+        raise invalid(name, "sequences sorted from longest to shortest", lengths=lengths)
+    if lengths[0] == 0:
+        return ()
+    steps, sequences = numpy.nonzero(numpy.arange(lengths[0])[:, None] < lengths)
+    starts = numpy.cumsum([0, *lengths])
+    packed = take_constant(name, concatenate(name, xs, 0), 0, starts[sequences] + steps)
+    return Split(name, _spans(0, [0, *numpy.bincount(steps).cumsum().tolist()])).apply((packed,))
+
+
+def pad_sequence(xs: Iterable[Input], length: int | None = None, padding: float = 0) -> Variable:
+    """N sequences (their own length, ...) as (N, length, ...), filled up with `padding`; by default to the longest."""
+    name = "pad_sequence"
+    xs = _pieces(name, xs)
+    lengths = _sequence_lengths(name, xs)
+    length = max(lengths) if length is None else as_integer(name, "length", length)
+    if length < max(lengths):
+        raise invalid(name, f"a length of at least the longest sequence's, {max(lengths)}", length=length)
+    places = [(i, slice(n), ...) for i, n in enumerate(lengths)]
+    fill = None if min(lengths) == length else numpy.array(padding).astype(xs[0].dtype).item()
+    return Join(name, (len(xs), length, *xs[0].shape[1:]), places, None, fill).apply(xs)[0]

@@ -1,0 +1,116 @@
+"""Elementwise extremes, the positions of extremes, and the smooth maximum."""
+
+import math
+from typing import Any
+
+import numpy
+
+from dynchain.backends import _arrays, _scalar, _scan
+from dynchain.backends._formula import formula
+from dynchain.backends._scalar import equal, where
+from dynchain.core._variable import Input, Variable, as_variable
+from dynchain.functions._elementwise import Elementwise
+from dynchain.functions.array._take import WithoutGradient
+from dynchain.functions.array._views import cast, reshape
+from dynchain.functions.math import _reduction
+from dynchain.utils._checks import normalize_axes, normalize_axis, require_floating
+from dynchain.utils._dtypes import Array, Shape, accumulator, is_floating
+
+
+@formula
+def _maximum(x1: Any, x2: Any) -> Any:
+    return _scalar.maximum(x1, x2)
+
+
+@formula
+def _minimum(x1: Any, x2: Any) -> Any:
+    return _scalar.minimum(x1, x2)
+
+
+@formula
+def _clip(x: Any, low: Any, high: Any) -> Any:
+    return _scalar.minimum(_scalar.maximum(x, low), high)
+
+
+def maximum(x1: Input, x2: Input) -> Variable:
+    """The elementwise larger of two inputs, which broadcast. At a tie, `x1` gets the gradient."""
+    return Elementwise(_maximum)(x1, x2)
+
+
+def minimum(x1: Input, x2: Input) -> Variable:
+    """The elementwise smaller of two inputs, which broadcast. At a tie, `x1` gets the gradient."""
+    return Elementwise(_minimum)(x1, x2)
+
+
+def clip(x: Input, x_min: float | None, x_max: float | None) -> Variable:
+    """`x` limited to [x_min, x_max]; one bound may be None. The gradient passes inside the range and at its ends."""
+    low, high = -math.inf if x_min is None else float(x_min), math.inf if x_max is None else float(x_max)
+    if not low < high or (x_min is None and x_max is None):
+        raise ValueError(f"clip: x_min must be below x_max, and only one may be None, got {x_min} and {x_max}")
+    if x.dtype.itemsize == 2 and is_floating(x.dtype):
+        with numpy.errstate(over="ignore"):  # An element that equals the rounded bound is at the end of the range.
+            low, high = float(x.dtype.type(low)), float(x.dtype.type(high))
+    return Elementwise(_clip, low, high)(x)
+
+
+class _Position(WithoutGradient):
+    def __init__(self, name: str, axis: int | None) -> None:
+        self.name, self.axis = name, axis
+
+    def compute(self, x: Array) -> Array:
+        require_floating(self.name, x=x)
+        if self.axis is None:
+            x = _arrays.reshape(x, (x.size,))
+        axis = normalize_axis(self.name, self.axis or 0, x.ndim)
+        if not 0 < x.shape[axis] < 2**31:
+            raise ValueError(f"{self.name}: the axis must have 1 to 2**31 - 1 elements, got {x.shape[axis]}")
+        return _scan.first_extreme(x, self.name.removeprefix("arg"), axis)
+
+
+def argmax(x: Input, axis: int | None = None) -> Variable:
+    """The int32 position of the first maximum, or NaN, along `axis`; by default in the flattened `x`."""
+    return _Position("argmax", axis)(x)
+
+
+def argmin(x: Input, axis: int | None = None) -> Variable:
+    """The int32 position of the first minimum, or NaN, along `axis`; by default in the flattened `x`."""
+    return _Position("argmin", axis)(x)
+
+
+class _Peak(WithoutGradient):
+    name = "logsumexp"
+
+    def __init__(self, axes: Shape) -> None:
+        self.axes = axes
+
+    def compute(self, x: Array) -> Array:
+        if x.size == 0:
+            return _arrays.zeros(x, _reduction.kept_shape(x.shape, self.axes), x.dtype)
+        return _arrays.reduce(x, "max", self.axes, keepdims=True)
+
+
+def _if_finite(peak: Any) -> Any:
+    return where(abs(peak) < math.inf, peak, 0)
+
+
+@formula
+def _shifted_exp(x: Any, peak: Any) -> Any:
+    # Beside an infinite peak the other terms do not matter, and must not overflow.
+    return _scalar.exp(where(equal(peak, math.inf), 0, x - _if_finite(peak)))
+
+
+@formula
+def _shifted_log(total: Any, peak: Any) -> Any:
+    is_zero = equal(total, 0)
+    return where(is_zero, -math.inf, _scalar.log(where(is_zero, 1, total))) + peak
+
+
+def logsumexp(x: Input, axis: _reduction.Axes = None) -> Variable:
+    """`log(sum(exp(x), axis))` without overflow. If every term is -inf, so is the result, and the gradient is 0."""
+    x = as_variable(x)
+    require_floating("logsumexp", x=x)
+    axes = normalize_axes("logsumexp", axis, x.ndim)
+    wide = cast(x, accumulator(x.dtype))
+    peak = _Peak(axes)(wide)
+    total = _reduction.sum(Elementwise(_shifted_exp)(wide, peak), axes)
+    return cast(Elementwise(_shifted_log)(total, reshape(peak, total.shape)), x.dtype)
