@@ -1,0 +1,57 @@
+"""Convolution's routes, and the array work around them."""
+
+import functools
+
+from dynchain.backends import _arrays, cudnn
+from dynchain.backends._columns import image_order
+from dynchain.backends._layout import empty
+from dynchain.backends._routes import Routes
+from dynchain.backends._tensor_core import should_use_cudnn_tensor_core
+from dynchain.backends.cpu._convolution import NumPyConvolution
+from dynchain.backends.cuda._convolution import KernelConvolution
+from dynchain.backends.cuda._runtime import on_gpu, runtime
+from dynchain.utils._dtypes import Array
+from dynchain.utils._geometry import Window
+
+_OWN = NumPyConvolution(), KernelConvolution()
+ROUTES = Routes(*_OWN, "convolution_declines")
+_COLUMN_ROUTES = Routes(*_OWN)
+
+
+def can_use_tensor_cores(route: object, x: Array) -> bool:
+    """Whether `route` has a math mode, the settings allow tensor cores, and the GPU has some for x's dtype."""
+    wanted = route is cudnn and should_use_cudnn_tensor_core(x.dtype) and x.dtype.itemsize < 8
+    return wanted and _compute_capability(runtime.device_id()) >= 70
+
+
+@functools.cache
+def _compute_capability(device_id: int) -> int:
+    return int(runtime.using_device(device_id).compute_capability)
+
+
+def add_bias(y: Array, b: Array) -> None:
+    """Add one number to each channel of y, in place."""
+    b = b.reshape(b.shape + (1,) * (y.ndim - 2))
+    if on_gpu(y):
+        _arrays.add(y, b, out=y)
+    else:
+        y += b
+
+
+def im2col(x: Array, window: Window) -> Array:
+    """The windows of x as (batch, channels, *ksize, *out_size). Channels-last makes a window's cells neighbours."""
+    shape, ndim = (*x.shape[:2], *window.ksize, *window.out_size), window.ndim
+    order = image_order(x) and (0, *range(2 + ndim, 2 + 2 * ndim), *range(1, 2 + ndim))
+    if not x.size:
+        return _arrays.zeros(x, shape, x.dtype, order)
+    columns = empty(x, shape, x.dtype, order)
+    _COLUMN_ROUTES.choose(x).im2col(x, columns[:, None], window)
+    return columns
+
+
+def col2im(columns: Array, window: Window, order: tuple[int, ...] | None = None) -> Array:
+    """The transpose of `im2col`: an image, with its axes in `order`, whose cells sum their entries in `columns`."""
+    x = empty(columns, (*columns.shape[:2], *window.in_size), columns.dtype, order)
+    if x.size:
+        _COLUMN_ROUTES.choose(columns).col2im(columns[:, None], x, window)
+    return x

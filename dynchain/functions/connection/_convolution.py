@@ -1,0 +1,295 @@
+"""Convolution and deconvolution over any number of axes.
+
+A convolution ties three arrays together: x, W and y. Any two make the third, linearly in each, so the three operations
+differentiate into each other. Deconvolution is the one that makes x.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy
+
+from dynchain.backends import _arrays
+from dynchain.backends._convolution import ROUTES, add_bias, can_use_tensor_cores
+from dynchain.backends._specs import ConvolutionSpec
+from dynchain.core._function_node import Gradients, Indexes
+from dynchain.core._operation import Operation
+from dynchain.core._state import arrays_suffice
+from dynchain.core._variable import Input, Variable, wrap
+from dynchain.functions.array._broadcast import broadcast_to
+from dynchain.functions.array._views import cast, reshape
+from dynchain.functions.connection._windows import window_onto, window_over
+from dynchain.functions.math._reduction import sum as sum_over
+from dynchain.utils._checks import InvalidType, as_integer, invalid, require_floating, require_ndim, require_same_dtype
+from dynchain.utils._dtypes import Array, Shape
+
+_SOURCES = {"y": "xW", "x": "yW", "W": "xy"}
+"""For each array, the two that it is made from, in the order of a node's inputs."""
+
+
+class _Product(Operation):
+    """Makes one of x, W and y from the other two, and adds a bias if it gets a third input."""
+
+    makes: str
+    spec: ConvolutionSpec
+    W_dtype: numpy.dtype
+
+    def compute(self, first: Array, second: Array, b: Array = None) -> Array:
+        if wanted := self._wanted:
+            self._input_indexes_to_retain = [1 - i for i in wanted if i < 2]
+        result = self._make(self.makes, first, second)
+        if b is not None:
+            add_bias(result, b)
+            self.b_dtype = b.dtype
+        return result
+
+    def _make(self, role: str, first: Array, second: Array) -> Array:
+        if role == "y":
+            return self._route.convolution_forward(first, second, self.spec)
+        if role == "x":
+            return self._route.convolution_backward_data(second, first, self.spec)
+        return _arrays.cast(self._route.convolution_backward_filter(first, second, self.spec), self.W_dtype)
+
+    def _relative(self, role: str, name: str) -> _Product:
+        node = _Product()
+        node.makes, node.name, node.spec, node.W_dtype, node._route = role, name, self.spec, self.W_dtype, self._route
+        return node
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        (gy,), roles, on_arrays = grad_outputs, _SOURCES[self.makes], arrays_suffice()
+        retained = self._retained_inputs if on_arrays else self.get_retained_inputs()
+        known = {roles[i]: value for i, value in zip(self._input_indexes_to_retain, retained)}
+        known[self.makes] = gy._data[0] if on_arrays else gy
+        gradients = []
+        for i in target_input_indexes:
+            if i == 2:
+                axes = (0, *range(2, gy.ndim))
+                if on_arrays:
+                    gradients.append(wrap(_arrays.reduce(gy._data[0], "sum", axes, dtype=self.b_dtype)))
+                else:
+                    gradients.append(sum_over(cast(gy, self.b_dtype), axes))
+                continue
+            role = roles[i]
+            first, second = _SOURCES[role]
+            if on_arrays:
+                gradients.append(wrap(self._make(role, known[first], known[second])))
+            else:
+                gradients.append(self._relative(role, f"{self.name}_grad")(known[first], known[second]))
+        return gradients
+
+    def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
+        pairs = (tangents[0], inputs[1]), (inputs[0], tangents[1])
+        terms = [self._relative(self.makes, self.name)(a, b) for a, b in pairs if a is not None and b is not None]
+        if len(tangents) == 3 and tangents[2] is not None:
+            (y,), tb = outputs, tangents[2]
+            terms.append(broadcast_to(reshape(cast(tb, y.dtype), tb.shape + (1,) * (y.ndim - 2)), y.shape))
+        return [functools.reduce(Variable.__add__, terms)]
+
+
+class _Described(NamedTuple):
+    shape: Shape
+    dtype: numpy.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+@functools.lru_cache(4096)
+def _checked_spec(
+    kind: type[_Layer], name: str, options: tuple, x_described: tuple, W_described: tuple, b_described: tuple | None
+) -> ConvolutionSpec:
+    x, W, b = _Described(*x_described), _Described(*W_described), b_described and _Described(*b_described)
+    *steps, groups, extent = options
+    require_floating(name, x=x, W=W, b=b)
+    if kind.two_dimensional:
+        require_ndim(name, 4, x=x, W=W)
+        require_same_dtype(name, x=x, b=b)
+    if x.ndim != W.ndim or x.ndim < 2:
+        raise invalid(name, "x and W of the same number of axes, at least 2", x=x, W=W)
+    if (groups := as_integer(name, "groups", groups)) < 1:
+        raise ValueError(f"{name}: groups must be at least 1, got {groups}")
+    takes, gives = (W.shape[1] * groups, W.shape[0])[:: 1 if kind.makes == "y" else -1]
+    if x.shape[1] != takes:
+        raise invalid(name, f"x of {takes} channels, to match W", x=x, W=W, groups=groups)
+    if W.shape[0] % groups:
+        raise _InvalidValue(*invalid(name, "groups that divide the first axis of W", W=W, groups=groups).args)
+    if b and b.shape != (gives,):
+        raise invalid(name, f"b of shape ({gives},), one element for each output channel", W=W, b=b)
+    window = window_over if kind.makes == "y" else window_onto
+    stride, pad, dilate = steps
+    return ConvolutionSpec(window(name, x.shape[2:], W.shape[2:], stride, pad, dilate, extent), groups)
+
+
+class _InvalidValue(InvalidType, ValueError):
+    """A wrong shape for which Chainer programs expect a ValueError."""
+
+
+class _Layer(_Product):
+    """A product as the user calls it, which checks its inputs and chooses the route."""
+
+    two_dimensional = False
+    """Chainer's 2-d functions take only 2-d images, and only a bias of their dtype."""
+    cover_all = False
+    options: tuple
+    """stride, pad, dilate, groups, and `cover_all` or `outsize`, as they were given."""
+
+    def compute(self, x: Array, W: Array, b: Array = None) -> Array:
+        described = (x.shape, x.dtype), (W.shape, W.dtype), None if b is None else (b.shape, b.dtype)
+        try:
+            spec = _checked_spec(type(self), self.name, self.options, *described)
+        except TypeError:  # A list or an array among the options cannot be a key.
+            spec = None
+        self.spec = spec or _checked_spec.__wrapped__(type(self), self.name, self.options, *described)
+        self.W_dtype, self._route = W.dtype, ROUTES.choose(x, W, self.spec, self.cover_all)
+        if can_use_tensor_cores(self._route, x):
+            self._tensor_core_adjust_algo()
+        return _Product.compute(self, x, W, b)
+
+    def _tensor_core_adjust_algo(self) -> None:
+        """Put this call, and its gradients, in cuDNN's tensor-core math mode."""
+        self.spec = ConvolutionSpec(self.spec.window, self.spec.groups, True)
+
+    def on(self, x: Input, W: Input, b: Input) -> Variable:
+        return self.apply((x, W) if b is None else (x, W, b))[0]
+
+
+class ConvolutionND(_Layer):
+    name = "convolution_nd"
+    makes = "y"
+
+    def __init__(
+        self, stride: Any = 1, pad: Any = 0, cover_all: bool = False, dilate: Any = 1, groups: int = 1
+    ) -> None:
+        self.options, self.cover_all = (stride, pad, dilate, groups, cover_all), cover_all
+
+
+class DeconvolutionND(_Layer):
+    name = "deconvolution_nd"
+    makes = "x"
+
+    def __init__(self, stride: Any = 1, pad: Any = 0, outsize: Any = None, dilate: Any = 1, groups: int = 1) -> None:
+        self.options = stride, pad, dilate, groups, outsize
+
+
+class Deconvolution2DFunction(DeconvolutionND):
+    name = "deconvolution_2d"
+    two_dimensional = True
+
+
+def _with_rank(node: _Layer, ndim: int, x: Input, W: Input, b: Input) -> Variable:
+    node.name = node.name.replace("_nd", f"_{ndim}d")
+    if x.ndim != ndim + 2:
+        raise _InvalidValue(*invalid(node.name, f"x of {ndim + 2} axes", x=x).args)
+    return node.on(x, W, b)
+
+
+def convolution_nd(
+    x: Input,
+    W: Input,
+    b: Input = None,
+    stride: Any = 1,
+    pad: Any = 0,
+    cover_all: bool = False,
+    dilate: Any = 1,
+    groups: int = 1,
+) -> Variable:
+    """Cross-correlate x (batch, in_channels, *size) with W (out_channels, in_channels / groups, *ksize), and add b.
+
+    `stride`, `pad` and `dilate` are integers, or have one for each spatial axis. The result is (batch, out_channels,
+    *outsize) in the dtype of x, with `outsize = (size + 2 * pad - (ksize - 1) * dilate - 1) / stride + 1` rounded down,
+    or up under `cover_all`. Each of the `groups` of filters sees its own share of the input channels.
+    """
+    return ConvolutionND(stride, pad, cover_all, dilate, groups).on(x, W, b)
+
+
+def convolution_1d(
+    x: Input,
+    W: Input,
+    b: Input = None,
+    stride: Any = 1,
+    pad: Any = 0,
+    cover_all: bool = False,
+    dilate: Any = 1,
+    groups: int = 1,
+) -> Variable:
+    """`convolution_nd` of x (batch, in_channels, length)."""
+    return _with_rank(ConvolutionND(stride, pad, cover_all, dilate, groups), 1, x, W, b)
+
+
+def convolution_3d(
+    x: Input,
+    W: Input,
+    b: Input = None,
+    stride: Any = 1,
+    pad: Any = 0,
+    cover_all: bool = False,
+    dilate: Any = 1,
+    groups: int = 1,
+) -> Variable:
+    """`convolution_nd` of x (batch, in_channels, depth, height, width)."""
+    return _with_rank(ConvolutionND(stride, pad, cover_all, dilate, groups), 3, x, W, b)
+
+
+def deconvolution_nd(
+    x: Input,
+    W: Input,
+    b: Input = None,
+    stride: Any = 1,
+    pad: Any = 0,
+    outsize: Any = None,
+    dilate: Any = 1,
+    groups: int = 1,
+) -> Variable:
+    """Deconvolve x (batch, in_channels, *size) with W (in_channels, out_channels / groups, *ksize), and add b.
+
+    The result is (batch, out_channels, *outsize) in the dtype of x. `outsize` defaults to
+    `stride * (size - 1) + (ksize - 1) * dilate + 1 - 2 * pad`, and may differ from that by less than `stride`.
+    """
+    return DeconvolutionND(stride, pad, outsize, dilate, groups).on(x, W, b)
+
+
+def deconvolution_1d(
+    x: Input,
+    W: Input,
+    b: Input = None,
+    stride: Any = 1,
+    pad: Any = 0,
+    outsize: Any = None,
+    dilate: Any = 1,
+    groups: int = 1,
+) -> Variable:
+    """`deconvolution_nd` of x (batch, in_channels, length)."""
+    return _with_rank(DeconvolutionND(stride, pad, outsize, dilate, groups), 1, x, W, b)
+
+
+def deconvolution_2d(
+    x: Input,
+    W: Input,
+    b: Input = None,
+    stride: Any = 1,
+    pad: Any = 0,
+    outsize: Any = None,
+    *,
+    dilate: Any = 1,
+    groups: int = 1,
+) -> Variable:
+    """`deconvolution_nd` of x (batch, in_channels, height, width)."""
+    return Deconvolution2DFunction(stride, pad, outsize, dilate, groups).on(x, W, b)
+
+
+def deconvolution_3d(
+    x: Input,
+    W: Input,
+    b: Input = None,
+    stride: Any = 1,
+    pad: Any = 0,
+    outsize: Any = None,
+    dilate: Any = 1,
+    groups: int = 1,
+) -> Variable:
+    """`deconvolution_nd` of x (batch, in_channels, depth, height, width)."""
+    return _with_rank(DeconvolutionND(stride, pad, outsize, dilate, groups), 3, x, W, b)
