@@ -6,7 +6,7 @@ import threading
 from typing import Any, Self
 
 from dynchain.backends._device import CpuDevice, Device, get_device
-from dynchain.backends.cuda._runtime import runtime
+from dynchain.backends.cuda._transfer import gpu
 from dynchain.utils._dtypes import Array
 
 
@@ -60,10 +60,7 @@ class DeviceResident:
 
     def to_gpu(self, device: Any = None) -> Self:
         """Move to a GPU, by default the current one. Returns the object itself."""
-        target = get_device(runtime.device_id() if device is None else device)
-        if isinstance(target, CpuDevice):
-            raise ValueError(f"to_gpu: device must name a GPU, got {device!r}")
-        _OverrideCallingMover(target, "to_gpu", device).move(self)
+        _OverrideCallingMover(gpu(device), "to_gpu", device).move(self)
         return self
 
 

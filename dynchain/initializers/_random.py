@@ -133,5 +133,5 @@ class Orthogonal(_Random):
             raise ValueError(f"Orthogonal: shape {shape} maps {columns} values to {rows}, which is no {self.mode}")
         gaussian = self._sample("normal", size=(rows, columns))
         q, r = numpy.linalg.qr(gaussian.T if wide else gaussian)
-        q *= self.scale * numpy.sign(numpy.diag(r))  # Removes QR's bias in the signs.
+        q *= numpy.copysign(self.scale, numpy.diag(r))  # Removes QR's bias in the signs.
         return (q.T if wide else q).reshape(shape)

@@ -150,7 +150,7 @@ class MSVAGRule(FormulaRule):
         x.m += x.rate * (x.grad - x.m)
         x.v += x.rate * (x.grad**2 - x.v)
         mean = x.m * x.unbias
-        power = mean**2 + x.noise_weight * (x.v * x.unbias - mean**2)
+        power = mean**2 + x.noise_weight * maximum(x.v * x.unbias - mean**2, 0)
         trust = mean**2 / where(equal(power, 0), 1, power)
         x.param -= x.eta * (x.lr * trust * mean + x.decay * x.param)
 

@@ -160,7 +160,7 @@ def queue_updates(params: Iterable[Parameter]) -> Batch:
             plans.clear()  # Somebody's code has run, and may have changed a hyperparameter.
             continue
 
-        if rule._prepared_for is not array:
+        if rule._prepared_for is not array or rule._state is None:
             rule._prepare(param)
         rule.t += 1
         if rule._hooks.pre:
