@@ -1,5 +1,6 @@
 """Helpers for `serialize` methods whose files may come from Chainer, which saves less."""
 
+import json
 from typing import Any
 
 from dynchain.core._serializer import Deserializer
@@ -15,3 +16,15 @@ def serialize_optional(serializer: Any, key: str, value: Any) -> Any:
         return serializer(key, value)
     except KeyError:
         return value
+
+
+def serialize_json(serializer: Any, key: str, value: Any) -> Any:
+    """`serialize_optional` for nested lists and dictionaries of any size. Arrays come back as lists."""
+    text = json.dumps(value, default=lambda array: array.tolist())
+    return json.loads(str(serialize_optional(serializer, key, text)))
+
+
+def serialize_number(serializer: Any, key: str, value: Any) -> Any:
+    """`serializer(key, value)` for a number that may be None, before or after."""
+    value = serializer(key, None if is_loading(serializer) and isinstance(value, int) else value)
+    return value.item() if hasattr(value, "item") else value

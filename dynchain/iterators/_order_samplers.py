@@ -1,11 +1,10 @@
 """Choosing the order of the examples in an epoch."""
 
-import json
 from typing import Any
 
 import numpy
 
-from dynchain.core._saved_state import serialize_optional
+from dynchain.core._saved_state import serialize_json
 
 
 class OrderSampler:
@@ -27,12 +26,9 @@ class ShuffleOrderSampler(OrderSampler):
 
     def serialize(self, serializer: Any) -> None:
         """Save or load the state of a generator of its own."""
-
-        def through_serializer(state: Any) -> Any:
-            text = json.dumps(state, default=numpy.ndarray.tolist)
-            return json.loads(str(serialize_optional(serializer, "random_state", text)))
-
         if isinstance(self._random, numpy.random.RandomState):
-            self._random.set_state(through_serializer(self._random.get_state(legacy=False)))
+            self._random.set_state(serialize_json(serializer, "random_state", self._random.get_state(legacy=False)))
         elif isinstance(self._random, numpy.random.Generator):
-            self._random.bit_generator.state = through_serializer(self._random.bit_generator.state)
+            self._random.bit_generator.state = serialize_json(
+                serializer, "random_state", self._random.bit_generator.state
+            )

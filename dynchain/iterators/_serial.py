@@ -163,5 +163,8 @@ class SerialIterator(EpochIterator):
         super().__init__(dataset, batch_size, repeat, shuffle, order_sampler)
 
     def __next__(self) -> list[Any]:
-        dataset = self.dataset
-        return [dataset[index] for _, indices in self._advance() for index in indices]
+        dataset, batch = self.dataset, self._advance()
+        try:
+            return [dataset[index] for _, indices in batch for index in indices]
+        except StopIteration as error:  # It would pass for the end of the data.
+            raise RuntimeError("the dataset raised StopIteration") from error

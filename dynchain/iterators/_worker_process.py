@@ -73,12 +73,17 @@ class WorkerProcess:
         self._socket.close()
 
 
-def _serve(handler: Callable[..., Any], channel: socket.socket) -> None:
+def tie_to_parent() -> None:
+    """Have this child process end when its parent does, and leave Ctrl-C to the parent."""
     global _starting
     _starting = threading.Lock()  # A forked copy is locked for ever.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends its children.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+
+
+def _serve(handler: Callable[..., Any], channel: socket.socket) -> None:
+    tie_to_parent()
     channel.setblocking(True)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

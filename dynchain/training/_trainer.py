@@ -1,0 +1,223 @@
+"""The training loop, and what a snapshot of it holds."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import random
+import sys
+import time
+import traceback
+from collections.abc import Iterable
+from typing import Any
+
+import numpy
+
+from dynchain.backends._seeding import get_random_state, set_random_state
+from dynchain.core._reporter import DictSummary, Reporter
+from dynchain.core._saved_state import is_loading, serialize_json, serialize_optional
+from dynchain.training._extension import Extension, reject_keywords
+from dynchain.training.triggers._schedules import get_trigger
+
+SNAPSHOT_FORMAT = 1
+
+
+@dataclasses.dataclass
+class _Entry:
+    name: str
+    extension: Any
+    priority: int
+    trigger: Any
+    call_before_training: bool
+
+
+def observe_link(reporter: Reporter, name: str, link: Any) -> None:
+    """Register `link` as `name`, and each link inside it as `name/path`."""
+    reporter.add_observer(name, link)
+    reporter.add_observers(name, link.namedlinks(skipself=True))
+
+
+class Trainer:
+    """Calls `updater.update()`, and then each extension whose trigger fires, until `stop_trigger` fires.
+
+    `observation` holds what was reported in the current iteration. Extensions write their files to the folder `out`.
+    """
+
+    def __init__(
+        self, updater: Any, stop_trigger: Any = None, out: Any = "result", extensions: Iterable[Any] | None = None
+    ) -> None:
+        self.updater, self.stop_trigger, self.out = updater, get_trigger(stop_trigger), out
+        self.observation: dict[str, Any] = {}
+        self.reporter = Reporter()
+        for name, optimizer in updater.get_all_optimizers().items():
+            observe_link(self.reporter, name, optimizer.target)
+        self._extensions: dict[str, _Entry] = {}
+        self._done = False
+        self._unvisited: list[_Entry] = []  # The extensions still to come in this iteration, the next one last.
+        self._start_at: float | None = None
+        self._snapshot_elapsed_time = 0.0
+        self._final_elapsed_time: float | None = None
+        updater.connect_trainer(self)
+        for extension in extensions or ():
+            self.extend(extension)
+
+    @property
+    def is_before_training(self) -> bool:
+        """Whether no update has been made, in this run or in the one that it resumes."""
+        return self.updater.iteration == 0
+
+    @property
+    def elapsed_time(self) -> float:
+        """Seconds spent in `run`, those before a snapshot included."""
+        if self._final_elapsed_time is not None:
+            return self._final_elapsed_time
+        if self._start_at is None:
+            raise RuntimeError("elapsed_time: training has not started")
+        return time.perf_counter() - self._start_at + self._snapshot_elapsed_time
+
+    def extend(
+        self,
+        extension: Any,
+        name: str | None = None,
+        trigger: Any = None,
+        priority: int | None = None,
+        *,
+        call_before_training: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Register a callable that takes the trainer. What is not given here is read from its attributes.
+
+        A name already in use gets a number. `call_before_training` adds one call before the very first update.
+        """
+        reject_keywords("extend", kwargs)
+        if not callable(extension):
+            raise TypeError(f"extend: an extension must be callable, got {extension!r}")
+        if name is None:
+            name = next(filter(None, (getattr(extension, a, None) for a in ("name", "default_name", "__name__"))), None)
+        if name is None:
+            raise TypeError(f"extend: {extension!r} has no name; pass one")
+        if name == "training":
+            raise ValueError("extend: the name 'training' is reserved")
+        numbered = (f"{name}_{number}" if number else name for number in itertools.count())
+        unique = next(candidate for candidate in numbered if candidate not in self._extensions)
+        with contextlib.suppress(AttributeError):  # A bound method takes no attributes.
+            extension.name = unique
+        self._extensions[unique] = _Entry(
+            unique,
+            extension,
+            getattr(extension, "priority", Extension.priority) if priority is None else priority,
+            get_trigger(getattr(extension, "trigger", Extension.trigger) if trigger is None else trigger),
+            call_before_training,
+        )
+
+    def get_extension(self, name: str) -> Any:
+        """The extension registered as `name`."""
+        if name not in self._extensions:
+            raise ValueError(f"there is no extension named {name!r} among {list(self._extensions)}")
+        return self._extensions[name].extension
+
+    def run(self, show_loop_exception_msg: bool = True) -> None:
+        """Train, once only. Extensions and the updater are finalized however the loop ends."""
+        if self._done:
+            raise RuntimeError("this Trainer has already finished; make a new one to train further")
+        with contextlib.suppress(OSError):  # Only an extension that writes needs the folder.
+            os.makedirs(self.out, exist_ok=True)
+        entries = sorted(self._extensions.values(), key=lambda entry: -entry.priority)
+        self._start_at = time.perf_counter()
+        with contextlib.ExitStack() as finalizers:
+            finalizers.callback(self.updater.finalize)
+            for finalize in reversed(_methods(entries, "finalize")):
+                finalizers.callback(finalize)
+            for initialize in _methods(entries, "initialize"):
+                initialize(self)
+            try:
+                self._loop(entries)
+            except Exception as error:
+                self._handle(error, entries, show_loop_exception_msg)
+                raise
+        self._final_elapsed_time = self.elapsed_time
+        self._done = True
+
+    def _loop(self, entries: list[_Entry]) -> None:
+        if self.is_before_training:
+            self.observation = {}
+            with self.reporter.scope(self.observation):
+                for entry in entries:
+                    if entry.call_before_training:
+                        entry.extension(self)
+        elif self._unvisited:
+            with self.reporter.scope(self.observation):
+                self._visit()
+        backwards = entries[::-1]
+        while not self.stop_trigger(self):
+            self.observation = {}
+            with self.reporter.scope(self.observation):
+                self.updater.update()
+                self._unvisited = backwards.copy()
+                self._visit()
+
+    def _visit(self) -> None:
+        try:
+            while self._unvisited:
+                entry = self._unvisited.pop()
+                if entry.trigger(self):
+                    entry.extension(self)
+        finally:
+            self._unvisited = []
+
+    def _handle(self, error: Exception, entries: list[_Entry], show: bool) -> None:
+        if show:  # At once, since the finalizers may take long.
+            print(f"Exception in main training loop: {error}", file=sys.stderr)
+            traceback.print_tb(error.__traceback__)
+        for on_error in _methods(entries, "on_error"):
+            try:
+                on_error(self, error, error.__traceback__)
+            except Exception as second:
+                error.add_note(f"An extension's on_error then failed too: {second!r}")
+
+    def serialize(self, serializer: Any) -> None:
+        """Save or load the updater, the extensions, the triggers, the clock and the random generators."""
+        version = int(serialize_optional(serializer, "_format_version", SNAPSHOT_FORMAT))
+        if version > SNAPSHOT_FORMAT:
+            raise ValueError(f"this snapshot has format {version}, and this dynchain reads up to {SNAPSHOT_FORMAT}")
+        self.updater.serialize(serializer["updater"])
+        if hasattr(self.stop_trigger, "serialize"):
+            self.stop_trigger.serialize(serializer["stop_trigger"])
+        for name, entry in self._extensions.items():
+            if hasattr(entry.extension, "serialize"):
+                entry.extension.serialize(serializer["extensions"][name])
+            if hasattr(entry.trigger, "serialize"):
+                entry.trigger.serialize(serializer["extension_triggers"][name])
+
+        loading = is_loading(serializer)
+        elapsed = self._snapshot_elapsed_time if loading or self._start_at is None else self.elapsed_time
+        elapsed = float(serializer("_snapshot_elapsed_time", elapsed))
+        # The stop trigger has yet to see the last observation.
+        scalars = DictSummary()
+        scalars.add(self.observation)
+        observation = serialize_json(serializer, "_observation", scalars.compute_mean())
+        # Snapshots that follow the one being taken get their turn on resuming, or their triggers would fall behind.
+        names = [entry.name for entry in self._unvisited if getattr(entry.extension, "_takes_snapshots", None) is True]
+        names = serialize_json(serializer, "_pending_snapshots", names)
+        # Last, in case some `serialize` draws numbers.
+        state = serialize_json(serializer, "_random_state", _random_state())
+        if loading:
+            self._snapshot_elapsed_time, self.observation = elapsed, observation
+            self._unvisited = [self._extensions[name] for name in names if name in self._extensions]
+            _continue_from(state)
+
+
+def _methods(entries: list[_Entry], name: str) -> list[Any]:
+    return [method for entry in entries if (method := getattr(entry.extension, name, None))]
+
+
+def _random_state() -> dict[str, Any]:
+    arrays = {name: (a.dtype.name, a.shape, a.tolist()) for name, a in get_random_state().items()}
+    return {"dynchain": arrays, "python": random.getstate()}
+
+
+def _continue_from(state: dict[str, Any]) -> None:
+    arrays = state["dynchain"].items()
+    set_random_state({name: numpy.array(values, dtype).reshape(shape) for name, (dtype, shape, values) in arrays})
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words), gauss))

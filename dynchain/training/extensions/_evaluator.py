@@ -1,0 +1,108 @@
+"""Running a model over a validation set."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from dynchain.configuration import no_backprop_mode, using_config
+from dynchain.core._reporter import DictSummary, Reporter, report, report_scope
+from dynchain.dataset._convert import as_device, call_converter, call_with, concat_examples
+from dynchain.iterators._multiprocess import MultiprocessIterator
+from dynchain.iterators._serial import EpochIterator
+from dynchain.training._extension import PRIORITY_WRITER, Extension
+from dynchain.training._trainer import observe_link
+from dynchain.training.extensions._console import Bar
+from dynchain.training.updaters._standard import by_name
+
+
+class Evaluator(Extension):
+    """Calls `eval_func` (default: `target`) on each batch in test mode, and reports the means of what that reports.
+
+    Keys get the extension's name in front, as in 'validation/main/loss'. Every batch counts the same, a short last
+    one too. `iterator` and `target` may be dictionaries with an entry 'main'. `eval_hook(self)` runs first.
+    """
+
+    trigger = (1, "epoch")
+    default_name = "validation"
+    priority = PRIORITY_WRITER
+    name = None
+
+    def __init__(
+        self,
+        iterator: Any,
+        target: Any,
+        converter: Any = concat_examples,
+        device: Any = None,
+        eval_hook: Callable[[Any], Any] | None = None,
+        eval_func: Callable[..., Any] | None = None,
+        *,
+        progress_bar: bool = False,
+    ) -> None:
+        self._iterators, self._targets = by_name(iterator), by_name(target)
+        self.converter, self.device = converter, as_device(device)
+        self.eval_hook, self.eval_func, self._progress_bar = eval_hook, eval_func, progress_bar
+        for name, each in self._iterators.items():
+            if isinstance(each, EpochIterator) and each.repeat:
+                warnings.warn(f"Evaluator: iterator {name!r} repeats for ever; pass repeat=False to it", stacklevel=2)
+
+    def get_iterator(self, name: str) -> Any:
+        """The iterator called `name`."""
+        return self._iterators[name]
+
+    def get_all_iterators(self) -> dict[str, Any]:
+        """All iterators, by name."""
+        return dict(self._iterators)
+
+    def get_target(self, name: str) -> Any:
+        """The link called `name`."""
+        return self._targets[name]
+
+    def get_all_targets(self) -> dict[str, Any]:
+        """All links, by name."""
+        return dict(self._targets)
+
+    def __call__(self, trainer: Any = None) -> dict[str, Any]:
+        """Evaluate, report the means, and return them. This works without a trainer too."""
+        reporter = Reporter()
+        prefix = "" if self.name is None else f"{self.name}/"
+        for name, target in self._targets.items():
+            if hasattr(target, "namedlinks"):
+                observe_link(reporter, prefix + name, target)
+        with reporter, using_config("train", False):
+            result = self.evaluate()
+        report(result)
+        return result
+
+    def evaluate(self) -> dict[str, Any]:
+        """The loop over the batches. Override this to evaluate in another way."""
+        iterator = self._iterators["main"]
+        function = self._targets["main"] if self.eval_func is None else self.eval_func
+        if self.eval_hook:
+            self.eval_hook(self)
+        if hasattr(iterator, "reset"):
+            iterator.reset()
+        else:
+            iterator = copy.copy(iterator)
+        summary = DictSummary()
+        with contextlib.closing(Bar()) if self._progress_bar else contextlib.nullcontext() as bar:
+            for number, batch in enumerate(iterator, 1):
+                observation: dict[str, Any] = {}
+                with report_scope(observation), no_backprop_mode():
+                    call_with(function, call_converter(self.converter, batch, as_device(self.device)))
+                summary.add(observation)
+                if bar:
+                    fractions = {"validation": iterator.epoch_detail} if hasattr(iterator, "epoch_detail") else {}
+                    bar.show(number, fractions, f"batch {number}")
+        return summary.compute_mean()
+
+    def finalize(self) -> None:
+        for iterator in self._iterators.values():
+            if hasattr(iterator, "finalize"):
+                iterator.finalize()
+
+    def serialize(self, serializer: Any) -> None:
+        for name, iterator in getattr(self, "_iterators", {}).items():  # Subclasses may skip the constructor.
+            if isinstance(iterator, MultiprocessIterator):
+                iterator.serialize_seed(serializer[f"iterator:{name}"])

@@ -1,0 +1,3 @@
+from tests.dataset.server import server
+
+__all__ = ["server"]

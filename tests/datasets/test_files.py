@@ -1,0 +1,129 @@
+import io
+import pickle
+import unicodedata
+import zipfile
+
+import numpy
+import pytest
+
+from dynchain import datasets, iterators
+
+LIST = "café.png 3\nsub/two words.png -1\n"
+
+
+@pytest.fixture
+def images(tmp_path):
+    pillow = pytest.importorskip("PIL.Image")
+    (tmp_path / "sub").mkdir()
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr("sub/", "")
+        archive.writestr("__MACOSX/._café.png", "")
+        for name, image in (
+            ("café.png", pillow.new("L", (3, 2), 9)),
+            ("sub/two words.png", pillow.new("RGB", (3, 2), 5)),
+        ):
+            image.save(tmp_path / name)
+            archive.write(tmp_path / name, name)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        LIST.encode(),
+        LIST.encode("utf-8-sig"),
+        LIST.encode("utf-16"),
+        LIST.replace("\n", "\r\n").encode(),
+        LIST.replace("\n", "\r").encode(),
+        LIST.replace("png ", "png\t").rstrip().encode(),
+        LIST.replace("\n", "  \n\n \t\n").encode(),
+        LIST.replace("/", "\\").encode(),
+        LIST.replace("sub/two words.png", '"sub/two words.png"').encode(),
+        unicodedata.normalize("NFD", LIST).encode(),
+    ],
+)
+def test_lists_as_people_save_them(images, data):
+    (images / "list").write_bytes(data)
+    for dataset in (
+        datasets.LabeledImageDataset(images / "list", images),
+        datasets.LabeledZippedImageDataset(images / "all.zip", images / "list"),
+    ):
+        assert [(x.shape, x.sum(), t) for x, t in dataset[:]] == [((1, 2, 3), 54, 3), ((3, 2, 3), 30, -1)]
+
+
+@pytest.mark.parametrize("line", [b"b.png", b"b.png cat", b"b.png 1.5", b"b.png 1 2", b"b.png,1", b"caf\xe9.png 1"])
+def test_bad_line_is_named(tmp_path, line):
+    (tmp_path / "list").write_bytes(b"a.png 1\n\n" + line)
+    with pytest.raises(ValueError, match="line 3"):
+        datasets.LabeledImageDataset(tmp_path / "list")
+
+
+@pytest.mark.parametrize(("mode", "channels"), [("1", 1), ("L", 1), ("P", 1), ("I;16", 1), ("LA", 2), ("RGBA", 4)])
+def test_channels_and_values_are_those_of_the_file(tmp_path, mode, channels):
+    pytest.importorskip("PIL.Image").new(mode, (3, 2), 1).save(tmp_path / "image.png")
+    (tmp_path / "list").write_text("image.png\n\n")
+    (image,) = datasets.ImageDataset(tmp_path / "list", tmp_path)[:]
+    assert (image.shape, image.dtype, image.max()) == ((channels, 2, 3), "float32", 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_text(tmp_path, encoding, end):
+    lines = ["é\tb\n", "\n", "x" * 9000 + "\n", "last"]
+    (tmp_path / "a").write_bytes("".join(lines).replace("\n", end).encode(encoding))
+    (tmp_path / "b").write_text("1\n2\n3\n4\n")
+    text = datasets.TextDataset(tmp_path / "a")
+    assert text[::-1] == lines[::-1]
+    text.close()
+    pairs = datasets.TextDataset([tmp_path / "a", tmp_path / "b"], filter_func=lambda a, b: a.strip())
+    assert [number for _, number in pairs[:]] == ["1\n", "3\n", "4\n"]
+    pairs.close()
+
+
+def test_texts_of_unequal_length(tmp_path):
+    (tmp_path / "a").write_text("1\n")
+    (tmp_path / "b").write_text("1\n2\n")
+    with pytest.raises(ValueError, match="b has a line 2"):
+        datasets.TextDataset([tmp_path / "a", tmp_path / "b"])
+
+
+@pytest.mark.parametrize("kind", ["text", "pickle", "zip"])
+def test_open_files_serve_threads_and_processes(images, kind):
+    path, lines = images / "file", [f"{number}{'.' * 3000}\n" for number in range(200)]
+    if kind == "text":
+        path.write_text("".join(lines))
+        dataset = datasets.TextDataset(path)
+    elif kind == "pickle":
+        with datasets.open_pickle_dataset_writer(path) as writer:
+            for line in lines:
+                writer.write(line)
+        dataset = datasets.open_pickle_dataset(path)
+    else:
+        dataset = datasets.MultiZippedImageDataset([images / "all.zip"] * 10)
+    expected = dataset[:]
+    assert len(expected) == 20 if kind == "zip" else expected == lines
+    numpy.testing.assert_equal(pickle.loads(pickle.dumps(dataset))[:], expected)
+    for iterator_class in (iterators.MultithreadIterator, iterators.MultiprocessIterator):
+        with iterator_class(dataset, len(dataset), False, False, 3) as iterator:
+            numpy.testing.assert_equal(next(iterator), expected)
+
+
+def test_pickles_in_memory_and_cut_short():
+    data = pickle.dumps(1) + pickle.dumps([2])
+    assert datasets.PickleDataset(io.BytesIO(data))[::-1] == [[2], 1]
+    with pytest.raises(ValueError, match="example 1"):
+        datasets.PickleDataset(io.BytesIO(data[:-2]))
+
+
+def test_combinations_that_do_not_fit():
+    for error, action in [
+        (ValueError, lambda: datasets.TupleDataset([1], [1, 2])),
+        (ValueError, datasets.DictDataset),
+        (ValueError, lambda: datasets.SubDataset([1, 2], 2, 1)),
+        (ValueError, lambda: datasets.split_dataset([1], 2)),
+        (TypeError, lambda: datasets.split_dataset([1], 0.5)),
+        (IndexError, lambda: datasets.SubDataset([1, 2], 0, 1)[1]),
+        (IndexError, lambda: datasets.ConcatenatedDataset([1], [2])[2]),
+    ]:
+        with pytest.raises(error):
+            action()
