@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dynchain.utils._dtypes import Shape
+from dynchain.utils._dtypes import Array, Shape
 from dynchain.utils._geometry import Window
 
 _GATES = {"relu": 1, "tanh": 1, "gru": 3, "lstm": 4}
@@ -37,3 +37,12 @@ class RNNSpec(NamedTuple):
     def gates(self) -> int:
         """Each layer and direction has this many matrices for its input, then as many for its state."""
         return _GATES[self.mode]
+
+
+class PoolingState(NamedTuple):
+    """What pooling's forward pass leaves for its backward pass."""
+
+    order: Shape | None
+    """The input's layout: channels-last, or None for C order."""
+    winners: Array = None
+    """For each window of max pooling, which of its cells won, counted in C order. cuDNN does not say."""

@@ -5,6 +5,8 @@ import functools
 import numpy
 
 from dynchain.backends._layout import empty
+from dynchain.backends._specs import PoolingState
+from dynchain.backends.cuda._pooling import repair_gradient, repair_maxima
 from dynchain.backends.cudnn import libcudnn
 from dynchain.backends.cudnn._handle import get_handle
 from dynchain.backends.cudnn._library import calls
@@ -62,21 +64,23 @@ def _declines(shape: Shape, dtype: numpy.dtype, window: Window, mode: str) -> st
     return tensor_declines(dtype, shape, shape[:2] + window.out_size)
 
 
-def pooling_forward(x: Array, window: Window, mode: str) -> tuple[Array, None]:
+def pooling_forward(x: Array, window: Window, mode: str, keep: bool = True) -> tuple[Array, PoolingState | None]:
     """Pool x (batch, channels, *window.in_size). `mode` is 'max', 'average_inc_pad' or 'average_exc_pad'.
 
-    Returns y, channels-last if x is, and what `pooling_backward` takes as `saved`.
+    Returns y, channels-last if x is, and if `keep`, what `pooling_backward` takes as `saved`.
     """
     order = image_order(x)
     pooling, x_tensor, y_tensor, one, zero = _plan(x.shape, x.dtype, order is not None, window, mode)
     x, y = prepared(x, order), empty(x, x.shape[:2] + window.out_size, x.dtype, order)
     libcudnn.poolingForward(get_handle(), pooling, one, x_tensor, x.data.ptr, zero, y_tensor, y.data.ptr)
-    return y, None
+    if mode == "max":
+        repair_maxima(x, y, window, order)
+    return y, PoolingState(order) if keep else None
 
 
-def pooling_backward(x: Array, y: Array, saved: None, gy: Array, window: Window, mode: str) -> Array:
+def pooling_backward(x: Array, y: Array, saved: PoolingState, gy: Array, window: Window, mode: str) -> Array:
     """The gradient of x, channels-last if x is. Averages read neither x nor y, which may then be None."""
-    order, shape = image_order(gy if x is None else x), gy.shape[:2] + window.in_size
+    order, shape = saved.order, gy.shape[:2] + window.in_size
     pooling, x_tensor, y_tensor, one, zero = _plan(shape, gy.dtype, order is not None, window, mode)
     gy, gx = prepared(gy, order), empty(gy, shape, gy.dtype, order)
     x, y = (prepared(x, order), prepared(y, order)) if mode == "max" else (gx, gy)
@@ -84,4 +88,6 @@ def pooling_backward(x: Array, y: Array, saved: None, gy: Array, window: Window,
         get_handle(), pooling, one, y_tensor, y.data.ptr, y_tensor, gy.data.ptr, x_tensor, x.data.ptr,
         zero, x_tensor, gx.data.ptr,
     )  # fmt: skip
+    if mode == "max":
+        repair_gradient(x, y, gy, gx, window, order)
     return gx
