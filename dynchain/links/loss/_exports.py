@@ -1,1 +1,5 @@
-__all__: list[str] = []
+from dynchain.links.loss._negative_sampling import NegativeSampling
+
+__all__ = [
+    "NegativeSampling",
+]
