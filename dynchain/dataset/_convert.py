@@ -92,7 +92,7 @@ def stack_fields(batch: Sequence[Any], padding: Any, send: Callable[[Any, Array]
             raise ValueError(f"concat_examples: example {number} does not have the {len(first)} fields of example 0")
 
     def field(key: Any) -> Array:
-        fill = padding[key] if isinstance(padding, kind) else padding  # type: ignore[index]
+        fill = padding[key] if isinstance(padding, kind) else padding
         return send(key, _stack([example[key] for example in batch], fill, f"field {key!r}"))
 
     return tuple(map(field, range(len(first)))) if isinstance(first, tuple) else {key: field(key) for key in first}

@@ -57,7 +57,7 @@ class PickleDataset(DatasetMixin):
             self._file = SharedFile(functools.partial(_itself, reader))
         with self._file as file:
             end = file.seek(0, os.SEEK_END)
-            self._positions = []
+            self._positions: list[int] = []
             file.seek(0)
             while (position := file.tell()) < end:
                 try:

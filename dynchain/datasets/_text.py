@@ -40,7 +40,7 @@ def read_lines(file: TextIO) -> Iterator[str]:
         yield from iter(file.readline, "")
     except UnicodeDecodeError as error:
         marker = "\0undecodable"
-        codecs.register_error("dynchain.mark", lambda bad: (marker, bad.end))  # type: ignore[attr-defined]
+        codecs.register_error("dynchain.mark", lambda bad: (marker, bad.end))
         with open_text(file.name, file.encoding, "dynchain.mark") as again:
             number = next((n for n, line in enumerate(again, 1) if marker in line), "?")
         error.reason += f" in line {number} of {file.name}; save the file as UTF-8, or give its encoding"

@@ -87,7 +87,7 @@ class PrefetchIterator(EpochIterator):
             futures = [
                 future
                 for span, indices in batch
-                for future in self._pending.pop(span, None) or self._pool.submit(span, indices)
+                for future in self._pending.pop(span, []) or self._pool.submit(span, indices)
             ]
             self._prefetch(self._pool)
             return [example for future in futures for example in self._wait(future)]
@@ -106,7 +106,7 @@ class PrefetchIterator(EpochIterator):
                 epoch, _, position = spans[-1]
                 if position == self._epoch_size:
                     epoch, position = epoch + 1, 0
-        kept = {span: self._pending.pop(span, None) or pool.submit(span, self._indices(span)) for span in upcoming}
+        kept = {span: self._pending.pop(span, []) or pool.submit(span, self._indices(span)) for span in upcoming}
         self._discard_pending()
         self._pending = kept
 

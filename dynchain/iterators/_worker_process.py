@@ -122,7 +122,7 @@ def _encode(value: Any) -> bytes:
     blocks = [memoryview(pickle.dumps(value, protocol=5, buffer_callback=buffers.append))]
     blocks += [buffer.raw() for buffer in buffers]
     table = struct.pack(f"{len(blocks) + 1}q", len(blocks), *map(len, blocks))
-    parts = [part for block in (table, *blocks) for part in (block, bytes(-len(block) % _ALIGNMENT))]
+    parts: list[Any] = [part for block in (table, *blocks) for part in (block, bytes(-len(block) % _ALIGNMENT))]
     return b"".join([struct.pack("q", sum(map(len, parts))), *parts])
 
 

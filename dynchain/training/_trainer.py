@@ -11,8 +11,6 @@ import traceback
 from collections.abc import Iterable
 from typing import Any
 
-import numpy
-
 from dynchain.backends._seeding import get_random_state, set_random_state
 from dynchain.core._reporter import DictSummary, Reporter
 from dynchain.core._saved_state import is_loading, serialize_json, serialize_optional
@@ -200,24 +198,22 @@ class Trainer:
         names = [entry.name for entry in self._unvisited if getattr(entry.extension, "_takes_snapshots", None) is True]
         names = serialize_json(serializer, "_pending_snapshots", names)
         # Last, in case some `serialize` draws numbers.
-        state = serialize_json(serializer, "_random_state", _random_state())
+        _serialize_random_state(serializer["_random_state"])
         if loading:
             self._snapshot_elapsed_time, self.observation = elapsed, observation
             self._unvisited = [self._extensions[name] for name in names if name in self._extensions]
-            _continue_from(state)
 
 
 def _methods(entries: list[_Entry], name: str) -> list[Any]:
     return [method for entry in entries if (method := getattr(entry.extension, name, None))]
 
 
-def _random_state() -> dict[str, Any]:
-    arrays = {name: (a.dtype.name, a.shape, a.tolist()) for name, a in get_random_state().items()}
-    return {"dynchain": arrays, "python": random.getstate()}
-
-
-def _continue_from(state: dict[str, Any]) -> None:
-    arrays = state["dynchain"].items()
-    set_random_state({name: numpy.array(values, dtype).reshape(shape) for name, (dtype, shape, values) in arrays})
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words), gauss))
+def _serialize_random_state(serializer: Any) -> None:
+    loading, current = is_loading(serializer), get_random_state()
+    # Names and shapes depend on the devices that the run has drawn on, so arrays are not loaded in place.
+    names = serialize_json(serializer, "names", list(current))
+    arrays = {name: serialize_optional(serializer, name, None if loading else current[name]) for name in names}
+    version, words, gauss = serialize_json(serializer, "python", random.getstate())
+    if loading and all(array is not None for array in arrays.values()):
+        set_random_state(arrays)
+        random.setstate((version, tuple(words), gauss))

@@ -137,7 +137,8 @@ class ParameterStatistics(Extension):
     def _add(self, x: Array, make_key: Callable[..., str]) -> None:
         skip = self._skip_nan_params and bool((x != x).any())
         for name, function in self._statistics.items():
-            key, value = make_key(function_name=name), float("nan") if skip else function(x)
+            key = make_key(function_name=name)
+            value: Any = float("nan") if skip else function(x)
             if getattr(value, "size", 1) > 1:
                 self._summary.add({f"{key}/{number}": item for number, item in enumerate(value)})
             else:
