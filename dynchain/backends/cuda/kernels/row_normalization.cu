@@ -1,0 +1,138 @@
+// Layer and RMS normalization of the rows of a dense (rows, length) array.
+// Parameters: T and P, the types of x and of gamma and beta; CENTRED, whether the mean is subtracted; VEC, elements to
+// an access; THREADS to a block; LANES, threads to a row; ITEMS, accesses that a thread keeps in registers; HELD,
+// whether those cover the row, which is otherwise read again for each pass, by a whole block.
+// Means are taken, and saved, relative to a row's first cell, so that a large offset costs no accuracy.
+#include "block.cuh"
+
+using A = Acc<T>;
+using Values = Pack<A, VEC>;
+using Statistics = Pack<A, 2>;  // The mean, and 1 / sqrt(variance + eps).
+constexpr int ROWS = THREADS / LANES;
+
+// A thread's share of one row of each of N arrays.
+template <int N> struct Row {
+    const T* cells[N];
+    Index length;  // 0 for a thread beyond the last row, which still takes part in the sums.
+    PackBits<T, VEC> raw[ITEMS][N];
+
+    __device__ Row(const T* const (&arrays)[N], Index row, Index rows, Index row_length) {
+        length = row < rows ? row_length : 0;
+        UNROLL for (int a = 0; a < N; a++) cells[a] = arrays[a] + row * length;
+        if (HELD) fetch(0);
+    }
+
+    __device__ static int column(int item) { return (item * LANES + threadIdx.x % LANES) * VEC; }
+
+    __device__ void fetch(Index start) {
+        UNROLL for (int k = 0; k < ITEMS; k++) {
+            UNROLL for (int a = 0; a < N; a++)
+                if (start + column(k) < length)
+                    raw[k][a].word = *reinterpret_cast<const decltype(raw[k][a].word)*>(cells[a] + start + column(k));
+        }
+    }
+
+    __device__ A first() const { return CENTRED && length ? A(cells[0][0]) : A(0); }
+
+    // Calls body(item, column, values of each array).
+    template <class Body> __device__ void each(Body body) {
+        for (Index start = 0; start < (HELD ? 1 : length); start += ITEMS * LANES * VEC) {
+            if (!HELD) fetch(start);
+            UNROLL for (int k = 0; k < ITEMS; k++) {
+                if (start + column(k) >= length) break;
+                Values values[N];
+                UNROLL for (int a = 0; a < N; a++) {
+                    UNROLL for (int i = 0; i < VEC; i++) values[a][i] = raw[k][a].pack[i];
+                }
+                body(k, start + column(k), values);
+            }
+        }
+    }
+};
+
+__device__ inline Values parameter(const P* values, Index column, A absent) {
+    if (values) return load<VEC>(values + column);
+    Values filled;
+    UNROLL for (int i = 0; i < VEC; i++) filled[i] = absent;
+    return filled;
+}
+
+// gamma and beta may be null.
+KERNEL __launch_bounds__(THREADS) forward(
+    const T* x, const P* gamma, const P* beta, T* y, Statistics* statistics, Index rows, Index length, Acc<T> eps) {
+    Index at = Index(blockIdx.x) * ROWS + threadIdx.x / LANES;
+    Row<1> row({x}, at, rows, length);
+    A first = row.first(), mean = 0, squares = 0, share = A(1) / A(length);
+    if (CENTRED) {
+        row.each([&](int, Index, Values* in) { UNROLL for (int i = 0; i < VEC; i++) mean += in[0][i] - first; });
+        mean = lanes_reduce(mean, LANES, Sum()) * share;
+    }
+    row.each([&](int, Index, Values* in) {
+        UNROLL for (int i = 0; i < VEC; i++) squares += (in[0][i] - first - mean) * (in[0][i] - first - mean);
+    });
+    A inv_std = rsqrt(lanes_reduce(squares, LANES, Sum()) * share + eps);
+    if (at < rows && threadIdx.x % LANES == 0) statistics[at] = {{mean, inv_std}};
+    row.each([&](int, Index column, Values* in) {
+        Values weight = parameter(gamma, column, 1), out = parameter(beta, column, 0);
+        UNROLL for (int i = 0; i < VEC; i++) out[i] += (in[0][i] - first - mean) * inv_std * weight[i];
+        store(y + at * length + column, out);
+    });
+}
+
+// Each block takes every gridDim.x-th set of rows. `partials`, unless null, is (gridDim.x, 1 + CENTRED, length), and
+// takes the block's share of the gradients of gamma and beta.
+KERNEL __launch_bounds__(THREADS, 512 / THREADS) backward(
+    const T* x, const T* gy, const P* gamma, const Statistics* statistics, T* gx, A* partials, Index rows,
+    Index length) {
+    constexpr int KINDS = 1 + CENTRED;
+    Values totals[ITEMS][2] = {};
+    A share = A(1) / A(length);
+    auto own_partials = [&](int kind) { return partials + (Index(blockIdx.x) * KINDS + kind) * length; };
+    for (Index set = Index(blockIdx.x) * ROWS; set < rows; set += Index(gridDim.x) * ROWS) {
+        Index at = set + threadIdx.x / LANES;
+        Row<2> row({x, gy}, at, rows, length);
+        Statistics saved = statistics[min(at, rows - 1)];
+        A first = row.first(), mean = CENTRED ? saved[0] : 0, inv_std = saved[1], plain = 0, along = 0;
+        row.each([&](int k, Index column, Values* in) {
+            Values weight = parameter(gamma, column, 1);
+            if (!HELD && partials) {
+                UNROLL for (int kind = 0; kind < KINDS; kind++)
+                    totals[k][kind] = set == blockIdx.x ? Values{} : load<VEC>(own_partials(kind) + column);
+            }
+            UNROLL for (int i = 0; i < VEC; i++) {
+                A product = in[1][i] * ((in[0][i] - first - mean) * inv_std);
+                totals[k][0][i] += product, totals[k][1][i] += in[1][i];
+                along += product * weight[i], plain += in[1][i] * weight[i];
+            }
+            if (!HELD && partials) {
+                UNROLL for (int kind = 0; kind < KINDS; kind++) store(own_partials(kind) + column, totals[k][kind]);
+            }
+        });
+        // gx = gy * gamma * inv_std + (x - first) * slope + offset
+        A slope = -lanes_reduce(along, LANES, Sum()) * share * inv_std * inv_std;
+        A offset = CENTRED ? -lanes_reduce(plain, LANES, Sum()) * share * inv_std - mean * slope : 0;
+        row.each([&](int, Index column, Values* in) {
+            Values out = parameter(gamma, column, 1);
+            UNROLL for (int i = 0; i < VEC; i++)
+                out[i] = in[1][i] * (out[i] * inv_std) + ((in[0][i] - first) * slope + offset);
+            store(gx + at * length + column, out);
+        });
+    }
+    if (!HELD || !partials) return;
+    UNROLL for (int k = 0; k < ITEMS; k++) {
+        UNROLL for (int kind = 0; kind < KINDS; kind++) {
+            Values sums = ROWS > 1 ? column_reduce<THREADS>(totals[k][kind], LANES, Sum()) : totals[k][kind];
+            if (threadIdx.x < LANES && Row<2>::column(k) < length) store(own_partials(kind) + Row<2>::column(k), sums);
+        }
+    }
+}
+
+// Adds up the blocks' partial sums, `span` columns to a block. blockIdx.y chooses between ggamma and gbeta.
+KERNEL fold(const A* partials, P* ggamma, P* gbeta, Index length, int parts, int span) {
+    Index column = Index(blockIdx.x) * span + threadIdx.x % span;
+    Pack<A, 1> total = {};
+    _Pragma("unroll 8") for (int part = threadIdx.x / span; column < length && part < parts; part += THREADS / span)
+        total[0] += partials[(Index(part) * gridDim.y + blockIdx.y) * length + column];
+    total = column_reduce<THREADS>(total, span, Sum());
+    if (threadIdx.x < span && column < length) (blockIdx.y ? gbeta : ggamma)[column] = P(total[0]);
+}

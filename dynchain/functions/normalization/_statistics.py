@@ -1,0 +1,87 @@
+"""What the normalizations share: their mathematics in differentiable operations, and their argument checks."""
+
+from typing import Any
+
+import numpy
+
+from dynchain.backends import _arrays
+from dynchain.backends._device import get_device_from_array, is_array
+from dynchain.core._operation import Arrays
+from dynchain.core._variable import Input, Variable
+from dynchain.functions.array._views import cast, reshape
+from dynchain.functions.math._elementary import rsqrt
+from dynchain.functions.math._reduction import mean
+from dynchain.utils._checks import invalid, require_floating
+from dynchain.utils._dtypes import Array, Shape, accumulator
+
+
+def widened(x: Input) -> Variable:
+    """`x` in the dtype that its statistics are computed in."""
+    return cast(x, accumulator(x.dtype))
+
+
+def centred(x: Variable, axes: Shape) -> Variable:
+    """`x` less its mean. The second subtraction takes out the first mean's rounding error."""
+    x = x - mean(x, axes, keepdims=True)
+    return x - mean(x, axes, keepdims=True)
+
+
+def unit_scaled(x: Variable, axes: Shape, eps: float) -> Variable:
+    """`x` over its root mean square."""
+    return x * rsqrt(mean(x * x, axes, keepdims=True) + eps)
+
+
+def along(parameter: Input, x: Variable, kept: Shape) -> Variable:
+    """A parameter that runs along the axes `kept` of `x`, ready to be combined with it."""
+    return reshape(cast(parameter, x.dtype), [n if axis in kept else 1 for axis, n in enumerate(x.shape)])
+
+
+def affine(x: Variable, gamma: Input, beta: Input, kept: Shape) -> Variable:
+    """`x * gamma + beta`, for parameters along the axes `kept`, either of which may be None."""
+    x = x if gamma is None else x * along(gamma, x, kept)
+    return x if beta is None else x + along(beta, x, kept)
+
+
+def zero_gradients(inputs: Arrays) -> Arrays:
+    """The gradients from an empty output."""
+    return [_arrays.zeros(x, x.shape, x.dtype) for x in inputs]
+
+
+def check_parameters(operation: str, x: Any, shape: Shape, **parameters: Any) -> None:
+    """All are floating-point; and the parameters, None aside, have `shape` and one dtype, which need not be x's."""
+    dtype = None
+    for name, parameter in parameters.items():
+        if parameter is None:
+            continue
+        if parameter.shape != shape:
+            raise invalid(operation, f"{name} of shape {shape}", x=x, **{name: parameter})
+        if dtype is None:
+            dtype = parameter.dtype
+        elif parameter.dtype != dtype:
+            raise invalid(operation, f"{' and '.join(parameters)} of one dtype", **parameters)
+    if x.dtype.kind != "f" or (dtype is not None and dtype.kind != "f"):
+        require_floating(operation, x=x, **parameters)
+
+
+def checked_eps(operation: str, eps: float) -> float:
+    if not eps >= 0:
+        raise ValueError(f"{operation}: eps must not be negative, got {eps!r}")
+    return float(eps)
+
+
+def running_arrays(operation: str, x: Array, **statistics: Any) -> list[Array]:
+    """The arrays of a pair of running statistics, checked to be on x's device, or two Nones."""
+    arrays = [value.array if isinstance(value, Variable) else value for value in statistics.values()]
+    if arrays[0] is None and arrays[1] is None:
+        return arrays
+    for name, array in zip(statistics, arrays):
+        if not is_array(array):
+            raise TypeError(
+                f"{operation}: {' and '.join(statistics)} must be arrays, or both None; {name} is {array!r}"
+            )
+        if isinstance(array, numpy.ndarray) != isinstance(x, numpy.ndarray) or (
+            not isinstance(x, numpy.ndarray) and array.data.device_id != x.data.device_id
+        ):
+            devices = f"{get_device_from_array(x)} and {get_device_from_array(array)}"
+            raise TypeError(f"{operation}: x and {name} must be on one device, got {devices}")
+    return arrays

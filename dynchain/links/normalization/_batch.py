@@ -1,0 +1,114 @@
+"""Layers that normalize by the batch's statistics in training, and by their running averages otherwise."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy
+
+from dynchain.backends import _arrays
+from dynchain.configuration import config, get_dtype
+from dynchain.core._link import Link
+from dynchain.core._parameter import Parameter
+from dynchain.core._variable import Input, Variable
+from dynchain.functions.normalization._batch import batch_axes, batch_normalization, fixed_batch_normalization
+from dynchain.initializers import generate_array
+from dynchain.links.normalization._parameters import initialize_missing, initializer_of
+from dynchain.utils._dtypes import Shape, float32
+
+
+class RunningStatistics(Link):
+    """Base of layers with running averages: exponential ones, or while finetuning the plain mean of `N` batches."""
+
+    def __init__(self, decay: float, eps: float) -> None:
+        super().__init__()
+        self.decay, self.eps, self.N = decay, eps, 0
+        self.register_persistent("N")
+
+    def start_finetuning(self) -> None:
+        """Make the next call with `finetune=True` start the averages afresh."""
+        self.N = 0
+
+    def _decay(self, finetune: bool) -> float:
+        return 1 - 1 / (self.N + 1) if finetune else self.decay
+
+    def _counted(self, y: Variable) -> Variable:
+        """Count the batch that gave `y`, if it entered the averages."""
+        if y.size and not config.in_recomputing:
+            self.N += 1
+        return y
+
+
+class BatchNormalization(RunningStatistics):
+    """`F.batch_normalization` with parameters `gamma` and `beta`, and running averages `avg_mean` and `avg_var`.
+
+    All four have the shape `size`. With `axis`, the axes that statistics are taken over, `size` may be left to the
+    first batch. When `config.train` is off, the averages are used in place of the batch's statistics.
+    """
+
+    gamma: Any = None
+    beta: Any = None
+
+    def __init__(
+        self,
+        size: int | Shape | None = None,
+        decay: float = 0.9,
+        eps: float = 2e-5,
+        dtype: Any = None,
+        use_gamma: bool = True,
+        use_beta: bool = True,
+        initial_gamma: Any = None,
+        initial_beta: Any = None,
+        axis: int | Sequence[int] | None = None,
+        initial_avg_mean: Any = None,
+        initial_avg_var: Any = None,
+    ) -> None:
+        super().__init__(decay, eps)
+        if size is None and axis is None:
+            raise RuntimeError(f"{type(self).__name__}: give size, or axis so that the first batch can tell the size")
+        self.axis = (axis,) if isinstance(axis, int | numpy.integer) else axis
+        self._dtype = dtype = get_dtype(dtype, map_mixed16=float32)
+        self._initial_averages = initializer_of(initial_avg_mean, 0, dtype), initializer_of(initial_avg_var, 1, dtype)
+        self.avg_mean: Any = None
+        self.avg_var: Any = None
+        self.register_persistent("avg_mean")
+        self.register_persistent("avg_var")
+        with self.init_scope():
+            if use_gamma:
+                self.gamma = Parameter(initializer_of(initial_gamma, 1, dtype))
+            if use_beta:
+                self.beta = Parameter(initializer_of(initial_beta, 0, dtype))
+        if size is not None:
+            self._initialize_params(size)
+
+    def _initialize_params(self, shape: Shape | int) -> None:
+        self.avg_mean, self.avg_var = (
+            generate_array(initializer, shape, self.xp, device=self.device) for initializer in self._initial_averages
+        )
+        initialize_missing(shape, self.gamma, self.beta)
+
+    @property
+    def printable_specs(self) -> Iterator[tuple[str, Any]]:
+        shape = None if self.avg_mean is None else self.avg_mean.shape
+        yield "size", shape[0] if shape is not None and len(shape) == 1 else shape
+        yield from {"decay": self.decay, "eps": self.eps, "dtype": self._dtype}.items()
+        yield from {"use_gamma": self.gamma is not None, "use_beta": self.beta is not None}.items()
+
+    def _gamma_and_beta(self) -> tuple[Input, Input]:
+        like = self.avg_mean
+        return (
+            _arrays.full(like, like.shape, 1, like.dtype) if self.gamma is None else self.gamma,
+            _arrays.full(like, like.shape, 0, like.dtype) if self.beta is None else self.beta,
+        )
+
+    def forward(self, x: Input, *, finetune: bool = False) -> Variable:
+        """The result has the shape and dtype of `x`. `finetune` weighs all batches since `start_finetuning` equally."""
+        if self.avg_mean is None:
+            self._initialize_params(batch_axes(type(self).__name__, x, 0, self.axis).parameter_shape)
+        gamma, beta = self._gamma_and_beta()
+        mean, var, eps, axis = self.avg_mean, self.avg_var, self.eps, self.axis
+        if not config.train:
+            return fixed_batch_normalization(x, gamma, beta, mean, var, eps, axis)
+        y = batch_normalization(
+            x, gamma, beta, eps=eps, running_mean=mean, running_var=var, decay=self._decay(finetune), axis=axis
+        )
+        return self._counted(y) if finetune else y

@@ -1,0 +1,27 @@
+"""The scale and the shift that follow a normalization."""
+
+import copy
+import functools
+from typing import Any
+
+from dynchain.core._parameter import Parameter
+from dynchain.initializers import _get_initializer
+from dynchain.utils._dtypes import Shape
+
+
+def initializer_of(initial: Any, default: float, dtype: Any) -> Any:
+    """An initializer for `initial`, or for `default` if that is None, which gives `dtype` unless that is None."""
+    initializer: Any = _get_initializer(default if initial is None else initial)
+    if dtype is not None:
+        if not hasattr(initializer, "dtype"):
+            initializer = functools.partial(initializer)  # A plain function may not take attributes.
+        initializer = copy.copy(initializer)
+        initializer.dtype = dtype
+    return initializer
+
+
+def initialize_missing(shape: Shape | int | None, *parameters: Parameter | None) -> None:
+    """Give `shape`, if known, to those of `parameters` that exist and have no array yet."""
+    for parameter in parameters:
+        if shape is not None and parameter is not None and parameter.array is None:
+            parameter.initialize(shape)
