@@ -61,6 +61,37 @@ def overlapping_slices(x):
     return x[0] * x[1] + x[0] + x[1:, :][0] + (x * x)[2] + x[::-1][0]
 
 
+def as_strided(x, shape, strides, storage_offset=0):
+    cells = x.ravel()[storage_offset:]
+    return numpy.lib.stride_tricks.as_strided(cells, shape, [step * x.itemsize for step in strides]).copy()
+
+
+def resize_images(x, size, mode="bilinear", align_corners=True):
+    for axis, new in zip((2, 3), size):
+        old = x.shape[axis]
+        at = numpy.linspace(0, old - 1, new) if align_corners else (numpy.arange(new) + 0.5) * old / new - 0.5
+        at = numpy.arange(new) * old // new if mode == "nearest" else at
+        x = numpy.apply_along_axis(lambda line, at: numpy.interp(at, range(len(line)), line), axis, x, at)
+    return x
+
+
+def affine_grid(theta, size):
+    y, x = numpy.meshgrid(*[numpy.linspace(-1, 1, n) for n in size], indexing="ij")
+    return numpy.tensordot(theta, [x, y, numpy.ones(size)], 1)
+
+
+def sample(x, grid):
+    across, along = (
+        numpy.maximum(1 - abs((grid[:, i, ..., None] + 1) * (n - 1) / 2 - numpy.arange(n)), 0)
+        for i, n in enumerate(x.shape[:1:-1])
+    )
+    return numpy.einsum("nchw,nijh,nijw->ncij", x, along, across)
+
+
+def two_results(a, b):
+    return a * a * b, a + b
+
+
 RECORDS = [
     Record(
         "reshape",
@@ -260,4 +291,48 @@ RECORDS = [
     ),
     Record("depth2space", depth2space, [Case(real(2, 8, 2, 3), 2)], [Bad(ValueError, "divide", real(1, 3, 2, 2), 2)]),
     Record("space2depth", space2depth, [Case(real(2, 3, 4, 2), 2)], [Bad(ValueError, "divide", real(1, 1, 3, 2), 2)]),
+    Record(
+        "diagonal",
+        numpy.diagonal,
+        [Case(real(3, 4)), Case(real(4, 2, 3), -2, 0, 2), Case(real(2, 3, 4), 1, -1, 1), Case(real(2, 3), 4)],
+        [Bad(ValueError, "differ", real(2, 2), 0, 1, -1)],
+    ),
+    Record(
+        "as_strided",
+        as_strided,
+        [Case(real(2, 4), (3, 3), (1, 2)), Case(real(6), (2, 2), (-1, 0), 3)],
+        [Bad(ValueError, "x has 6", real(6), (2, 2), (1, 9))],
+    ),
+    Record("copy", lambda x: x, [Case(real(2, 3))], function=lambda x: F.copy(x, x.device)),
+    Record(
+        "resize_images",
+        resize_images,
+        [
+            Case(real(2, 4, 3, 4), (5, 8)),
+            Case(real(1, 2, 7, 3), (2, 5), align_corners=False),
+            Case(real(1, 2, 3, 5), (7, 3), mode="nearest"),
+            Case(real(1, 1, 1, 4), (3, 1)),
+        ],
+        [Bad(ValueError, "positive", real(1, 1, 2, 2), (0, 2)), Bad(InvalidType, "resize_images", real(2, 2), (2, 2))],
+        not_in_chainer="it takes float32 only; tests/functions/test_array.py has its values",
+    ),
+    Record(
+        "spatial_transformer_grid",
+        affine_grid,
+        [Case(real(2, 2, 3), (3, 4))],
+        [Bad(InvalidType, "theta", real(2, 3), (2, 2))],
+    ),
+    Record(
+        "spatial_transformer_sampler",
+        sample,
+        [Case(real(2, 3, 3, 4), real(2, 2, 4, 5, low=-2, high=2))],
+        [Bad(InvalidType, "grid", real(2, 1, 3, 3), real(1, 2, 3, 3))],
+    ),
+    Record(
+        "forget",
+        two_results,
+        [Case(real(2, 3), real(2, 3))],
+        function=lambda a, b: F.forget(two_results, a, b),
+        not_in_chainer="its forget works with backward only",
+    ),
 ]

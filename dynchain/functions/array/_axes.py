@@ -1,9 +1,12 @@
-"""Adding, dropping, reordering and reversing axes."""
+"""Adding, dropping, reordering, reversing and regrouping axes."""
 
 from collections.abc import Iterable, Sequence
 
+import numpy
+
 from dynchain.core._variable import Input, Variable
 from dynchain.functions.array._slice import slice_axis
+from dynchain.functions.array._take import take_constant
 from dynchain.functions.array._views import reshape, transpose
 from dynchain.utils._checks import as_integer, invalid, normalize_axes, normalize_axis, require_ndim
 
@@ -104,3 +107,33 @@ def space2depth(X: Input, r: int) -> Variable:
         raise ValueError(f"space2depth: r must divide the height and the width, got r={r} and shape {X.shape}")
     h, w = height // r, width // r
     return reshape(transpose(reshape(X, (n, c, h, r, w, r)), (0, 3, 5, 1, 2, 4)), (n, r * r * c, h, w))
+
+
+def diagonal(x: Input, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Variable:
+    """The elements at i along `axis1` and `i + offset` along `axis2`, on a last axis that replaces those two."""
+    axes = normalize_axis("diagonal", axis1, x.ndim), normalize_axis("diagonal", axis2, x.ndim)
+    offset = as_integer("diagonal", "offset", offset)
+    if axes[0] == axes[1]:
+        raise ValueError(f"diagonal: axis1 and axis2 must differ, got {axis1} and {axis2}")
+    matrices = moveaxis(x, axes, (-2, -1))
+    *batch, rows, columns = matrices.shape
+    row, column = max(-offset, 0), max(offset, 0)
+    start, length = row * columns + column, max(min(rows - row, columns - column), 0)
+    cells = reshape(matrices, (*batch, rows * columns))
+    return slice_axis("diagonal", cells, len(batch), start, start + length * (columns + 1), columns + 1)
+
+
+def as_strided(x: Input, shape: Sequence[int], strides: Sequence[int], storage_offset: int | None = None) -> Variable:
+    """An array of `shape` whose element (i, j, ...) is number `storage_offset + i * strides[0] + ...` of `x`.
+
+    Elements are numbered in C order from the first of `x`, however it lies in memory. The result is a copy.
+    """
+    name = "as_strided"
+    if len(shape) != len(strides) or any(as_integer(name, "shape", n) < 0 for n in shape):
+        raise ValueError(f"{name}: shape must hold a length for each stride, got {shape} and {strides}")
+    positions = numpy.array(as_integer(name, "storage_offset", storage_offset or 0))
+    for n, stride in zip(shape, strides):
+        positions = positions[..., None] + numpy.arange(n) * as_integer(name, "strides", stride)
+    if positions.size and not 0 <= positions.min() <= positions.max() < x.size:
+        raise ValueError(f"{name}: elements {positions.min()} to {positions.max()} are asked for, but x has {x.size}")
+    return take_constant(name, flatten(x), 0, positions)

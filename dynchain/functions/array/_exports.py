@@ -1,5 +1,7 @@
 from dynchain.functions.array._axes import (
+    as_strided,
     depth2space,
+    diagonal,
     expand_dims,
     flatten,
     flip,
@@ -12,6 +14,8 @@ from dynchain.functions.array._axes import (
     swapaxes,
 )
 from dynchain.functions.array._broadcast import broadcast, broadcast_to, sum_to
+from dynchain.functions.array._copy import copy
+from dynchain.functions.array._forget import forget
 from dynchain.functions.array._get_item import get_item, scatter_add
 from dynchain.functions.array._join import (
     concat,
@@ -26,22 +30,28 @@ from dynchain.functions.array._join import (
 )
 from dynchain.functions.array._pad import pad
 from dynchain.functions.array._repeat import repeat, tile
+from dynchain.functions.array._resize import resize_images
+from dynchain.functions.array._spatial_transformer import spatial_transformer_grid, spatial_transformer_sampler
 from dynchain.functions.array._take import one_hot, permutate, select_item
 from dynchain.functions.array._views import cast, reshape, transpose
 from dynchain.functions.array._where import where
 
 __all__ = [
+    "as_strided",
     "broadcast",
     "broadcast_to",
     "cast",
     "concat",
+    "copy",
     "depth2space",
+    "diagonal",
     "dstack",
     "expand_dims",
     "flatten",
     "flip",
     "fliplr",
     "flipud",
+    "forget",
     "get_item",
     "hstack",
     "moveaxis",
@@ -51,11 +61,14 @@ __all__ = [
     "permutate",
     "repeat",
     "reshape",
+    "resize_images",
     "rollaxis",
     "scatter_add",
     "select_item",
     "separate",
     "space2depth",
+    "spatial_transformer_grid",
+    "spatial_transformer_sampler",
     "split_axis",
     "squeeze",
     "stack",

@@ -9,7 +9,7 @@ from dynchain.core._variable import Input, Variable
 from dynchain.functions.array._broadcast import sum_to
 from dynchain.functions.array._views import cast, reshape
 from dynchain.utils._checks import invalid, require_floating
-from dynchain.utils._dtypes import Array
+from dynchain.utils._dtypes import Array, float32
 
 
 class _MatMul(BilinearOperation):
@@ -32,6 +32,11 @@ class _MatMul(BilinearOperation):
         return ga, gb
 
 
+def common_dtype(a: numpy.dtype, b: numpy.dtype) -> numpy.dtype:
+    """The narrowest floating-point dtype that holds the values of two others."""
+    return a if a == b or a.itemsize > b.itemsize else b if b.itemsize > a.itemsize else float32
+
+
 def matmul(a: Input, b: Input, transa: bool = False, transb: bool = False) -> Variable:
     """`a @ b` as NumPy defines it: (..., m, k) by (..., k, n), with broadcast batch axes and vectors allowed.
 
@@ -39,7 +44,7 @@ def matmul(a: Input, b: Input, transa: bool = False, transb: bool = False) -> Va
     """
     require_floating("matmul", a=a, b=b)
     if a.dtype != b.dtype:
-        wider = numpy.result_type(a.dtype, b.dtype) if a.dtype.itemsize != b.dtype.itemsize else numpy.float32
+        wider = common_dtype(a.dtype, b.dtype)
         a, b = cast(a, wider), cast(b, wider)
     if a.ndim == 0 or b.ndim == 0:
         if a.ndim or b.ndim:

@@ -1,0 +1,45 @@
+"""Inverses, determinants and Cholesky factors on a GPU, in float64, with one launch for each column.
+
+Nothing waits to learn whether a matrix has an inverse or a factor: the result for one that has none holds NaN.
+"""
+
+import math
+
+from dynchain.backends import _arrays
+from dynchain.backends.cuda._kernel import THREADS, blocks, ceil_power_of_two, load
+from dynchain.backends.cuda._runtime import runtime
+from dynchain.utils._dtypes import Array, float64
+
+_CELLS_PER_THREAD = 16
+
+
+def _eliminate(a: Array, width: int) -> tuple[Array, Array]:
+    """Gauss-Jordan elimination of `a`, extended by the identity matrix to `width` columns; and the determinants."""
+    batch, n = a.shape[:-2], a.shape[-1]
+    count, module = math.prod(batch), load("linalg.cu")
+    work, spare = (runtime.empty((*batch, n, width), float64) for _ in range(2))
+    determinants = _arrays.full(a, batch, 1, float64)
+    module.extend(blocks(work.size), THREADS, _arrays.dense(_arrays.cast(a, float64)), work, work.size, n, width)
+    threads = min(max(ceil_power_of_two(n * width), 32), THREADS)
+    grid = count, min(blocks(n * width, threads * _CELLS_PER_THREAD), 1024)
+    for column in range(n):
+        module.eliminate(grid, threads, work, spare, determinants, n, width, column)
+        work, spare = spare, work
+    return work, determinants
+
+
+def inverse(a: Array) -> Array:
+    n = a.shape[-1]
+    return _arrays.copy_into(runtime.empty(a.shape, a.dtype), _eliminate(a, 2 * n)[0][..., n:])
+
+
+def determinant(a: Array) -> Array:
+    return _arrays.cast(_eliminate(a, a.shape[-1])[1], a.dtype)
+
+
+def cholesky(a: Array) -> Array:
+    n, rows = a.shape[-1], math.prod(a.shape[:-1])
+    wide, factor = _arrays.dense(_arrays.cast(a, float64)), runtime.empty(a.shape, float64)
+    for column in range(n):
+        load("linalg.cu").cholesky_column(blocks(rows, 32), 32, wide, factor, rows, n, column)
+    return _arrays.cast(factor, a.dtype)

@@ -1,0 +1,106 @@
+"""Inverses, determinants and the Cholesky factor."""
+
+from collections.abc import Sequence
+
+import numpy
+
+from dynchain.backends._routes import Routes
+from dynchain.backends.cpu import _linalg as on_cpu
+from dynchain.backends.cuda import _linalg as on_cuda
+from dynchain.core._function_node import Gradients, Indexes
+from dynchain.core._operation import Operation
+from dynchain.core._variable import Input, Variable, as_variable
+from dynchain.functions.array._axes import swapaxes
+from dynchain.functions.array._take import ConstantLike
+from dynchain.functions.array._views import cast, reshape
+from dynchain.functions.math._matmul import matmul
+from dynchain.utils._checks import invalid, require_floating
+from dynchain.utils._dtypes import Array, accumulator
+
+ROUTES = Routes(on_cpu, on_cuda)
+
+
+class _OfMatrices(Operation):
+    routine: str
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def compute(self, a: Array) -> Array:
+        self.retain_outputs((0,))
+        self._route = ROUTES.choose(a)
+        try:
+            return getattr(self._route, self.routine)(a)
+        except numpy.linalg.LinAlgError as error:
+            raise numpy.linalg.LinAlgError(f"{self.name}: {error}") from None
+
+
+class _Inverse(_OfMatrices):
+    routine = "inverse"
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        (y,) = self.get_retained_outputs()
+        return [-matmul(matmul(y, grad_outputs[0], transa=True), y, transb=True)]
+
+    def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
+        return [-matmul(matmul(outputs[0], tangents[0]), outputs[0])]
+
+
+class _Determinant(_OfMatrices):
+    routine = "determinant"
+
+    def compute(self, a: Array) -> Array:
+        self.retain_inputs((0,))
+        return super().compute(a)
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        (a,), (y,) = self.get_retained_inputs(), self.get_retained_outputs()
+        return [swapaxes(_Inverse(self.name)(a), -1, -2) * reshape(grad_outputs[0] * y, (*y.shape, 1, 1))]
+
+
+class _Cholesky(_OfMatrices):
+    routine = "cholesky"
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        (factor,) = self.get_retained_outputs()
+        n = factor.shape[-1]
+        lower = ConstantLike(self.name, (numpy.tri(n) - numpy.eye(n) / 2).astype(factor.dtype))(factor)
+        inverse = _Inverse(self.name)(factor)
+        ga = matmul(matmul(inverse, matmul(factor, grad_outputs[0], transa=True) * lower, transa=True), inverse)
+        return [(ga + swapaxes(ga, -1, -2)) * 0.5]
+
+
+def _apply(node: _OfMatrices, a: Input, ndim: int) -> Variable:
+    a = as_variable(a)
+    require_floating(node.name, a=a)
+    if a.ndim != ndim or a.shape[-1] != a.shape[-2]:
+        raise invalid(node.name, "a of shape " + ("(n, n)" if ndim == 2 else "(batch, n, n)"), a=a)
+    return cast(node(cast(a, accumulator(a.dtype))), a.dtype)
+
+
+def inv(a: Input) -> Variable:
+    """The inverse of a matrix (n, n). A singular one raises a ValueError on the CPU, and gives NaN on a GPU."""
+    return _apply(_Inverse("inv"), a, 2)
+
+
+def batch_inv(a: Input) -> Variable:
+    """`inv` of each matrix of (batch, n, n)."""
+    return _apply(_Inverse("batch_inv"), a, 3)
+
+
+def det(a: Input) -> Variable:
+    """The determinant of a matrix (n, n), as a scalar. Its gradient needs the matrix's `inv`."""
+    return _apply(_Determinant("det"), a, 2)
+
+
+def batch_det(a: Input) -> Variable:
+    """`det` of each matrix: (batch, n, n) gives (batch,)."""
+    return _apply(_Determinant("batch_det"), a, 3)
+
+
+def cholesky(a: Input) -> Variable:
+    """The lower triangular L with `L @ L.T == a`, for a symmetric matrix (n, n). The gradient is symmetric.
+
+    A matrix that is not positive definite raises `numpy.linalg.LinAlgError` on the CPU, and gives NaN on a GPU.
+    """
+    return _apply(_Cholesky("cholesky"), a, 2)

@@ -1,0 +1,54 @@
+"""Error functions, the normal distribution function, and the gamma family.
+
+On the CPU all but `erf`, `erfc` and `ndtr` need SciPy.
+"""
+
+from typing import Any
+
+import numpy
+
+from dynchain.backends import _erf, _special
+from dynchain.backends._device import is_array
+from dynchain.backends._formula import formula
+from dynchain.core._variable import Input, Variable, as_array, as_variable
+from dynchain.functions._elementwise import Elementwise, unary
+from dynchain.functions.array._views import cast
+from dynchain.utils._checks import require_floating, require_integer
+
+erf = unary("erf", _special.erf, "The elementwise error function.")
+erfc = unary("erfc", _erf.erfc, "`1 - erf(x)` elementwise, accurate for large x.")
+erfcx = unary("erfcx", _special.erfcx, "`exp(x ** 2) * erfc(x)` elementwise, finite for large x.")
+erfinv = unary("erfinv", _special.erfinv, "The elementwise inverse of `erf`.")
+erfcinv = unary("erfcinv", _special.erfcinv, "The elementwise inverse of `erfc`.")
+ndtr = unary("ndtr", _erf.normal_cdf, "The standard normal distribution function, elementwise.")
+ndtri = unary("ndtri", _special.ndtri, "The elementwise inverse of `ndtr`.")
+log_ndtr = unary("log_ndtr", _special.log_ndtr, "`log(ndtr(x))` elementwise, accurate in both tails.")
+lgamma = unary("lgamma", _special.lgamma, "The elementwise logarithm of the gamma function's absolute value.")
+digamma = unary("digamma", _special.digamma, "The elementwise derivative of `lgamma`.")
+
+
+@formula
+def _polygamma(x: Any, n: Any) -> Any:
+    return _special.polygamma(n, x)
+
+
+def polygamma(n: Input, x: Input) -> Variable:
+    """The n-th derivative of `digamma` at `x`. `n` is an array of integers that broadcasts with `x`."""
+    n, x = as_variable(n), as_variable(x)
+    require_integer("polygamma", n=n)
+    require_floating("polygamma", x=x)
+    return Elementwise(_polygamma, integers=True)(x, n)
+
+
+@formula
+def _zeta(q: Any, x: Any) -> Any:
+    return _special.zeta(x, q)
+
+
+def zeta(x: Any, q: Input) -> Variable:
+    """Hurwitz's zeta function, the sum of `(q + k) ** -x` over k >= 0. `x`, a number or an array, gets no gradient."""
+    x, q = as_array(x), as_variable(q)
+    require_floating("zeta", q=q)
+    if not is_array(x) or (isinstance(x, numpy.ndarray) and x.ndim == 0):
+        return Elementwise(_zeta, float(x))(q)
+    return Elementwise(_zeta)(q, cast(x, q.dtype))

@@ -1,0 +1,163 @@
+"""What the records of the array functions leave out."""
+
+import weakref
+
+import numpy
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dynchain
+import dynchain.functions as F
+import dynchain.links as L
+from tests.operations.harness import channels_last
+
+PAD_MODES = [
+    *[(mode, {}) for mode in ("constant", "edge", "wrap", "reflect", "symmetric", "linear_ramp", "mean", "median")],
+    ("reflect", {"reflect_type": "odd"}),
+    ("symmetric", {"reflect_type": "odd"}),
+    ("constant", {"constant_values": (1, 2)}),
+    ("linear_ramp", {"end_values": ((1, 2), (3, 4))}),
+    *[(mode, {"stat_length": (2, 9)}) for mode in ("maximum", "minimum", "median")],
+]
+WIDTHS = st.tuples(st.integers(0, 9), st.integers(0, 9))
+
+
+@pytest.mark.parametrize(("mode", "keywords"), PAD_MODES)
+@given(st.tuples(st.integers(1, 4), st.integers(1, 4)), st.tuples(WIDTHS, WIDTHS))
+@settings(max_examples=30)
+def test_pad_agrees_with_numpy(mode, keywords, shape, widths):
+    x = numpy.random.rand(*shape)
+    expected = numpy.pad(x, widths, mode, **keywords)
+    numpy.testing.assert_allclose(F.pad(x, widths, mode, **keywords).array, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.concat([x, x[:, :2]]),
+        lambda x: F.split_axis(x, 2, 1)[1],
+        lambda x: x[:, :, 1:],
+        lambda x: x[[1, 0, 1]],
+        lambda x: F.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1)), "constant"),
+        lambda x: F.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1)), "reflect"),
+        lambda x: F.repeat(x, 2, 2),
+        lambda x: F.resize_images(x, (5, 5)),
+    ],
+    ids=["concat", "split", "slice", "take", "pad", "reflect", "repeat", "resize"],
+)
+def test_channels_last_is_kept(place, function):
+    x = dynchain.Variable(channels_last(place.send(numpy.ones((2, 4, 3, 3), "float32"))))
+    y = function(x)
+    for array in (y.array, dynchain.grad([y], [x], [y])[0].array):
+        assert array.strides[1] == array.itemsize
+
+
+def test_many_pieces(place):
+    pieces = [numpy.full((i % 3, 2), i, "float32") for i in range(400)]
+    numpy.testing.assert_array_equal(place.fetch(F.concat(place.send(pieces), 0)), numpy.concatenate(pieces))
+
+
+def test_repeated_arrays_can_be_written():
+    x = numpy.ones(1)
+    for y in (F.tile(x, 3), F.repeat(x, 3), F.tile(x, 1), F.copy(x, -1)):
+        y.array[0] = 5
+        assert y.array.sum() == 4 + y.size
+    assert x == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "options", "chainer_s"),
+    [
+        (2, {}, [0, 1 / 3, 2 / 3, 1]),
+        (3, {"align_corners": False}, [0, 0.4, 1, 1.6, 2]),
+        (5, {"align_corners": False}, [1 / 3, 2, 11 / 3]),
+        (4, {"align_corners": False}, [1.5]),
+        (4, {}, [0]),
+        (3, {"mode": "nearest"}, [0, 0, 0, 1, 1, 2, 2]),
+        (5, {"mode": "nearest"}, [0, 1, 3]),
+    ],
+)
+def test_resize_images_has_chainer_s_values(old, options, chainer_s):
+    y = F.resize_images(numpy.arange(float(old)).reshape(1, 1, 1, old), (1, len(chainer_s)), **options)
+    numpy.testing.assert_allclose(y.array.ravel(), chainer_s)
+
+
+def test_resizing_keeps_an_infinity_to_its_neighbours(place):
+    x = place.send(numpy.array([[[[0, 1, numpy.inf]]]], "float32"))
+    assert place.fetch(F.resize_images(x, (1, 5))).ravel().tolist() == [0, 0.5, 1, numpy.inf, numpy.inf]
+
+
+def test_sampling_far_outside_and_at_nan(place):
+    grid = numpy.array([[numpy.inf, -1e30, numpy.nan, 1], [0, 0, 0, 1]], "float32").reshape(1, 2, 1, 4)
+    y = F.spatial_transformer_sampler(place.send(numpy.ones((1, 1, 2, 2), "float32")), place.send(grid))
+    numpy.testing.assert_array_equal(place.fetch(y).ravel(), [0, 0, numpy.nan, 1])
+
+
+def test_one_hot_dtypes(place):
+    t = place.send(numpy.array([2, -1], "int32"))
+    assert F.one_hot(t, 3).dtype == "float32"
+    assert place.fetch(F.one_hot(t, 3, "int32")).tolist() == [[0, 0, 1], [0, 0, 0]]
+
+
+def test_permutate_checks_its_indices_in_debug_mode():
+    with dynchain.using_config("debug", True), pytest.raises(ValueError, match="permutation"):
+        F.permutate(numpy.ones(3), numpy.array([0, 0, 1]))
+
+
+@pytest.mark.gpu
+def test_copy_between_devices():
+    x = dynchain.Variable(numpy.arange(3.0))
+    y = F.copy(x, 0)
+    assert y.device == dynchain.get_device(0)
+    F.sum(F.copy(y * y, -1)).backward()
+    assert x.grad.tolist() == [0, 2, 4]
+
+
+def test_forget_repeats_draws_and_leaves_the_stream_alone(place):
+    def run(wrap):
+        dynchain.seed(1)
+        link = L.Linear(None, 8)
+        link.to_device(place.device)
+        x, results = dynchain.Variable(place.send(numpy.ones((4, 8), "float32"))), []
+        for _ in range(2):  # The first call also draws the weights.
+            y = wrap(lambda h: wrap(F.dropout, F.dropout(link(h))), x)
+            between = F.dropout(x)
+            with dynchain.using_config("train", False):
+                results += [y, between, *dynchain.grad([y], [x, link.W])]
+        return [place.fetch(value) for value in (*results, F.dropout(x))]
+
+    for forgotten, kept in zip(run(F.forget), run(lambda f, x: f(x)), strict=True):
+        numpy.testing.assert_array_equal(forgotten, kept)
+
+
+def test_forget_frees_what_it_computed_and_says_when_it_recomputes():
+    seen = []
+
+    def func(x):
+        h = F.exp(x)
+        seen.append((weakref.ref(h.array), dynchain.config.in_recomputing))
+        return h * h
+
+    x = dynchain.Variable(numpy.zeros(1))
+    y = F.forget(func, x)
+    assert seen[0][0]() is None
+    y.backward()
+    assert x.grad == 2
+    assert [flag for _, flag in seen] == [False, True]
+
+
+def test_forget_differentiates_what_func_reads_from_outside():
+    w = dynchain.Variable(numpy.array(3.0))
+    h = w * w
+    y = F.forget(lambda a, b: a * b * h * w, h, numpy.array(2.0))
+    gw, gh = dynchain.grad([y], [w, h], enable_double_backprop=True)
+    assert (gw.item(), gh.item()) == (10 * 3**4, 4 * 3**3)
+    assert dynchain.grad([gw], [w])[0].item() == 40 * 3**3
+
+
+def test_forget_refuses_other_results():
+    with pytest.raises(RuntimeError, match="list"):
+        F.forget(lambda x: [x], numpy.ones(1))
+    with pytest.raises(TypeError, match="callable"):
+        F.forget(3, numpy.ones(1))
