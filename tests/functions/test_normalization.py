@@ -320,3 +320,16 @@ def test_entry_points(gamma_shape, use_cudnn, deterministic):
             loss.backward()
     calls = int(use_cudnn != "never" and len(gamma_shape) == 1)
     assert [entry.call_count for entry in (training, library, inference, backward)] == [calls] * 4
+
+
+def test_normalize_has_a_gradient_at_zero(place):
+    y, gx = results(F.normalize, [numpy.float32([[0, 0], [1e-5, 0]]), numpy.ones((2, 2), "f")], place)
+    numpy.testing.assert_allclose(y, [[0, 0], [0.5, 0]], 1e-6)
+    numpy.testing.assert_allclose(gx, [[1e5, 1e5], [2.5e4, 5e4]], 1e-5)
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1, 1e4])
+def test_whitening_a_singular_covariance(scale):
+    x = numpy.random.standard_normal((5, 8)) * scale
+    y = F.decorrelated_batch_normalization(x, groups=1).array
+    assert_close([y], [reference.decorrelated(x, 1)], 1e-6, "y")

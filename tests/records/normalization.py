@@ -1,6 +1,8 @@
+import warnings
+
 import numpy
 
-from tests.records.kit import Bad, Case, InvalidType, Record, given, labels, positive, real
+from tests.records.kit import Bad, Case, F, InvalidType, Record, given, labels, positive, real
 
 NEW = "Chainer does not have it"
 EMPTY = "Chainer fails on an empty batch"
@@ -41,6 +43,44 @@ def instance_normalization(x, gamma=None, beta=None, eps=1e-5):
     return group_normalization(x, x.shape[1], 1 if gamma is None else gamma, 0 if beta is None else beta, eps)
 
 
+def batch_renormalization(x, gamma, beta, rmax, dmax, eps=2e-5, running_mean=None, running_var=None):
+    axes, running_std = batch_axes(x, gamma, None), numpy.sqrt(running_var + eps)
+    r = numpy.clip(numpy.sqrt(x.var(axes) + eps) / running_std, 1 / rmax, rmax)
+    d = numpy.clip((x.mean(axes) - running_mean) / running_std, -dmax, dmax)
+    return batch_normalization(x, gamma * r, beta + gamma * d, eps)
+
+
+def deprecated_fixed_renormalization(*args):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return F.fixed_batch_renormalization(*args)
+
+
+def fixed_decorrelated(x, mean, projection, groups):
+    rows = numpy.moveaxis(x, 1, -1)
+    centred = rows.reshape(-1, *mean.shape) - mean
+    return numpy.moveaxis(numpy.einsum("gij,ngj->ngi", projection, centred).reshape(rows.shape), -1, 1)
+
+
+def decorrelated(x, groups, eps=2e-5):
+    if not x.size:
+        return x
+    rows = numpy.moveaxis(x, 1, -1).reshape(-1, groups, x.shape[1] // groups)
+    centred = rows - rows.mean(0)
+    values, vectors = numpy.linalg.eigh(numpy.einsum("ngi,ngj->gij", centred, centred) / len(rows))
+    projection = numpy.einsum("gik,gk,gjk->gij", vectors, (values + eps) ** -0.5, vectors)
+    return fixed_decorrelated(x, rows.mean(0), projection, groups)
+
+
+def normalize(x, eps=1e-5, axis=1):
+    return x / (numpy.sqrt((x * x).sum(axis, keepdims=True)) + eps)
+
+
+def local_response_normalization(x, n=5, k=2, alpha=1e-4, beta=0.75):
+    sums = [(x[:, max(c - n // 2, 0) : c + n // 2 + 1] ** 2).sum(1) for c in range(x.shape[1])]
+    return x / (k + alpha * numpy.stack(sums, 1)) ** beta
+
+
 def affine(*shape):
     return positive(*shape), real(*shape)
 
@@ -67,6 +107,12 @@ def batch_record(name, reference, parameters):
     ]
     return Record(name, reference, cases, bad)
 
+
+# So far from the batch's that both corrections are clipped, and the gradient is the true one.
+FAR_STATISTICS = {
+    "running_mean": given([90.0, -5.0, 5.0], differentiable=False),
+    "running_var": given([400.0, 0.001, 9.0], differentiable=False),
+}
 
 RECORDS = [
     batch_record("batch_normalization", batch_normalization, affine),
@@ -129,5 +175,60 @@ RECORDS = [
             Bad(InvalidType, r"instance_normalization(.|\n)*gamma of shape \(3,\)", real(2, 3, 4), real(4)),
         ],
         not_in_chainer=NEW,
+    ),
+    Record(
+        "batch_renormalization",
+        batch_renormalization,
+        [
+            Case(real(5, 3, 3), *affine(3), 2, 0.5, **FAR_STATISTICS),
+            Case(real(7, 3), *affine(3), 1, 0, 0.1, **FAR_STATISTICS),
+        ],
+        [
+            Bad(TypeError, "required", real(4, 3), *affine(3), 2, 1),
+            Bad(ValueError, "rmax", real(4, 3), *affine(3), 0.5, 1, **FAR_STATISTICS),
+            Bad(InvalidType, r"running_mean of shape \(2,\)", real(4, 2), *affine(2), 2, 1, **FAR_STATISTICS),
+        ],
+    ),
+    Record(
+        "fixed_batch_renormalization",
+        fixed_batch_normalization,
+        [Case(real(5, 3, 3), *affine(3), *[positive(3, differentiable=False)] * 2, 0.1)],
+        function=deprecated_fixed_renormalization,
+    ),
+    Record(
+        "decorrelated_batch_normalization",
+        decorrelated,
+        [
+            Case(real(5, 6, 3), groups=2),
+            Case(real(3, 4), groups=1, eps=0.1).unlike_chainer("Chainer divides by a difference of equal eigenvalues"),
+            Case(real(0, 4), groups=2).unlike_chainer(EMPTY),
+        ],
+        [Bad(InvalidType, "multiple of 4", real(5, 6), groups=4), Bad(ValueError, "got 0", real(5, 6), groups=0)],
+    ),
+    Record(
+        "fixed_decorrelated_batch_normalization",
+        fixed_decorrelated,
+        [
+            Case(real(5, 6, 3), real(2, 3, differentiable=False), real(2, 3, 3, differentiable=False), 2),
+            Case(real(5, 6, 3), real(2, 3), real(2, 3, 3), 2).unlike_chainer("Chainer gives only x a gradient"),
+        ],
+        [Bad(InvalidType, r"projection of shape \(2, 3, 3\)", real(5, 6), real(2, 3), real(3, 3), 2)],
+    ),
+    Record(
+        "normalize",
+        normalize,
+        [
+            Case(real(3, 5)),
+            Case(real(2, 3, 5), 0.1, (0, 2)),
+            Case(real(3, 5), axis=None),
+            Case(real(0, 5), axis=-1),
+        ],
+        [Bad(InvalidType, "normalize(.|\n)*axis is 1", real(3)), Bad(InvalidType, "int32", labels(2, 3, high=3))],
+    ),
+    Record(
+        "local_response_normalization",
+        local_response_normalization,
+        [Case(real(2, 7, 3), alpha=0.5), Case(real(2, 5), 2, 1, 2.0, 0.5), Case(real(2, 2, 3, 1), n=9)],
+        [Bad(InvalidType, "batch, channels", real(3)), Bad(ValueError, "got 0", real(2, 3), n=0)],
     ),
 ]

@@ -65,6 +65,7 @@ def _batch_axes(operation: str, shape: Shape, gamma_ndim: int, axis: Axis) -> Ba
 
 class _BatchNormalization(FusedOperation):
     name = "batch_normalization"
+    lowered_by_autocast = ()
 
     def __init__(self, eps: float, running_mean: Any, running_var: Any, decay: float, axis: Axis) -> None:
         self.eps, self.decay, self.axis = checked_eps(self.name, eps), float(decay), axis
@@ -112,6 +113,7 @@ def _statistics_gradients(ggamma: Any, gbeta: Any, gamma: Any, var: Any, eps: An
 
 class _FixedBatchNormalization(FusedOperation):
     name = "fixed_batch_normalization"
+    lowered_by_autocast = ()
 
     def __init__(self, eps: float, axis: Axis) -> None:
         self.eps, self.axis = checked_eps(self.name, eps), axis

@@ -32,6 +32,8 @@ ROW_ROUTES = Routes(rows_on_cpu, rows_on_cuda)
 class _RowNormalization(FusedOperation):
     """Over the last axis. The inputs are x, then gamma and beta as far as they are given."""
 
+    lowered_by_autocast = ()
+
     def __init__(self, name: str, eps: float, centred: bool) -> None:
         self.name, self.eps, self.centred = name, checked_eps(name, eps), centred
 
@@ -62,6 +64,8 @@ class _RowNormalization(FusedOperation):
 
 
 class _GroupNormalization(FusedOperation):
+    lowered_by_autocast = ()
+
     def __init__(self, name: str, groups: int, eps: float) -> None:
         self.name, self.groups, self.eps = name, groups, checked_eps(name, eps)
 

@@ -11,6 +11,11 @@ from dynchain.core._link import Link
 from dynchain.core._parameter import Parameter
 from dynchain.core._variable import Input, Variable
 from dynchain.functions.normalization._batch import batch_axes, batch_normalization, fixed_batch_normalization
+from dynchain.functions.normalization._decorrelated import (
+    decorrelated_batch_normalization,
+    fixed_decorrelated_batch_normalization,
+)
+from dynchain.functions.normalization._renormalization import batch_renormalization
 from dynchain.initializers import generate_array
 from dynchain.links.normalization._parameters import initialize_missing, initializer_of
 from dynchain.utils._dtypes import Shape, float32
@@ -111,4 +116,73 @@ class BatchNormalization(RunningStatistics):
         y = batch_normalization(
             x, gamma, beta, eps=eps, running_mean=mean, running_var=var, decay=self._decay(finetune), axis=axis
         )
+        return self._counted(y) if finetune else y
+
+
+class BatchRenormalization(BatchNormalization):
+    """`BatchNormalization` that trains with `F.batch_renormalization`. The default limits make no correction."""
+
+    _corrected_towards: tuple[Any, Any] | None = None
+
+    def __init__(
+        self,
+        size: int | Shape,
+        rmax: float = 1,
+        dmax: float = 0,
+        decay: float = 0.9,
+        eps: float = 2e-5,
+        dtype: Any = None,
+        use_gamma: bool = True,
+        use_beta: bool = True,
+        initial_gamma: Any = None,
+        initial_beta: Any = None,
+        initial_avg_mean: Any = None,
+        initial_avg_var: Any = None,
+    ) -> None:
+        parameters = use_gamma, use_beta, initial_gamma, initial_beta
+        super().__init__(size, decay, eps, dtype, *parameters, None, initial_avg_mean, initial_avg_var)
+        self.rmax, self.dmax = rmax, dmax
+
+    def forward(self, x: Input, finetune: bool = False) -> Variable:
+        """As `BatchNormalization.forward`. Under `F.forget`, call the link only once before each backward."""
+        if not config.train:
+            return super().forward(x)
+        mean, var = self.avg_mean, self.avg_var
+        if not config.in_recomputing:
+            self._corrected_towards = _arrays.copy(mean), _arrays.copy(var)
+        elif self._corrected_towards is not None:
+            # The first run has moved the averages since it used them.
+            mean, var = self._corrected_towards
+        gamma, beta = self._gamma_and_beta()
+        y = batch_renormalization(
+            x, gamma, beta, self.rmax, self.dmax, self.eps, mean, var, self._decay(finetune), True
+        )
+        return self._counted(y) if finetune else y
+
+
+class DecorrelatedBatchNormalization(RunningStatistics):
+    """`F.decorrelated_batch_normalization` of `size` channels, with running averages `avg_mean` and `avg_projection`.
+
+    When `config.train` is off, the averages are used in place of the batch's statistics. It has no parameters.
+    """
+
+    def __init__(
+        self, size: int, groups: int = 16, decay: float = 0.9, eps: float = 2e-5, dtype: Any = numpy.float32
+    ) -> None:
+        super().__init__(decay, eps)
+        if groups < 1 or size % groups:
+            raise ValueError(f"{type(self).__name__}: groups must be a positive divisor of size {size}, got {groups}")
+        self.groups, dtype = groups, get_dtype(dtype, map_mixed16=float32)
+        self.avg_mean = numpy.zeros((groups, size // groups), dtype)
+        self.avg_projection = numpy.tile(numpy.eye(size // groups, dtype=dtype), (groups, 1, 1))
+        self.register_persistent("avg_mean")
+        self.register_persistent("avg_projection")
+
+    def forward(self, x: Input, *, finetune: bool = False) -> Variable:
+        """`x` and the result are (batch, size, ...). `finetune` is as in `BatchNormalization`."""
+        mean, projection = self.avg_mean, self.avg_projection
+        if not config.train:
+            return fixed_decorrelated_batch_normalization(x, mean, projection, self.groups)
+        running = {"running_mean": mean, "running_projection": projection, "decay": self._decay(finetune)}
+        y = decorrelated_batch_normalization(x, groups=self.groups, eps=self.eps, **running)
         return self._counted(y) if finetune else y

@@ -1,4 +1,4 @@
-from dynchain.links.normalization._batch import BatchNormalization
+from dynchain.links.normalization._batch import BatchNormalization, BatchRenormalization, DecorrelatedBatchNormalization
 from dynchain.links.normalization._per_sample import (
     GroupNormalization,
     InstanceNormalization,
@@ -8,6 +8,8 @@ from dynchain.links.normalization._per_sample import (
 
 __all__ = [
     "BatchNormalization",
+    "BatchRenormalization",
+    "DecorrelatedBatchNormalization",
     "GroupNormalization",
     "InstanceNormalization",
     "LayerNormalization",

@@ -1,0 +1,103 @@
+"""Decorrelated batch normalization (Huang et al., 2018): ZCA whitening within groups of channels."""
+
+import math
+from typing import Any
+
+import numpy
+
+from dynchain.backends import _arrays
+from dynchain.backends._formula import formula
+from dynchain.backends._scatter import constant
+from dynchain.configuration import config
+from dynchain.core._variable import Input, Variable, as_array
+from dynchain.functions.array._views import cast, reshape, transpose
+from dynchain.functions.math._elementary import rsqrt
+from dynchain.functions.math._matmul import matmul
+from dynchain.functions.math._reduction import mean as mean_over
+from dynchain.functions.math._reduction import sum as sum_over
+from dynchain.functions.normalization._statistics import check_parameters, checked_eps, running_arrays, widened
+from dynchain.utils._checks import as_integer, invalid, require_floating
+from dynchain.utils._dtypes import float64
+
+# Each step multiplies a small eigenvalue by 2.25, so these cover every condition number that float64 can tell apart.
+_NEWTON_SCHULZ_STEPS = 50
+
+
+def _by_group(operation: str, x: Input, groups: int) -> Variable:
+    """`x` as (groups, channels in a group, cells of a channel)."""
+    require_floating(operation, x=x)
+    if as_integer(operation, "groups", groups) < 1:
+        raise ValueError(f"{operation}: groups must be at least 1, got {groups}")
+    if x.ndim < 2 or x.shape[1] % groups:
+        raise invalid(operation, f"x of shape (batch, channels, ...), with channels a multiple of {groups}", x=x)
+    cells = x.shape[0] * math.prod(x.shape[2:])
+    return reshape(transpose(x, (1, 0, *range(2, x.ndim))), (groups, x.shape[1] // groups, cells))
+
+
+def _like(x: Input, grouped: Variable) -> Variable:
+    """The inverse of `_by_group`."""
+    channels_first = reshape(cast(grouped, x.dtype), (x.shape[1], x.shape[0], *x.shape[2:]))
+    return transpose(channels_first, (1, 0, *range(2, x.ndim)))
+
+
+def _inverse_root(matrices: Variable, identity: Any) -> Variable:
+    """The inverse square root of positive definite matrices.
+
+    Unlike an eigendecomposition, this iteration never waits for a GPU, and has gradients where eigenvalues coincide.
+    """
+    trace = sum_over(matrices * identity, (1, 2), keepdims=True)
+    root, inverse_root, three_halves = matrices / trace, None, _arrays.multiply(identity, 1.5)
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        step = (root if inverse_root is None else matmul(inverse_root, root)) * -0.5 + three_halves
+        root, inverse_root = matmul(root, step), step if inverse_root is None else matmul(step, inverse_root)
+    return inverse_root * rsqrt(trace)
+
+
+@formula
+def _moving_average(old: Any, new: Any, decay: Any, weight: Any) -> Any:
+    return decay * old + weight * new
+
+
+def decorrelated_batch_normalization(
+    x: Input,
+    *,
+    groups: int = 16,
+    eps: float = 2e-5,
+    running_mean: Input = None,
+    running_projection: Input = None,
+    decay: float = 0.9,
+) -> Variable:
+    """Centre each of `groups` runs of channels, and multiply it by `(covariance + eps * I) ** -0.5`.
+
+    `x` is (batch, groups * size, ...). `running_mean` (groups, size) and `running_projection` (groups, size, size)
+    become `decay * old + (1 - decay) * new` in place; for n cells to a channel, the new projection counts n / (n - 1).
+    """
+    name = "decorrelated_batch_normalization"
+    grouped, eps = _by_group(name, x, groups), checked_eps(name, eps)
+    _, size, count = grouped.shape
+    running = running_arrays(name, as_array(x), running_mean=running_mean, running_projection=running_projection)
+    check_parameters(name, x, (groups, size), running_mean=running[0])
+    check_parameters(name, x, (groups, size, size), running_projection=running[1])
+    if not x.size:
+        return _like(x, grouped)
+    # In lower precision, rounding can give a nearly singular covariance a negative eigenvalue.
+    grouped = cast(grouped, float64)
+    mean = mean_over(grouped, 2, keepdims=True)
+    centred, identity = grouped - mean, constant(grouped.array, numpy.eye(size))
+    covariance = matmul(centred, centred, transb=True) / count + _arrays.multiply(identity, eps)
+    projection = _inverse_root(covariance, identity)
+    if running[0] is not None and not config.in_recomputing:
+        for old, new, factor in zip(running, (mean, projection), (1, count / max(count - 1, 1))):
+            _moving_average(old, new.array.reshape(old.shape), decay, (1 - decay) * factor, out=old)
+    return _like(x, matmul(projection, centred))
+
+
+def fixed_decorrelated_batch_normalization(x: Input, mean: Input, projection: Input, groups: int = 16) -> Variable:
+    """`decorrelated_batch_normalization` with a given `mean` (groups, size) and `projection` (groups, size, size)."""
+    name = "fixed_decorrelated_batch_normalization"
+    grouped = widened(_by_group(name, x, groups))
+    size = grouped.shape[1]
+    check_parameters(name, x, (groups, size), mean=mean)
+    check_parameters(name, x, (groups, size, size), projection=projection)
+    centred = grouped - reshape(cast(mean, grouped.dtype), (groups, size, 1))
+    return _like(x, matmul(cast(projection, grouped.dtype), centred))
