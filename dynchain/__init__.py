@@ -5,7 +5,9 @@ from dynchain._runtime_info import print_runtime_info
 from dynchain._version import __version__
 from dynchain.backends._device import get_array_types, get_device, is_arrays_compatible, using_device
 from dynchain.backends._seeding import seed
+from dynchain.backends._tensor_core import should_use_cudnn_tensor_core
 from dynchain.backends.cudnn import should_use_cudnn
+from dynchain.compiler import compile
 from dynchain.configuration import (
     config,
     force_backprop_mode,
@@ -16,6 +18,7 @@ from dynchain.configuration import (
     set_debug,
     using_config,
 )
+from dynchain.core._autocast import autocast
 from dynchain.core._backprop import backward, grad
 from dynchain.core._chain import Chain, ChainList
 from dynchain.core._device_resident import DeviceResident

@@ -84,7 +84,9 @@ def _environment_dtype() -> Any:
 
 global_config = GlobalConfig()
 global_config.allow_tf32 = _environment_flag("ALLOW_TF32")
+global_config.autocast = None
 global_config.autotune = False
+global_config.compile_updaters = False
 global_config.compute_mode = None
 global_config.cudnn_deterministic = False
 global_config.cudnn_fast_batch_normalization = _environment_flag("CUDNN_FAST_BATCH_NORMALIZATION")

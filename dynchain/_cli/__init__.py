@@ -1,6 +1,7 @@
 """The command line: `dynchain info`, `dynchain demo` and `dynchain run`."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ from dynchain import compat
 from dynchain._cli import _demo
 from dynchain._runtime_info import print_runtime_info
 from dynchain._version import __version__
+from dynchain.configuration import get_dtype, global_config
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -17,6 +19,8 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("info", help="print versions and devices, and why CuPy or cuDNN is unavailable")
     _demo.add_arguments(commands.add_parser("demo", help="train a small convolutional network"))
     run = commands.add_parser("run", help="run a Chainer script, with `import chainer` giving dynchain")
+    run.add_argument("--compile", action="store_true", help="replay each StandardUpdater's step as a CUDA graph")
+    run.add_argument("--autocast", action="store_true", help="run matrix work in bfloat16")
     run.add_argument("script", metavar="SCRIPT")
     run.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER)
     return parser
@@ -27,6 +31,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.command == "info":
         print_runtime_info()
     elif options.command == "run":
+        if not os.path.exists(options.script):
+            print(f"dynchain run: there is no script at {options.script!r}", file=sys.stderr)
+            return 2
+        global_config.compile_updaters = options.compile
+        global_config.autocast = get_dtype("bfloat16") if options.autocast else None
         compat.run_script(options.script, options.arguments)
     else:
         try:

@@ -9,9 +9,10 @@ import numpy
 
 from dynchain.backends._formula import formula
 from dynchain.backends._layout import array_module, axis_order, dense_strides, empty
+from dynchain.backends._scalar import equal, not_equal
 from dynchain.backends.cuda import _blas, _reduction
 from dynchain.backends.cuda._runtime import on_gpu
-from dynchain.utils._dtypes import Array, Shape, accumulator, is_floating
+from dynchain.utils._dtypes import Array, Shape, accumulator, float32, is_floating
 
 _UFUNCS: dict[str, Any] = {"sum": numpy.add, "prod": numpy.multiply, "max": numpy.maximum, "min": numpy.minimum}
 
@@ -24,6 +25,11 @@ def _copy(x: Any) -> Any:
 @formula
 def _assign(target: Any, value: Any) -> Any:
     return value
+
+
+@formula
+def _differs(a: Any, b: Any) -> Any:
+    return not_equal(a, b) & (equal(a, a) | equal(b, b))
 
 
 @formula
@@ -69,6 +75,11 @@ def dense(x: Array, order: Shape | None = None) -> Array:
     elif all(n == 1 or a == b for n, a, b in zip(x.shape, x.strides, dense_strides(x.shape, order, x.itemsize))):
         return x
     return copy_into(empty(x, x.shape, x.dtype, order), x)
+
+
+def differ(a: Array, b: Array) -> bool:
+    """Whether two arrays of one shape hold different values, NaN being equal to NaN. This waits for the device."""
+    return bool(a.size and reduce(_differs(a, b, dtype=float32), "max", tuple(range(a.ndim))))
 
 
 def reshape(x: Array, shape: Shape) -> Array:
@@ -118,7 +129,7 @@ def sum_to(x: Array, shape: Shape, dtype: Any = None) -> Array:
     """Undo broadcasting from `shape`, by summing."""
     lead = x.ndim - len(shape)
     axes = tuple([i for i, n in enumerate(x.shape) if i < lead or shape[i - lead] != n])
-    return reduce(x, "sum", axes, dtype=dtype).reshape(shape) if axes else cast(x, dtype or x.dtype)
+    return reduce(x, "sum", axes, dtype=dtype).reshape(shape) if axes else cast(x, x.dtype if dtype is None else dtype)
 
 
 def matmul(

@@ -10,6 +10,8 @@ from dynchain.backends.cuda._runtime import runtime
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array
 
+_MEMORY_BOUND = {"activation_declines", "batch_normalization_declines", "pooling_declines", "softmax_declines"}
+
 
 class RouteRecord(NamedTuple):
     """An operation that ran; its route, 'cudnn', 'kernel' or 'numpy'; and why each earlier route declined."""
@@ -36,6 +38,8 @@ class Routes:
         if self._declines is None:
             return self._kernel
         if cudnn.should_use_cudnn(self._level):
+            if recorder.in_compiled_step and self._declines in _MEMORY_BOUND and config.use_cudnn == "auto":
+                refuse_cudnn = "a compiled step prefers dynchain's own kernel"
             reason = refuse_cudnn or getattr(cudnn, self._declines)(x, *args)
             if reason is None:
                 return cudnn
@@ -50,6 +54,7 @@ class Routes:
 class _Recorder(threading.local):
     logs: tuple[list[RouteRecord], ...] = ()
     cudnn_declined: str | None = None
+    in_compiled_step = False
 
     def record(self, operation: str, route: Any, x: Array) -> None:
         reason, self.cudnn_declined = self.cudnn_declined, None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import heapq
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -15,12 +16,24 @@ from dynchain.backends import _arrays
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.configuration import config, using_config
 from dynchain.core._function_node import FunctionNode, Gradients, Indexes, has_nan
-from dynchain.core._state import arrays_suffice, is_observed
+from dynchain.core._state import is_observed, state
 from dynchain.core._variable import Variable, check_gradient, wrap
 from dynchain.core._variable_node import VariableNode
 from dynchain.utils._dtypes import Array
 
 Table = dict[VariableNode, Variable]
+
+
+@contextlib.contextmanager
+def _differentiating(record_graph: bool) -> Iterator[None]:
+    # Gradients take their dtypes from forward.
+    with using_config("enable_backprop", record_graph), using_config("autocast", None):
+        yield
+
+
+def _settled(gradient: Variable | None) -> Variable | None:
+    """A slice's gradient makes its array on first use, which must be before it is handed out."""
+    return None if gradient is None or gradient.array is None else gradient
 
 
 def _add(table: Table, node: VariableNode, gradient: Variable) -> None:
@@ -45,6 +58,8 @@ def _walk(
     for node in starts:
         schedule(node._creator_node)
     observed = is_observed()
+    if state.tape is not None:
+        state.tape.ran_backward = True
     while pending:
         function = heapq.heappop(pending)[2]
         grad_outputs = []
@@ -152,11 +167,11 @@ def _accumulate(outputs: Sequence[Variable], retain_grad: bool, loss_scale: floa
         if variable is not None and (retain_grad or variable._grad_var is not None):
             if variable._grad_var is not None:
                 gradient = variable._grad_var if gradient is None else gradient + variable._grad_var
-            variable._grad_var = gradient if retain_grad else None
+            variable._grad_var = _settled(gradient) if retain_grad else None
         return gradient
 
     _walk([y.node for y in outputs], table, take)
-    may_copy = arrays_suffice()
+    may_copy = not (config.enable_backprop or state.tangent_levels)
     for node, gradient in table.items():
         if (leaf := node._variable()) is not None:
             if leaf._grad_var is not None:
@@ -179,7 +194,7 @@ def backward_from(y: Variable, retain_grad: bool, enable_double_backprop: bool, 
             node() and node().grad_var is not None for node in y.creator_node.outputs
         ):
             raise TypeError(f"backward: a Variable of shape {y.shape} needs its .grad set first; only a scalar's is 1")
-    with using_config("enable_backprop", enable_double_backprop):
+    with _differentiating(enable_double_backprop):
         _accumulate([y], retain_grad, loss_scale)
 
 
@@ -206,7 +221,7 @@ def backward(
 ) -> None:
     """Backward from several Variables at once, starting from `grad_outputs`, or else from the gradients they hold."""
     _require_sequences("backward", outputs=outputs, grad_outputs=grad_outputs)
-    with using_config("enable_backprop", enable_double_backprop):
+    with _differentiating(enable_double_backprop):
         if grad_outputs is not None:
             _require_paired("backward", "grad_outputs", grad_outputs, outputs)
             for y, gy in zip(outputs, grad_outputs):
@@ -247,10 +262,10 @@ def grad(
         if gradient is not None and node in sought:
             found[node] = gradient
         if retain_grad and (variable := node._variable()) is not None:
-            variable._grad_var = gradient
+            variable._grad_var = _settled(gradient)
         return gradient
 
-    with using_config("enable_backprop", enable_double_backprop):
+    with _differentiating(enable_double_backprop):
         for y, gy in zip(outputs, grad_outputs):
             _add(table, y.node, _filled_like(y, loss_scale or 1) if gy is None else _as_gradient(gy))
         _walk(list(table), table, take, lambda f: tuple([i for i in f._wanted if f.inputs[i] in leading]))
@@ -258,7 +273,7 @@ def grad(
         for x, gx in zip(inputs, grad_inputs):
             if gx is not None:
                 _add(found, x.node, _as_gradient(gx))
-    gradients = [found.get(x.node) for x in inputs]
+    gradients = [_settled(found.get(x.node)) for x in inputs]
     for x, gx in zip(inputs, gradients) if set_grad else ():
         x.grad_var = gx
     return gradients

@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 
 from dynchain.backends._device import CPU, is_array
-from dynchain.configuration import config, force_backprop_mode
+from dynchain.configuration import config, force_backprop_mode, using_config
 from dynchain.core._backprop import grad
 from dynchain.core._function_node import FunctionNode, Gradients
 from dynchain.core._operation import Identity, zeros_like
@@ -43,7 +43,7 @@ class _Level:
         if all(tangent is None for tangent in tangents):
             return
         # Only the enclosing calls differentiate this level's rule.
-        with _active(self.outer):
+        with _active(self.outer), using_config("autocast", None):
             results = node.jvp(inputs, outputs, tangents)
         if len(results) != len(outputs):
             raise ValueError(f"{node.label}: jvp returned {len(results)} tangents for {len(outputs)} outputs")

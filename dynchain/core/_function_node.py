@@ -18,7 +18,7 @@ from dynchain.core._function_hook import FunctionHook
 from dynchain.core._state import is_observed, state
 from dynchain.core._variable import Input, Variable, wrap
 from dynchain.core._variable_node import VariableNode
-from dynchain.utils._dtypes import Array, is_floating
+from dynchain.utils._dtypes import Array, float32, is_floating
 from dynchain.utils.type_check import check_node
 
 Indexes = tuple[int, ...]
@@ -64,6 +64,8 @@ class FunctionNode:
 
     def apply(self, inputs: Iterable[Input]) -> tuple[Variable, ...]:
         """Compute the outputs from Variables or arrays, and add the node to the graph."""
+        if config.autocast is not None:
+            inputs = self._under_autocast(inputs)
         variables, wanted = [], []
         arrays: list[Array] = []
         requires_grad, on_host = False, True
@@ -94,12 +96,20 @@ class FunctionNode:
                 out_data = run(in_data)
         outputs = tuple([wrap(y, requires_grad) for y in out_data])
 
+        if state.tape is not None:
+            state.tape.add(self, variables, in_data)
         if records_graph or self._wanted:
             self._connect(variables, outputs, in_data, out_data, records_graph)
         if observed:
             for level in state.tangent_levels:
                 level.propagate(self, variables, outputs)
         return outputs
+
+    def _under_autocast(self, inputs: Iterable[Input]) -> Iterable[Input]:
+        """Users' nodes know nothing of half precision, so they get float32."""
+        from dynchain.core._operation import Cast
+
+        return [Cast(float32)(x) if config.autocast == dtype_of(x) else x for x in inputs]
 
     def _as_input(self, x: Any) -> Variable:
         if is_array(x) or (x is None and not self._is_built_in):
@@ -298,6 +308,11 @@ class FunctionNode:
         if name not in self.local_function_hooks:
             raise KeyError(f"delete_hook: {self.label} has no hook named {name!r}")
         self.local_function_hooks.pop(name).deleted(self)
+
+
+def dtype_of(x: Any) -> Any:
+    """None for what is no array or Variable, which `apply` then refuses in its own words."""
+    return getattr(x, "dtype", None)
 
 
 def any_on_gpu(arrays: Iterable[Array]) -> bool:

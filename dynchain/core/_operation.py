@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, Self
 
 from dynchain.backends import _arrays
 from dynchain.configuration import config, force_backprop_mode
 from dynchain.core._backprop import grad
-from dynchain.core._function_node import FunctionNode, Gradients, Indexes
+from dynchain.core._function_node import FunctionNode, Gradients, Indexes, dtype_of
 from dynchain.core._state import arrays_suffice
 from dynchain.core._variable import Input, Variable, wrap
-from dynchain.utils._dtypes import Array
+from dynchain.utils._dtypes import Array, float32, is_floating
 
 Arrays = Sequence[Array]
 
@@ -27,6 +27,8 @@ class Operation(FunctionNode):
     name: str
     _is_built_in = True
     _gradient_kinds = "fV"
+    lowered_by_autocast: Container[int] | None = None
+    """The inputs that `autocast` takes down from float32. With None, inputs of mixed precision all become float32."""
 
     @property
     def label(self) -> str:
@@ -35,6 +37,15 @@ class Operation(FunctionNode):
     def __call__(self, *inputs: Input) -> Any:
         outputs = self.apply(inputs)
         return outputs[0] if len(outputs) == 1 else outputs
+
+    def _under_autocast(self, inputs: Iterable[Input]) -> Iterable[Input]:
+        inputs, lowered = tuple(inputs), self.lowered_by_autocast
+        if lowered is None:
+            is_mixed = len(inputs) > 1 and {config.autocast, float32} <= set(map(dtype_of, inputs))
+            return super()._under_autocast(inputs) if is_mixed else inputs
+        return [
+            Cast(config.autocast)(x) if i in lowered and float32 == dtype_of(x) else x for i, x in enumerate(inputs)
+        ]
 
     def _run(self, in_data: tuple[Array, ...]) -> tuple[Array, ...]:
         outputs = self.compute(*in_data)
@@ -188,6 +199,7 @@ class Identity(Operation):
     """New Variables, at new places in the graph, that hold the inputs' arrays."""
 
     name = "identity"
+    lowered_by_autocast = ()
 
     def compute(self, *arrays: Array) -> tuple[Array, ...]:
         return arrays
@@ -197,3 +209,21 @@ class Identity(Operation):
 
     def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
         return tangents
+
+
+class Cast(LinearOperation):
+    """A change of dtype. It lives here because `autocast` inserts it."""
+
+    name = "cast"
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+
+    def compute(self, x: Array) -> Array:
+        return _arrays.cast(x, self.dtype)
+
+    def compute_adjoint(self, gy: Array) -> Array:
+        return _arrays.cast(gy, self.x_dtype)
+
+    def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
+        return super().jvp(inputs, outputs, tangents) if is_floating(self.dtype) else [None]

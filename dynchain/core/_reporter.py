@@ -94,6 +94,10 @@ def get_current_reporter() -> Reporter:
     return _active.reporters[-1]
 
 
+def current_reporter_or_none() -> Reporter | None:
+    return _active.reporters[-1] if _active.reporters else None
+
+
 def report(values: Mapping[str, Any], observer: Any = None) -> None:
     """Hand a dictionary of values to the current reporter, if there is one, in the name of `observer`."""
     if _active.reporters:

@@ -13,6 +13,8 @@ class _State(threading.local):
         self.link_hooks: dict[str, Any] = {}
         self.tangent_levels: tuple[Any, ...] = ()
         """One entry for each `jvp` in progress, outermost first."""
+        self.tape: Any = None
+        """The compiler's record of the step that is running, if it is making one."""
 
 
 state = _State()

@@ -34,6 +34,8 @@ class Variable:
     _grad_var: Variable | None = None
     _loss_scale: float | None = None
     _empty_device: Device = CPU
+    _is_borrowed = False
+    """Of a gradient: its array belongs to a compiled step, whose next replay overwrites it."""
 
     def __init__(
         self,
@@ -192,6 +194,9 @@ class Variable:
     @property
     def grad_var(self) -> Variable | None:
         """The gradient as a Variable, which has a graph after a backward with `enable_double_backprop`."""
+        if self._grad_var is not None and self._grad_var._is_borrowed:
+            with self.device.create_context():
+                self._grad_var = wrap(_arrays.copy(self._grad_var.array))
         return self._grad_var
 
     @grad_var.setter
@@ -203,7 +208,8 @@ class Variable:
     @property
     def grad(self) -> Array:
         """The gradient's array, or None."""
-        return None if self._grad_var is None else self._grad_var._data[0]
+        gradient = self.grad_var
+        return None if gradient is None else gradient._data[0]
 
     @grad.setter
     def grad(self, gradient: Array) -> None:
@@ -222,7 +228,7 @@ class Variable:
         if (array := self._data[0]) is None:
             return
         with self.device.create_context():
-            if self._grad_var is None:
+            if self._grad_var is None or self._grad_var._is_borrowed:
                 self._grad_var = wrap(_arrays.full(array, array.shape, value, array.dtype))
             else:
                 self._grad_var.unchain()
@@ -308,7 +314,7 @@ class Variable:
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__, _node=None)
+        twin.__dict__.update(self.__dict__, _node=None, _grad_var=self.grad_var)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:

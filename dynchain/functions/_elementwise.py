@@ -14,8 +14,9 @@ from dynchain.core._operation import Operation
 from dynchain.core._state import arrays_suffice
 from dynchain.core._variable import Input, Variable, wrap
 from dynchain.functions.array._broadcast import broadcast_to, sum_to
-from dynchain.utils._checks import invalid
-from dynchain.utils._dtypes import Array, is_floating
+from dynchain.functions.array._views import cast
+from dynchain.utils._checks import autocast_joins, invalid
+from dynchain.utils._dtypes import Array, float32, is_floating
 
 
 class Elementwise(Operation):
@@ -25,8 +26,12 @@ class Elementwise(Operation):
     """
 
     is_elementwise = True
+    _is_derivative = False
     _shapes: list[tuple[int, ...]] | None = None
     """The inputs' shapes, if they differ."""
+    _dtypes: list[Any] | None = None
+    """The inputs' dtypes, if `autocast` mixes them. The kernel reads both, which spares a cast."""
+    lowered_by_autocast = ()
 
     def __init__(self, formula: Formula, *numbers: float, integers: bool = False) -> None:
         self._formula, self._numbers, self._integers, self.name = formula, numbers, integers, formula.name
@@ -46,11 +51,13 @@ class Elementwise(Operation):
         return self._evaluate(xs)
 
     def _evaluate(self, xs: Sequence[Array]) -> Any:
-        return self._formula(*xs, *self._numbers)
+        return self._formula(*xs, *self._numbers, dtype=self._dtypes and float32)
 
     def _check(self, xs: Sequence[Array]) -> None:
         floats = {x.dtype for x in xs if is_floating(x.dtype)}
-        if len(floats) > 1 or not (self._integers or all(x.dtype in floats for x in xs)):
+        if len(floats) > 1 and (self._is_derivative or autocast_joins(floats)):
+            self._dtypes, floats = [x.dtype for x in xs], {float32}
+        if len(floats) > 1 or not (self._integers or all(is_floating(x.dtype) for x in xs)):
             raise invalid(self.name, "inputs of one floating-point dtype", **self._named(xs))
         shapes = [x.shape for x in xs]
         if len(set(shapes)) > 1:
@@ -64,7 +71,9 @@ class Elementwise(Operation):
         return {operand.value: x for operand, x in zip(self._formula.operands, xs)}
 
     def _derivative_node(self, formula: Formula) -> Elementwise:
-        return Elementwise(formula, *self._numbers, integers=True)
+        node = Elementwise(formula, *self._numbers, integers=True)
+        node._is_derivative = True
+        return node
 
     def _pick(self, derivative: Derivative, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """Of the retained values, those that `derivative` reads."""
@@ -91,21 +100,23 @@ class Elementwise(Operation):
                     gys + self._pick(derivative, self.get_retained_inputs(), self.get_retained_outputs())
                 )
         gradients = _gather(derivative, gys, results)
-        if self._shapes is None:
+        if self._shapes is None and self._dtypes is None:
             return gradients
-        fit = (lambda g, shape: wrap(_arrays.sum_to(g.array, shape))) if on_arrays else sum_to
-        return [None if g is None else fit(g, self._shapes[i]) for i, g in zip(target_input_indexes, gradients)]
+        return [None if g is None else self._fit(g, i, on_arrays) for i, g in zip(target_input_indexes, gradients)]
+
+    def _fit(self, gradient: Variable, index: int, on_arrays: bool) -> Variable:
+        shape = gradient.shape if self._shapes is None else self._shapes[index]
+        dtype = gradient.dtype if self._dtypes is None else self._dtypes[index]
+        return wrap(_arrays.sum_to(gradient.array, shape, dtype)) if on_arrays else cast(sum_to(gradient, shape), dtype)
 
     def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
         given = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
-        seeds = [broadcast_to(tangents[i], outputs[0].shape) for i in given]
+        seeds = [broadcast_to(cast(tangents[i], outputs[0].dtype), outputs[0].shape) for i in given]
         derivative = _formula.tangent(self._formula, len(inputs), given)
         if derivative.formula is None:
             return _gather(derivative, seeds, ())
         read = [inputs[i] for i in derivative.operands] + [outputs[j] for j in derivative.results]
-        return _gather(
-            derivative, seeds, Elementwise(derivative.formula, *self._numbers, integers=True).apply(seeds + read)
-        )
+        return _gather(derivative, seeds, Elementwise._derivative_node(self, derivative.formula).apply(seeds + read))
 
 
 def _gather(derivative: Derivative, given: Sequence[Variable], results: Sequence[Variable]) -> list[Any]:

@@ -14,6 +14,7 @@ from dynchain.backends._batching import Batch, Launch, device_number
 from dynchain.backends._formula import Formula
 from dynchain.backends._scalar import operand
 from dynchain.core._parameter import Parameter
+from dynchain.core._state import state
 from dynchain.optimizers._hyperparameter import Hyperparameter
 from dynchain.optimizers._update_rule import UpdateRule, current_master, rounding_error
 from dynchain.utils._checks import require_floating
@@ -140,7 +141,7 @@ def queue_updates(params: Iterable[Parameter]) -> Batch:
     """Advance the built-in rules and queue their updates. Every other parameter is updated on the spot."""
     batch = Batch()
     built_in: dict[tuple[type, type], bool] = {}
-    plans: dict[tuple[Any, ...], tuple[list[Any], tuple[str, ...], bool]] = {}
+    plans: dict[tuple[Any, ...], tuple[list[Any], tuple[str, ...], bool, list[FormulaRule]]] = {}
     for param in params:
         rule, array, scale = param.update_rule, param._data[0], param._loss_scale
         batch.claim(array if array is not None else param)
@@ -176,8 +177,13 @@ def queue_updates(params: Iterable[Parameter]) -> Batch:
         key = rule._kind, settings if len(settings.__dict__) > 1 else settings._parent, rule.t, scale
         if (plan := plans.get(key)) is None:
             launch, names = rule._launch(array, rule._master is not None, scale)
-            plan = plans[key] = batch.queue(launch), names, 1 in launch.writes
-        queue, names, unscales = plan
+            rules: list[FormulaRule] = []
+            if state.tape is not None:
+                again = functools.partial(rule._launch, array, rule._master is not None, scale)
+                launch, rules = state.tape.add_update(lambda again=again: again()[0], accumulator(array.dtype))
+            plan = plans[key] = batch.queue(launch), names, 1 in launch.writes, rules
+        queue, names, unscales, rules = plan
+        rules.append(rule)
         group = [array, param._grad_var._data[0], *map(rule._state.__getitem__, names)]
         if rule._master is not None:
             group.append(rule._master)

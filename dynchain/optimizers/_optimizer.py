@@ -13,6 +13,7 @@ from dynchain.backends._device import CPU
 from dynchain.backends._formula import formula
 from dynchain.core._link import Link
 from dynchain.core._serializer import Deserializer, undo_on_failure
+from dynchain.core._state import state
 from dynchain.optimizers._formula_rule import FormulaRule, queue_updates
 from dynchain.optimizers._hooks import Hooks
 from dynchain.optimizers._hyperparameter import Hyperparameter, HyperparameterProxy
@@ -214,6 +215,8 @@ class GradientMethod(Optimizer):
         self.check_nan_in_grads()
         self.call_hooks("pre")
         self.t += 1
+        if state.tape is not None:
+            state.tape.counters.append(self)
         if self.is_safe_to_update():
             queue_updates(self.target.params()).run()
         self.call_hooks("post")

@@ -13,6 +13,7 @@ from dynchain.backends._formula import formula
 from dynchain.backends._scalar import Expr, where
 from dynchain.core._parameter import Parameter
 from dynchain.core._serializer import Deserializer, undo_on_failure
+from dynchain.core._state import state
 from dynchain.optimizers._hooks import Hooks
 from dynchain.optimizers._hyperparameter import Hyperparameter
 from dynchain.utils._dtypes import Array, float32, is_bfloat16, is_half
@@ -82,6 +83,8 @@ class UpdateRule:
             self.t += 1
             self.update_core(param)
             return
+        if state.tape is not None:
+            state.tape.refuse(f"{type(self).__name__} is a custom rule or has hooks, so its numbers stay on the host")
         with param.device.create_context():
             self.t += 1
             self._prepare_master(param)

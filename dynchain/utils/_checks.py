@@ -1,10 +1,11 @@
 """Argument checks for built-in operations. Each error names the operation and the offending value."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
-from dynchain.utils._dtypes import Array, is_floating
+from dynchain.configuration import config
+from dynchain.utils._dtypes import Array, float32, is_floating
 
 
 class InvalidType(Exception):
@@ -48,8 +49,14 @@ def require_ndim(operation: str, ndim: int, **arrays: Array) -> None:
             raise invalid(operation, f"{name} of {ndim} {'axis' if ndim == 1 else 'axes'}", **{name: array})
 
 
+def autocast_joins(dtypes: Set[Any]) -> bool:
+    """Whether these are the two dtypes that `autocast` lets an operation mix."""
+    return config.autocast is not None and dtypes == {config.autocast, float32}
+
+
 def require_same_dtype(operation: str, **arrays: Array) -> None:
-    if len({array.dtype for array in arrays.values() if array is not None}) > 1:
+    dtypes = {array.dtype for array in arrays.values() if array is not None}
+    if len(dtypes) > 1 and not autocast_joins(dtypes):
         raise invalid(operation, f"{' and '.join(arrays)} of one dtype", **arrays)
 
 

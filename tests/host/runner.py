@@ -18,8 +18,9 @@ from unittest import mock
 import numpy
 
 from dynchain.backends import _faults
-from dynchain.backends.cuda import _blas, _random
+from dynchain.backends.cuda import _blas, _graph, _random
 from dynchain.backends.cuda._runtime import COMPILER_OPTIONS, runtime
+from dynchain.compiler import _user_code
 from dynchain.configuration import using_config
 
 HERE = Path(__file__).parent
@@ -42,7 +43,7 @@ def compile_with_nvrtc(source):
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     options = [option.encode() for option in (*COMPILER_OPTIONS, "-arch=sm_90")]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
     nvrtc.nvrtcDestroyProgram(program)
     if status:
@@ -102,7 +103,7 @@ def _compile(source):
             if not threads.run_grid(getattr(library, f"{name}_call"), addresses, *dims, cooperative):
                 raise KernelError(f"the threads of {name} wait for each other forever")
 
-        return launch
+        return lambda *arguments: _run_or_defer(launch, *arguments)
 
     return launcher
 
@@ -111,7 +112,58 @@ def _poisoned(shape, dtype):
     """An array whose floats are NaN, so that a cell which no kernel writes shows."""
     array = numpy.empty(shape, dtype)
     array.reshape(-1).view(numpy.uint8)[...] = 0xFF
+    for allocated in _watchers:
+        allocated[id(array)] = array
     return array
+
+
+_watchers, _capturing = [], []
+
+
+def _run_or_defer(work, *arguments):
+    _capturing[-1].append(functools.partial(work, *arguments)) if _capturing else work(*arguments)
+
+
+@contextlib.contextmanager
+def _watching_allocations():
+    _watchers.append(allocated := {})
+    try:
+        yield lambda array: id(array if array.base is None else array.base) in allocated
+    finally:
+        _watchers.pop()
+
+
+class _Graph:
+    """Keeps kernel launches and matrix products to run later, as a CUDA graph does. NumPy's own work is not kept."""
+
+    bytes_held = 0
+
+    @contextlib.contextmanager
+    def capturing(self):
+        _capturing.append([])
+        try:
+            with _watching_allocations() as self._is_new:
+                yield self._is_new
+        finally:
+            self._work = _capturing.pop()
+
+    def launch(self):
+        for work in self._work:
+            work()
+
+
+def _matmul(a, b, y, bias, accumulate):
+    def product():
+        wide = numpy.promote_types(y.dtype if y.dtype.kind == "f" else "f", "f")
+        y[...] = (
+            a.astype(wide) @ b.astype(wide)
+            + (0 if bias is None else bias.astype(wide))
+            + (y.astype(wide) if accumulate else 0)
+        )
+
+    with numpy.errstate(all="ignore"):
+        _run_or_defer(product)
+    return True
 
 
 _generators = _random._Generators()
@@ -137,9 +189,11 @@ def kernels_on_host():
     with (
         mock.patch.dict(vars(runtime), replaced),
         mock.patch("dynchain.backends.cuda._kernel.Module.function", lambda self, name: _cached(self.source)(name)),
-        mock.patch.object(_blas, "_library", lambda: None),
+        mock.patch.object(_blas, "matmul", _matmul),
+        mock.patch.multiple(_graph, Graph=_Graph, watching_allocations=_watching_allocations),
         mock.patch.object(_random, "_generators", _generators),
         mock.patch.object(_faults, "_mailboxes", _mailboxes),
+        mock.patch.object(_user_code, "_LIBRARIES", {*_user_code._LIBRARIES, __name__}),
         using_config("use_cudnn", "never"),
     ):
         yield

@@ -2,10 +2,10 @@ import sys
 import types
 
 import pytest
-from dynchain.backends.cudnn import libcudnn
 
 from dynchain import testing
 from dynchain.backends import cudnn
+from dynchain.backends.cudnn import libcudnn
 
 
 class Thing:

@@ -56,6 +56,7 @@ def _generate(program: Program, dtypes: Dtypes, requested: Any) -> tuple[Callabl
         requested = (result_dtype(dtypes) if requested is None else requested,) * len(program.results)
     compute = compute_dtype(dtypes, requested)
     scope: dict[str, Any] = {"compute": compute, "number": compute.type, "asarray": numpy.asarray, "spread": _spread}
+    scope["__name__"] = __name__
     names = {operand: f"x{i}" for i, operand in enumerate(program.operands)}
     arrays = {operand for operand, dtype in zip(program.operands, dtypes) if dtype is not None}
     nodes = ordered(program.results)

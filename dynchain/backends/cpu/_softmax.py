@@ -37,7 +37,9 @@ def softmax_backward(y: Array, gy: Array, axis: int, log: bool) -> Array:
     return cast(y * (gy - (y * gy).sum(axis, keepdims=True)), dtype)
 
 
-def cross_entropy_forward(x: Array, t: Array, weights: Array, ignore: int, divisor: int | None) -> tuple[Array, tuple]:
+def cross_entropy_forward(
+    x: Array, t: Array, weights: Array, ignore: int, divisor: int | None, dtype: numpy.dtype
+) -> tuple[Array, tuple]:
     """The loss of each label if `divisor` is None. Otherwise their sum over it; 0 stands for the labels not ignored."""
     check_indices("softmax_cross_entropy", "label", t, x.shape[1], ignore=ignore)
     log_y = _log_softmax(x, 1)
@@ -46,16 +48,16 @@ def cross_entropy_forward(x: Array, t: Array, weights: Array, ignore: int, divis
     row_weights = counted.astype(log_y.dtype) if weights is None else counted * cast(weights, log_y.dtype)[labels]
     losses = numpy.where(counted, -numpy.take_along_axis(log_y, labels, 1), 0) * row_weights
     if divisor is None:
-        return cast(losses[:, 0], x.dtype), (log_y, labels, row_weights)
+        return cast(losses[:, 0], dtype), (log_y, labels, row_weights, x.dtype)
     scale = 1 / max(divisor or int(counted.sum()), 1)
-    return numpy.asarray(losses.sum() * scale, x.dtype), (log_y, labels, row_weights * scale)
+    return numpy.asarray(losses.sum() * scale, dtype), (log_y, labels, row_weights * scale, x.dtype)
 
 
 def cross_entropy_backward(saved: tuple, gy: Array) -> Array:
-    log_y, labels, row_weights = saved
+    log_y, labels, row_weights, dtype = saved
     gx = numpy.exp(log_y)
     numpy.put_along_axis(gx, labels, numpy.take_along_axis(gx, labels, 1) - 1, 1)
     gx *= row_weights * cast(gy[:, None] if gy.ndim else gy, gx.dtype)
     if not row_weights.all():  # An ignored row has no gradient even if its scores are not finite.
         numpy.copyto(gx, 0, where=row_weights == 0)
-    return cast(gx, gy.dtype)
+    return cast(gx, dtype)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import threading
 from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
@@ -115,6 +116,14 @@ class Module:
         return self._compiled(name)
 
 
+class _Launches(threading.local):
+    log: list[tuple[Any, ...]] | None = None
+    """While a step is recorded: the floating-point numbers given to each kernel, which a graph would freeze."""
+
+
+launches = _Launches()
+
+
 class Kernel:
     """One kernel of a `Module`."""
 
@@ -129,6 +138,10 @@ class Kernel:
         device = runtime.device_id()
         function = self._functions.get(device) or self._functions.setdefault(device, self._module.function(self._name))
         converted = [x if convert is None else convert(x) for convert, x in zip(self._converters, args, strict=True)]
+        if launches.log is not None and (
+            numbers := [repr(x) for x in converted if isinstance(x, (float, numpy.floating))]
+        ):
+            launches.log.append((self._name, *numbers))
         function(grid, block if isinstance(block, tuple) else (block,), tuple(converted))
 
 

@@ -66,7 +66,7 @@ def softmax_backward(y: Array, gy: Array, axis: int, log: bool) -> Array:
 
 
 def cross_entropy_forward(
-    x: Array, t: Array, weights: Array, ignore: int, divisor: int | None, normalized: bool = False
+    x: Array, t: Array, weights: Array, ignore: int, divisor: int | None, dtype: numpy.dtype, normalized: bool = False
 ) -> tuple[Array, tuple]:
     """As on the CPU. `normalized` says that `x` holds log-probabilities already."""
     x, order = _dense(x)
@@ -81,7 +81,7 @@ def cross_entropy_forward(
     fault = _faults.mailbox("softmax_cross_entropy", "label")
     module.cross_entropy_rows(grid, block, x, t, weights, rows, normalized, ignore, fault, *geometry)
     if divisor is None:
-        return _arrays.copy_into(runtime.empty(t.shape, x.dtype), rows[0].reshape(t.shape)), (
+        return _arrays.copy_into(runtime.empty(t.shape, dtype), rows[0].reshape(t.shape)), (
             x,
             order,
             launch,
@@ -90,13 +90,15 @@ def cross_entropy_forward(
             None,
         )
     sums, count = (rows, lines) if lines <= _ONE_BLOCK_LIMIT else (_arrays.reduce(rows[:2], "sum", (1,)), 1)
-    loss, scale = runtime.empty((), x.dtype), runtime.empty((), wide)
+    loss, scale = runtime.empty((), wide), runtime.empty((), wide)
     module.cross_entropy_mean(1, min(max(ceil_power_of_two(count), 32), 1024), sums, count, divisor, loss, scale)
-    return loss, (x, order, launch, t, rows, scale)
+    return _arrays.cast(loss, dtype), (x, order, launch, t, rows, scale)
 
 
 def cross_entropy_backward(saved: tuple, gy: Array) -> Array:
     x, order, (module, grid, block, geometry), t, rows, scale = saved
     gx = empty(x, x.shape, x.dtype, order)
-    module.cross_entropy_backward(grid, block, x, t, rows, _arrays.dense(gy), scale, gx, *geometry)
+    module.cross_entropy_backward(
+        grid, block, x, t, rows, _arrays.dense(_arrays.cast(gy, rows.dtype)), scale, gx, *geometry
+    )
     return gx

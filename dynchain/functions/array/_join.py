@@ -17,7 +17,7 @@ from dynchain.core._variable import Input, Variable, as_array, wrap
 from dynchain.functions.array._slice import Slice, along, kept_order
 from dynchain.functions.array._take import take_constant
 from dynchain.functions.array._views import reshape
-from dynchain.utils._checks import as_integer, invalid, normalize_axis
+from dynchain.utils._checks import as_integer, autocast_joins, invalid, normalize_axis
 from dynchain.utils._dtypes import Array, Shape
 
 Places = Sequence[tuple[Any, ...]]
@@ -79,6 +79,10 @@ def _pieces(name: str, xs: Iterable[Input]) -> list[Input]:
     return xs
 
 
+def _fits(dtype: Any, first: Any) -> bool:
+    return dtype == first or autocast_joins({dtype, first})
+
+
 def _lengths(name: str, xs: Sequence[Input], axis: int) -> list[int]:
     """The inputs' lengths along `axis`, after checking that they agree in all else."""
     first = xs[0]
@@ -86,7 +90,7 @@ def _lengths(name: str, xs: Sequence[Input], axis: int) -> list[int]:
     lengths = []
     for i, x in enumerate(map(as_array, xs)):
         shape = x.shape
-        if x.dtype != dtype or len(shape) != ndim or shape[:axis] != before or shape[axis + 1 :] != after:
+        if not _fits(x.dtype, dtype) or len(shape) != ndim or shape[:axis] != before or shape[axis + 1 :] != after:
             expected = f"inputs of one dtype, and of one shape except along axis {axis}"
             raise invalid(name, expected, **{"xs[0]": first, f"xs[{i}]": x})
         lengths.append(shape[axis])
@@ -117,7 +121,7 @@ def stack(xs: Iterable[Input], axis: int = 0) -> Variable:
     shape, dtype = xs[0].shape, xs[0].dtype
     axis = normalize_axis("stack", axis, len(shape) + 1)
     for i, x in enumerate(xs):
-        if x.shape != shape or x.dtype != dtype:
+        if x.shape != shape or not _fits(x.dtype, dtype):
             raise invalid("stack", "inputs of one shape and dtype", **{"xs[0]": xs[0], f"xs[{i}]": x})
     places = [along(axis, i) for i in range(len(xs))]
     return Join("stack", (*shape[:axis], len(xs), *shape[axis:]), places, None).apply(xs)[0]

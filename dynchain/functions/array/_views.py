@@ -6,11 +6,10 @@ from typing import Any
 
 from dynchain.backends import _arrays
 from dynchain.configuration import get_dtype
-from dynchain.core._function_node import Gradients
-from dynchain.core._operation import LinearOperation
+from dynchain.core._operation import Cast, LinearOperation
 from dynchain.core._variable import Input, Variable, as_variable
 from dynchain.utils._checks import as_integer, invalid, normalize_axis
-from dynchain.utils._dtypes import Array, Shape, is_floating
+from dynchain.utils._dtypes import Array, Shape
 
 
 class _Reshape(LinearOperation):
@@ -60,23 +59,7 @@ def transpose(x: Input, axes: Sequence[int] | None = None) -> Variable:
     return _Transpose(order)(x)
 
 
-class _Cast(LinearOperation):
-    name = "cast"
-
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-
-    def compute(self, x: Array) -> Array:
-        return _arrays.cast(x, self.dtype)
-
-    def compute_adjoint(self, gy: Array) -> Array:
-        return _arrays.cast(gy, self.x_dtype)
-
-    def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
-        return super().jvp(inputs, outputs, tangents) if is_floating(self.dtype) else [None]
-
-
 def cast(x: Input, typ: Any) -> Variable:
     """`x` in the dtype `typ`. Gradients pass only between floating-point dtypes."""
     dtype = get_dtype(typ)
-    return as_variable(x) if x.dtype == dtype else _Cast(dtype)(x)
+    return as_variable(x) if x.dtype == dtype else Cast(dtype)(x)

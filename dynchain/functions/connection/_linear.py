@@ -14,6 +14,7 @@ from dynchain.utils._dtypes import Array
 
 class _Linear(FusedOperation):
     name = "linear"
+    lowered_by_autocast = (0,)  # W and b stay, so that their gradients come out in float32 with no cast.
 
     def __init__(self, n_batch_axes: int) -> None:
         self.n_batch_axes = n_batch_axes
@@ -24,10 +25,11 @@ class _Linear(FusedOperation):
         if not fits or (b is not None and (b.shape != W.shape[:1] or b.dtype != x.dtype)):
             self._check(x, W, b, size)
         self._input_indexes_to_retain = (0, 1) if b is None else (0, 1, 2)
+        self._W = W = _arrays.cast(W, x.dtype)
         if x.ndim == 2:
-            return _arrays.matmul(x, _arrays.cast(W, x.dtype).T, b)
+            return _arrays.matmul(x, W.T, b)
         rows = _arrays.reshape(x, (math.prod(batch), size))
-        return _arrays.matmul(rows, _arrays.cast(W, x.dtype).T, b).reshape(*batch, W.shape[0])
+        return _arrays.matmul(rows, W.T, b).reshape(*batch, W.shape[0])
 
     def _check(self, x: Array, W: Array, b: Array, size: int) -> None:
         require_floating(self.name, x=x, W=W)
@@ -47,17 +49,17 @@ class _Linear(FusedOperation):
             x, gy = _arrays.reshape(x, (count, W.shape[1])), _arrays.reshape(gy, (count, W.shape[0]))
         gx = gW = gb = None
         if 0 in wanted:
-            gx = _arrays.matmul(gy, _arrays.cast(W, x.dtype))
+            gx = _arrays.matmul(gy, self._W)
             gx = gx if len(shape) == 2 else gx.reshape(shape)
         if 1 in wanted:
             gW = _arrays.matmul(gy.T, x, dtype=W.dtype)
         if 2 in wanted:
-            gb = _arrays.reduce(gy, "sum", (0,))
+            gb = _arrays.reduce(gy, "sum", (0,), dtype=inputs[2].dtype)
         return gx, gW, gb
 
     def composed(self, x: Variable, W: Variable, b: Variable | None = None) -> Variable:
         y = matmul(reshape(x, (*x.shape[: self.n_batch_axes], W.shape[1])), cast(W, x.dtype), transb=True)
-        return y if b is None else y + b
+        return y if b is None else y + cast(b, x.dtype)
 
 
 def linear(x: Input, W: Input, b: Input = None, n_batch_axes: int = 1) -> Variable:

@@ -6,6 +6,7 @@ from dynchain.backends import _arrays
 from dynchain.backends._formula import formula
 from dynchain.backends._layout import array_module
 from dynchain.backends._scalar import equal, log, not_equal, where
+from dynchain.configuration import config
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Arrays, FusedOperation
 from dynchain.core._variable import Input, Variable
@@ -29,8 +30,13 @@ def _label_gradient(y: Any, g: Any, t: Any, classes: Any, ignore: Any) -> Any:
     return where(not_equal(t, ignore), g * (y - where(equal(t, classes), 1, 0)), 0)
 
 
+def _loss_dtype(x: Input) -> Any:
+    return x.dtype if config.autocast is None else accumulator(x.dtype)
+
+
 class _SoftmaxCrossEntropy(FusedOperation):
     name = "softmax_cross_entropy"
+    lowered_by_autocast = ()
 
     def __init__(self, normalize: bool, ignore_label: int, reduce: str) -> None:
         self.normalize, self.ignore_label, self.reduce = normalize, ignore_label, reduce
@@ -48,7 +54,9 @@ class _SoftmaxCrossEntropy(FusedOperation):
         self._weights = weights
         self._divisor = None if self.reduce == "no" else 0 if self.normalize else len(x)
         self._route = ROUTES.choose(x)
-        loss, self._saved = self._route.cross_entropy_forward(x, t, weights, self.ignore_label, self._divisor)
+        loss, self._saved = self._route.cross_entropy_forward(
+            x, t, weights, self.ignore_label, self._divisor, _loss_dtype(x)
+        )
         return loss
 
     def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
@@ -95,7 +103,7 @@ def softmax_cross_entropy(
         if class_weight is not None:
             raise ValueError("softmax_cross_entropy: class_weight cannot be used with soft targets")
         losses = _soft_losses("softmax_cross_entropy", _SOFT_LOSSES[soft_target_loss], x, t)
-        return cast(losses if reduce == "no" else sum(losses) / max(len(x), 1), x.dtype)
+        return cast(losses if reduce == "no" else sum(losses) / max(len(x), 1), _loss_dtype(x))
     if isinstance(class_weight, Variable):
         raise ValueError(
             "softmax_cross_entropy: class_weight takes no gradient, so it must be an array, not a Variable"
@@ -138,4 +146,4 @@ def dense_softmax_cross_entropy(x: Input, t: Input, reduce: str = "mean") -> Var
     losses = _soft_losses("dense_softmax_cross_entropy", _cross_entropy_term, x, t)
     if reduce == "mean":
         losses = average(losses) if losses.size else sum(losses)
-    return cast(losses, x.dtype)
+    return cast(losses, _loss_dtype(x))

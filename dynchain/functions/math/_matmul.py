@@ -8,12 +8,13 @@ from dynchain.core._operation import BilinearOperation
 from dynchain.core._variable import Input, Variable
 from dynchain.functions.array._broadcast import sum_to
 from dynchain.functions.array._views import cast, reshape
-from dynchain.utils._checks import invalid, require_floating
+from dynchain.utils._checks import autocast_joins, invalid, require_floating
 from dynchain.utils._dtypes import Array, float32
 
 
 class _MatMul(BilinearOperation):
     name = "matmul"
+    lowered_by_autocast = (0, 1)
 
     def __init__(self, transa: bool, transb: bool) -> None:
         self.transa, self.transb = transa, transb
@@ -45,6 +46,8 @@ def matmul(a: Input, b: Input, transa: bool = False, transb: bool = False) -> Va
     require_floating("matmul", a=a, b=b)
     if a.dtype != b.dtype:
         wider = common_dtype(a.dtype, b.dtype)
+    if a.dtype != b.dtype and not autocast_joins({a.dtype, b.dtype}):
+        wider = numpy.result_type(a.dtype, b.dtype) if a.dtype.itemsize != b.dtype.itemsize else numpy.float32
         a, b = cast(a, wider), cast(b, wider)
     if a.ndim == 0 or b.ndim == 0:
         if a.ndim or b.ndim:

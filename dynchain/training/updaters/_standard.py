@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from dynchain import compiler
 from dynchain.backends._device import Device, GpuDevice
+from dynchain.configuration import config
 from dynchain.dataset._convert import as_device, call_converter, call_with, concat_examples
 
 
@@ -44,11 +46,16 @@ def _move(model: Any, device: Device) -> None:
         model.to_device(device)
 
 
+def _update(optimizer: Any, loss_func: Any, arrays: Any) -> None:
+    call_with(optimizer.update, arrays, loss_func)
+
+
 class StandardUpdater(Updater):
     """Takes a batch from the iterator, converts it, and has the optimizer minimise `loss_func` (default: its target).
 
     `iterator` and `optimizer` may be dictionaries; the entries 'main' are used, unless a subclass overrides
-    `update_core`. Models are moved to `device`, and batches to `input_device`, which defaults to it.
+    `update_core`. Models are moved to `device`, and batches to `input_device`, which defaults to it. `compile=True`
+    runs each update through `dynchain.compile`; the default is `config.compile_updaters`.
     """
 
     def __init__(
@@ -62,7 +69,11 @@ class StandardUpdater(Updater):
         auto_new_epoch: bool = True,
         *,
         input_device: Any = None,
+        compile: bool | None = None,
     ) -> None:
+        self._update = (
+            compiler.compile(_update) if (config.compile_updaters if compile is None else compile) else _update
+        )
         self._iterators, self._optimizers = by_name(iterator), by_name(optimizer)
         self.converter, self.loss_func = converter, loss_func
         self.loss_scale, self.auto_new_epoch = loss_scale, auto_new_epoch
@@ -136,7 +147,7 @@ class StandardUpdater(Updater):
 
     def _step(self, arrays: Any) -> None:
         optimizer = self._optimizers["main"]
-        call_with(optimizer.update, arrays, optimizer.target if self.loss_func is None else self.loss_func)
+        self._update(optimizer, optimizer.target if self.loss_func is None else self.loss_func, arrays)
 
     def _count_epoch(self) -> None:
         if self.auto_new_epoch and self._iterators["main"].is_new_epoch:

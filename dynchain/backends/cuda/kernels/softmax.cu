@@ -100,7 +100,7 @@ KERNEL __launch_bounds__(1024) cross_entropy_rows(const T* x, const Label* t, co
 }
 
 // One block. `sums` is (2, count): losses, and labels that count. A `divisor` of 0 stands for the latter's number.
-KERNEL __launch_bounds__(1024) cross_entropy_mean(const A* sums, Index count, Index divisor, T* loss, A* scale) {
+KERNEL __launch_bounds__(1024) cross_entropy_mean(const A* sums, Index count, Index divisor, A* loss, A* scale) {
     A total = 0, counted = 0;
     for (Index at = threadIdx.x; at < count; at += blockDim.x) total += sums[at], counted += sums[count + at];
     total = lanes_reduce(total, blockDim.x, Sum());
@@ -111,13 +111,13 @@ KERNEL __launch_bounds__(1024) cross_entropy_mean(const A* sums, Index count, In
 }
 
 // With a `scale`, gy is one number; without, it has one for each line.
-KERNEL __launch_bounds__(1024) cross_entropy_backward(const T* x, const Label* t, const A* rows, const T* gy, const A* scale, T* gx, Index lines, Index length, Index inner, int lanes) {
+KERNEL __launch_bounds__(1024) cross_entropy_backward(const T* x, const Label* t, const A* rows, const A* gy, const A* scale, T* gx, Index lines, Index length, Index inner, int lanes) {
     Line line(lines, length, inner, lanes);
     if (line.number >= lines) return;
     const A* row = rows + line.number;
     Index label = t[line.number];
     A weight = row[2 * lines], peak = row[3 * lines], log_total = row[4 * lines];
-    A factor = weight * (scale ? A(*gy) * *scale : A(gy[line.number]));
+    A factor = weight * (scale ? *gy * *scale : gy[line.number]);
     line.each([&](Index at, Index offset) {
         auto values = load<VEC>(x + offset);
         int hot = label >= at && label < at + VEC ? label - at : -1;

@@ -1,0 +1,221 @@
+"""`dynchain.compile`: decides for each call whether to warm up, record, capture, replay or run eagerly."""
+
+import collections
+import functools
+import operator
+import sys
+import threading
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from dynchain.backends._routes import recorder
+from dynchain.backends.cuda._runtime import runtime, unavailable_reason
+from dynchain.compiler._guards import NotCapturable
+from dynchain.compiler._recording import Recording
+from dynchain.compiler._trees import fingerprint, flatten
+from dynchain.compiler._user_code import UserCode
+from dynchain.configuration import config, global_config
+from dynchain.core._reporter import current_reporter_or_none
+from dynchain.core._state import is_observed, state
+
+_MAX_SIGNATURES, _MAX_RECORDINGS = 16, 4
+_MAX_MISSES = 12
+"""After this many calls in a row that fit no recording, the step runs eagerly for a while."""
+_RECHECKS, _RECHECK_EVERY = (128, 1024), 8192
+"""The replays after which the step is captured again, to catch changes that no guard sees."""
+
+
+class CompileWarning(UserWarning):
+    """A compiled step runs eagerly, and why."""
+
+
+class CompileError(RuntimeError):
+    """Under `strict`, a step would have to run eagerly. The call that raises this has done nothing."""
+
+
+class _Signature:
+    """What is known about the calls that have one description of arguments and settings."""
+
+    def __init__(self) -> None:
+        self.code = UserCode()
+        self.recordings: list[Recording] = []
+        self.refusals = 0
+        self.eager_because: str | None = None
+        self.is_cpu = False
+
+
+def _gpu_is_in_use() -> bool:
+    return not runtime.host_types or ("cupy" in sys.modules and unavailable_reason() is None)
+
+
+class Compiled:
+    """The callable that `compile` returns."""
+
+    _compiled_function: Callable[..., Any] = print
+
+    def __init__(self, function: Callable[..., Any], strict: bool) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._compiled_function, self._strict = function, strict
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._signatures: collections.OrderedDict[Any, _Signature] = collections.OrderedDict()
+        self._calls: collections.Counter[str] = collections.Counter()
+        self._warned: set[str] = set()
+        self._misses = 0
+        self._last_values: list[Any] = []
+        self._last_settings: frozenset[Any] = frozenset()
+        self._changed = "the arguments or the settings"
+        self._lock = threading.Lock()
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self._compiled_function, self._strict)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if recorder.in_compiled_step:
+            return self._compiled_function(*args, **kwargs)
+        recorder.in_compiled_step = True
+        try:
+            # Hooks, debug mode and forward mode have to see every operation.
+            if not _gpu_is_in_use() or is_observed() or state.link_hooks:
+                return self._eagerly(args, kwargs)
+            with self._lock:
+                return self._dispatch(args, kwargs)
+        finally:
+            recorder.in_compiled_step = False
+
+    def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._calls["eager"] += 1
+        return self._compiled_function(*args, **kwargs)
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves: list[Any] = []
+        arguments = flatten((args, kwargs), leaves)
+        identities = list(map(id, leaves))
+        repeats = () if len(set(identities)) == len(leaves) else tuple(map(identities.index, identities))
+        key = arguments, repeats, self._settings(), current_reporter_or_none(), runtime.device_id()
+        signature = self._signatures.get(key)
+        if signature is not None:
+            self._signatures.move_to_end(key)
+            if signature.is_cpu:
+                return self._eagerly(args, kwargs)
+            if signature.eager_because is None:
+                for recording in signature.recordings:
+                    if changed := recording.guards.failure():
+                        self._changed = changed
+                    elif outcome := self._run(signature, recording, leaves):
+                        self._misses = 0
+                        return outcome[0]
+                    else:
+                        break
+            if signature.eager_because is not None:
+                self._complain(signature.eager_because)
+                return self._eagerly(args, kwargs)
+        return self._learn(key, signature, leaves, args, kwargs)
+
+    def _settings(self) -> tuple[Any, ...]:
+        values = [*vars(global_config).values(), *vars(config).values()]
+        if len(values) != len(self._last_values) or not all(map(operator.is_, values, self._last_values)):
+            # A frozenset remembers its hash.
+            self._last_values, self._last_settings = values, frozenset(enumerate(map(fingerprint, values)))
+        return self._last_settings, *vars(config)
+
+    def _run(self, signature: _Signature, recording: Recording, leaves: list[Any]) -> tuple[Any] | None:
+        """The result in a tuple; or None, with nothing done, after dropping the recording."""
+        replays = recording.replays
+        if recording.graph is not None and replays not in _RECHECKS and (replays % _RECHECK_EVERY or not replays):
+            if outcome := recording.replay(leaves):
+                self._calls["replayed"] += 1
+            else:
+                signature.recordings.remove(recording)
+            return outcome
+        outcome = None
+        try:
+            outcome = (recording.capture(leaves),)
+            self._calls["captured"] += 1
+            recording.replays += bool(replays)
+        except NotCapturable as reason:
+            recording.refusal = str(reason)
+        if recording.refusal and outcome and replays:
+            message = f"{self._name} has changed in a way that no guard sees, so earlier replays may have been stale"
+            warnings.warn(f"{message}: {recording.refusal}", CompileWarning, stacklevel=4)
+        if recording.refusal:
+            signature.eager_because = recording.refusal
+            signature.recordings.clear()
+        return outcome
+
+    def _learn(
+        self, key: Any, signature: _Signature | None, leaves: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """A call that fits no recording."""
+        self._misses += 1
+        if self._misses > _MAX_MISSES:
+            self._complain(
+                f"{self._changed} keeps changing; keep such a value in a GPU array, and change that in place"
+            )
+            # Try again now and then, in case it has settled.
+            if self._misses % 64 > 2:
+                return self._eagerly(args, kwargs)
+        if sys.getprofile() is not None:  # Tracing would unseat the profiler.
+            return self._eagerly(args, kwargs)
+        self._calls["eager"] += 1
+        if signature is None:
+            self._changed = "an argument or a setting"
+            signature = self._signatures[key] = _Signature()
+            if len(self._signatures) > _MAX_SIGNATURES:
+                self._signatures.popitem(last=False)
+            with signature.code.tracing():
+                return self._compiled_function(*args, **kwargs)
+
+        recording = Recording(self._compiled_function, key[0])
+        result = recording.record(signature.code, leaves, args, kwargs)
+        if not (recording.tape.used_gpu or leaves):
+            signature.is_cpu, self._misses = True, 0
+        if recording.refusal:
+            # Once may be a first use, such as a cache being filled.
+            signature.refusals += 1
+            signature.eager_because = recording.refusal if signature.refusals > 1 else None
+        elif recording.is_complete:
+            signature.recordings = [recording, *signature.recordings[: _MAX_RECORDINGS - 1]]
+        return result
+
+    def _complain(self, reason: str) -> None:
+        if self._strict:
+            raise CompileError(f"{self._name} cannot be compiled: {reason}")
+        if reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(f"{self._name} runs eagerly: {reason}", CompileWarning, stacklevel=4)
+
+    def explain(self) -> str:
+        """How the calls so far have run, what each graph holds, and why anything runs eagerly."""
+        counts = ", ".join(f"{self._calls[kind]} {kind}" for kind in ("eager", "captured", "replayed"))
+        lines = [f"{self._name}: {counts}"]
+        if not _gpu_is_in_use() or any(signature.is_cpu for signature in self._signatures.values()):
+            lines.append("- eager: it runs on the CPU")
+        for signature in self._signatures.values():
+            for recording in (recording for recording in signature.recordings if recording.graph):
+                steps = collections.Counter(step.label for step in recording.tape.steps)
+                lines += [
+                    f"- a graph with {len(recording.guards)} guards and {recording.graph.bytes_held / 2**20:.0f} MiB, "
+                    f"replayed {recording.replays} times",
+                    "  " + ", ".join(f"{count} {label}" for label, count in steps.items()),
+                ]
+        reasons = self._warned | {each.eager_because for each in self._signatures.values() if each.eager_because}
+        return "\n".join(lines + [f"- eager: {reason}" for reason in sorted(reasons)])
+
+
+def compile(fn: Callable[..., Any] | None = None, *, strict: bool = False) -> Any:
+    """Wrap a step that does forward, backward and update, so that later calls replay it as one CUDA graph.
+
+    The answer is the eager one, up to rounding. A step that cannot be captured runs eagerly, with a `CompileWarning`
+    that says why; under `strict` it raises `CompileError`. On the CPU it just runs. `.explain()` tells what happened.
+    Also a decorator, with or without arguments. See docs/compile.md.
+    """
+    if fn is None:
+        return functools.partial(compile, strict=strict)
+    if not callable(fn):
+        raise TypeError(f"compile: fn must be callable, got {fn!r}")
+    return Compiled(fn, strict)

@@ -1,0 +1,140 @@
+"""What must be unchanged for a recorded step to stand for a new call, and what the step itself changes."""
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from dynchain.compiler._reach import Reach, Slot, contents_of
+from dynchain.compiler._trees import Tensor, fingerprint, flatten, leaves_of, objects_in
+from dynchain.core._parameter import Parameter
+from dynchain.core._variable import Variable
+
+
+class NotCapturable(Exception):
+    """Carries the reason why a step has to run eagerly."""
+
+
+class _NotingCell(list):
+    """Stands in for a Variable's cell, to see whether anything reads the array."""
+
+    was_read = False
+
+    def __getitem__(self, index: Any) -> Any:
+        self.was_read = True
+        return super().__getitem__(index)
+
+
+@contextlib.contextmanager
+def noting_unread(reach: Reach) -> Iterator[set[int]]:
+    """Gives a set that gets, on exit, the ids of the reachable Variables whose arrays the block did not read."""
+    variables = {id(slot.value): slot.value for slot in reach.slots if type(slot.value) is Variable}
+    cells = {key: (variable._data, _NotingCell(variable._data)) for key, variable in variables.items()}
+    unread: set[int] = set()
+    for key, variable in variables.items():
+        variable._data = cells[key][1]
+    try:
+        yield unread
+    finally:
+        for key, (own, noting) in cells.items():
+            if not noting.was_read:
+                unread.add(key)
+            own[0] = noting[0]
+            if variables[key]._data is noting:
+                variables[key]._data = own
+
+
+def current(slot: Slot) -> Any:
+    try:
+        return slot.container[slot.key]
+    except LookupError:
+        raise NotCapturable(f"it deletes {slot.path}") from None
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and not hasattr(a, "tobytes") and fingerprint(a) == fingerprint(b))
+
+
+def is_gradient(slot: Slot) -> bool:
+    return slot.key == "_grad_var"
+
+
+class Guards:
+    """Made from the state before an eager call, right after that call.
+
+    A slot that the call left alone must keep its value. One that it gave new arrays is `written` by a replay too, and
+    is `carried` if the call read the old ones, as with a recurrent state.
+    """
+
+    def __init__(self, reach: Reach, unread: set[int]) -> None:
+        self.written: list[Slot] = []
+        self.carried: list[tuple[Slot, Any]] = []
+        """Each with the description that its value must have."""
+        self._fixed: list[Slot] = []
+        self._kinds: list[Slot] = []
+        replaced: set[int] = set()
+        for number, slot in enumerate(reach.slots):
+            if slot.parent in replaced or not self._classify(slot, unread, reach.variables):
+                replaced.add(number)
+        self._lengths = [slot for slot in reach.lengths if slot.parent not in replaced]
+        self._contents = [slot for slot in reach.contents if slot.parent not in replaced]
+        if path := self._changed_container():
+            raise NotCapturable(f"it changes {path} on the host")
+        self._index()
+
+    def _classify(self, slot: Slot, unread: set[int], earlier: dict[int, Any]) -> bool:
+        """File the slot. False if what lies behind its present value no longer matters."""
+        before, after = slot.value, current(slot)
+        is_unread = id(before) in unread
+        if _same(before, after) and not is_unread:
+            self._fixed.append(slot)
+            return True
+        if after is not before:
+            old, new = flatten(before, [], earlier), flatten(after, [])
+            has_arrays = any(type(leaf) is Tensor for each in (old, new) for leaf in leaves_of(each))
+            if not has_arrays or objects_in(old) or objects_in(new) or isinstance(after, Parameter):
+                raise NotCapturable(f"it changes {slot.path} on the host")
+            self.written.append(slot._replace(value=None))
+            if not is_unread:
+                self.carried.append((slot._replace(value=None), old))
+        # Code can tell None from a Variable without reading it. A gradient that was only cleared is the exception.
+        if is_unread and not is_gradient(slot):
+            self._kinds.append(slot._replace(value=Variable))
+        return False
+
+    def _index(self) -> None:
+        self._containers, self._keys, self._values = ([slot[i] for slot in self._fixed] for i in range(3))
+        self._sized, self._sizes = [slot.container for slot in self._lengths], [slot.value for slot in self._lengths]
+
+    def _changed_container(self) -> str | None:
+        changed = [slot.path for slot in self._lengths if len(slot.container) != slot.value]
+        changed += [slot.path for slot in self._contents if contents_of(slot.container) != slot.value]
+        return changed[0] if changed else None
+
+    def failure(self) -> str | None:
+        """What has changed, or None if the recording still stands."""
+        try:
+            # This runs before every replay, so the usual case stays inside C loops.
+            if not all(map(operator.is_, map(operator.getitem, self._containers, self._keys), self._values)):
+                for slot in self._fixed:
+                    if not _same(slot.value, current(slot)):
+                        return slot.path
+                self._fixed = [slot._replace(value=current(slot)) for slot in self._fixed]
+                self._index()
+            if list(map(len, self._sized)) != self._sizes:
+                return self._changed_container()
+            for slot in self._contents:
+                if (slot.container if type(slot.value) is frozenset else contents_of(slot.container)) != slot.value:
+                    return slot.path
+            for slot in self._kinds:
+                if type(current(slot)) is not slot.value:
+                    return slot.path
+            for slot, description in self.carried:
+                if flatten(current(slot), []) != description:
+                    return slot.path
+        except (LookupError, NotCapturable):
+            return "an attribute or item that was deleted"
+        return None
+
+    def __len__(self) -> int:
+        return len(self._fixed) + len(self._lengths) + len(self._contents) + len(self._kinds) + len(self.carried)

@@ -1,0 +1,213 @@
+"""One version of a step: recorded eagerly, captured on the next call that fits, and replayed from then on."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy
+
+from dynchain.backends import _arrays, cudnn
+from dynchain.backends._layout import axis_order, empty_like
+from dynchain.backends.cuda import _graph
+from dynchain.compiler._guards import Guards, NotCapturable, current, is_gradient, noting_unread
+from dynchain.compiler._reach import Reach
+from dynchain.compiler._tape import Tape
+from dynchain.compiler._trees import Tensor, array_of, flatten, leaves_of, objects_in, unflatten
+from dynchain.compiler._user_code import UserCode, collector_paused, user_line
+from dynchain.core._function_node import FunctionNode, Gradients, Indexes
+from dynchain.core._parameter import Parameter
+from dynchain.core._reporter import current_reporter_or_none
+from dynchain.core._variable import Variable, wrap
+from dynchain.utils._dtypes import Array
+
+Function = Callable[..., Any]
+
+
+class _Replayed(FunctionNode):
+    """Stands where an eager call's result would have its graph, so that backward fails and is not silently empty."""
+
+    inputs = ()
+    _wanted = (0,)
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        raise RuntimeError("A compiled step's results have no graph. Call backward inside the step")
+
+
+def _rebuilt(tensor: Tensor, array: Array) -> Any:
+    if tensor.flags is None:
+        return array
+    requires_grad, has_creator, _ = tensor.flags
+    variable = wrap(array, requires_grad)
+    if has_creator and requires_grad:
+        _Replayed()._connect([], (variable,), (), (), True)
+    return variable
+
+
+def _dense(array: Array) -> Array:
+    return array if array.flags.c_contiguous or axis_order(array) is not None else _arrays.copy(array)
+
+
+def _tensors(description: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(description) if type(leaf) is Tensor]
+
+
+def _host_random_state() -> tuple[Any, ...]:
+    _, keys, *position = numpy.random.get_state()
+    return keys.tobytes(), position, random.getstate()  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def _collecting_reports() -> Iterator[dict[str, Any]]:
+    reports: dict[str, Any] = {}
+    reporter = current_reporter_or_none()
+    with contextlib.nullcontext() if reporter is None else reporter.scope(reports):
+        yield reports
+
+
+class Recording:
+    """`arguments` describes the calls that it can stand for, as (args, kwargs)."""
+
+    def __init__(self, function: Function, arguments: Any) -> None:
+        self._function, self._arguments = function, arguments
+        self.graph: Any = None
+        self.refusal: str | None = None
+        self.is_complete = False
+        """Whether `record` saw everything: it did not if the call ran code that earlier calls had not."""
+        self.replays = 0
+
+    @functools.cached_property
+    def _numbers(self) -> _graph.Numbers:
+        return _graph.Numbers()
+
+    def record(self, code: UserCode, leaves: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the step eagerly, and work out its guards. `refusal` then says if it cannot be captured."""
+        roots = [("the step", self._function), *(("an argument", value) for value in objects_in(self._arguments))]
+        reach, functions, randomness = Reach(roots, code), len(code.functions), _host_random_state()
+        arrays = [array_of(leaf) for leaf in leaves]
+        originals = [_arrays.copy(array) for array in arrays]
+        self.tape = tape = Tape(lambda: self._numbers, deferred=False)
+        with noting_unread(reach) as unread, _graph.watching_allocations() as new, tape.recording(new), code.tracing():
+            result = self._function(*args, **kwargs)
+        self.is_complete = len(code.functions) == functions
+        try:
+            self.guards = Guards(reach, unread)
+            if _host_random_state() != randomness:
+                raise NotCapturable("it draws random numbers on the host")
+            if reach.iterator:
+                raise NotCapturable(f"it reaches the iterator {reach.iterator}; pass batches as arguments")
+            if any(_arrays.differ(a, b) for a, b in zip(arrays, originals)):
+                raise NotCapturable("it writes to an argument")
+            self._check_arguments_and_result(result)
+            carried = {(id(slot.container), slot.key) for slot, _ in self.guards.carried}
+            state: list[Any] = []
+            flatten([slot.value for slot in reach.slots if (id(slot.container), slot.key) in carried], state)
+            tape.forget_addresses_in(arrays + [array_of(leaf) for leaf in state])
+            self.refusal = tape.refusal or code.host_effect
+        except NotCapturable as reason:
+            self.refusal = str(reason)
+        return result
+
+    def _check_arguments_and_result(self, result: Any) -> None:
+        if any(isinstance(x, numpy.ndarray) and x.ndim and x.nbytes > 4096 for x in objects_in(self._arguments)):
+            raise NotCapturable("an argument is a NumPy array; send it to the GPU before the step")
+        if any(tensor.flags and tensor.flags[2] for tensor in _tensors(self._arguments)):
+            raise NotCapturable("an argument is a Variable that already has a gradient")
+        outputs = flatten([result, [current(slot) for slot in self.guards.written]], [])
+        if strangers := [x for x in objects_in(outputs) if not isinstance(x, Parameter)]:
+            raise NotCapturable(f"it returns a {type(strangers[0]).__name__}, which is not on the GPU")
+        if not self.tape.ran_backward and any(tensor.flags and all(tensor.flags[:2]) for tensor in _tensors(outputs)):
+            raise NotCapturable("its results have a graph; call backward inside the step, or use no_backprop_mode")
+
+    def _inputs(self, leaves: list[Any]) -> list[Any]:
+        inputs = list(leaves)
+        for slot, _ in self.guards.carried:
+            flatten(current(slot), inputs)
+        return inputs
+
+    def capture(self, leaves: list[Any]) -> Any:
+        """Run the step's Python once more, into a graph, and launch that. Afterwards `refusal` says if the graph is
+        good for this call only. If capturing fails, nothing has happened, and NotCapturable says why."""
+        guards, inputs = self.guards, self._inputs(leaves)
+        sources = [_dense(array_of(leaf)) for leaf in inputs]
+        self._buffers = [empty_like(source) for source in sources]
+        descriptions = [self._arguments, *(description for _, description in guards.carried)]
+        tensors = [tensor for description in descriptions for tensor in _tensors(description)]
+        stand_ins = [_rebuilt(tensor, buffer) for tensor, buffer in zip(tensors, self._buffers)]
+        identities = list(map(id, inputs))
+        stand_ins = [stand_ins[identities.index(identity)] for identity in identities]  # One object stays one.
+        remaining = iter(stand_ins)
+        (args, kwargs), *state = [unflatten(description, remaining) for description in descriptions]
+        self._outputs: list[Array] = []
+        self._gradients: list[tuple[Variable, Variable | None, float | None]] = []
+        graph, tape = self.graph or _graph.Graph(), Tape(lambda: self._numbers, deferred=True)
+        self._numbers  # noqa: B018  (allocated now, outside the graph's pool)
+        before = [(slot, current(slot)) for slot in guards.written]
+        try:
+            for (slot, _), value in zip(guards.carried, state):
+                slot.container[slot.key] = value
+            with collector_paused(), _collecting_reports() as reports, graph.capturing() as new, tape.recording(new):
+                result = self._function(*args, **kwargs)
+                self._note_outputs(result, reports, stand_ins[: len(leaves)])
+        except BaseException as error:
+            tape.take_back()
+            for slot, value in before:
+                slot.container[slot.key] = value
+            self.graph = None
+            if isinstance(error, Exception):
+                problem = " ".join(f"{type(error).__name__}: {error}".split())
+                raise NotCapturable(f"{user_line(error)} cannot run in a CUDA graph ({problem})") from None
+            raise
+        tape.forget_addresses_in(self._buffers)
+        self.refusal = tape.refusal or tape.difference(self.tape)
+        self.graph, self.tape = graph, tape
+        return self._launch(leaves, sources, tape.values)
+
+    def _note_outputs(self, result: Any, reports: dict[str, Any], arguments: list[Any]) -> None:
+        written = [slot for slot in self.guards.written if not is_gradient(slot)]
+        gradients = [x._grad_var if isinstance(x, Variable) else None for x in arguments]
+        leaves: list[Any] = []
+        self._result = flatten([result, reports, [current(slot) for slot in written], gradients], leaves)
+        # An object that comes out twice, such as a loss that is returned and stored, is one object afterwards too.
+        unique = {id(leaf): (tensor, leaf) for tensor, leaf in zip(_tensors(self._result), leaves)}
+        self._positions = [list(unique).index(id(leaf)) for leaf in leaves]
+        self._tensors = [tensor for tensor, _ in unique.values()]
+        self._outputs = [_dense(array_of(leaf)) for _, leaf in unique.values()]
+        self._written = written
+        for slot in filter(is_gradient, self.guards.written):
+            owner, gradient = slot.container.owner, current(slot)
+            if gradient is not None:
+                gradient = wrap(array_of(gradient))
+                gradient._is_borrowed = True
+            self._gradients.append((owner, gradient, owner._loss_scale))
+
+    def replay(self, leaves: list[Any]) -> tuple[Any] | None:
+        """The step's result in a tuple, or None with nothing done if the optimizers no longer fit the graph."""
+        sources = [_dense(array_of(leaf)) for leaf in (self._inputs(leaves) if self.guards.carried else leaves)]
+        if (values := self.tape.advance()) is None:
+            return None
+        self.replays += 1
+        return (self._launch(leaves, sources, values),)
+
+    def _launch(self, leaves: list[Any], sources: Sequence[Array], values: Sequence[float]) -> Any:
+        if self.tape.used_cudnn_dropout:
+            cudnn.get_cudnn_dropout_states()  # Starts the states afresh after a `seed`.
+        _graph.transfer(self._buffers, sources, self._numbers, values)
+        self.graph.launch()
+        copies = [empty_like(array) for array in self._outputs]
+        _graph.transfer(copies, self._outputs, self._numbers)
+
+        outputs = list(map(_rebuilt, self._tensors, copies))
+        result, reports, state, gradients = unflatten(self._result, map(outputs.__getitem__, self._positions))
+        for slot, value in zip(self._written, state):
+            slot.container[slot.key] = value
+        # Gradients are as large as the model, and seldom looked at, so each is copied out only when it is read.
+        for owner, gradient, loss_scale in self._gradients:
+            owner._grad_var, owner._loss_scale = gradient, loss_scale
+        for leaf, gradient in zip(leaves, gradients):
+            if gradient is not None:
+                leaf._grad_var = gradient
+        if reports and (reporter := current_reporter_or_none()):
+            reporter.observation.update(reports)
+        return result

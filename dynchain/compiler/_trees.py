@@ -1,0 +1,108 @@
+"""Nested tuples, lists and dicts, taken apart into their GPU arrays and a hashable description of the rest."""
+
+import enum
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy
+
+from dynchain.backends._device import is_array
+from dynchain.backends.cuda._runtime import on_gpu
+from dynchain.core._parameter import Parameter
+from dynchain.core._variable import Variable
+from dynchain.utils._dtypes import Array
+
+PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...), numpy.generic, numpy.dtype, enum.Enum)
+SMALL_HOST_BYTES = 4096
+"""A NumPy array up to this size is guarded by its contents."""
+
+
+class Constant:
+    """A leaf that is no GPU array. Plain values compare by value, and other objects by identity."""
+
+    __slots__ = ("_key", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value, self._key = value, fingerprint(value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Constant and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+def fingerprint(value: Any) -> Any:
+    """Equal for two values only if no step can tell them apart: 1, 1.0 and True differ, and so do 0.0 and -0.0."""
+    if isinstance(value, (float, complex, numpy.generic, slice)):
+        return type(value), repr(value)
+    if isinstance(value, PLAIN):
+        return type(value), value
+    if type(value) is tuple:
+        return tuple(map(fingerprint, value))
+    if type(value) is types.MethodType:
+        return id(value.__self__), value.__func__
+    if isinstance(value, numpy.ndarray) and not on_gpu(value) and value.nbytes <= SMALL_HOST_BYTES:
+        return value.shape, value.dtype, value.tobytes()
+    return id(value)
+
+
+class Tensor(NamedTuple):
+    """A GPU array, or a Variable that holds one: then `flags` is (requires_grad, has a creator, has a gradient)."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: Any
+    flags: tuple[bool, bool, bool] | None
+
+
+def array_of(leaf: Any) -> Array:
+    return list.__getitem__(leaf._data, 0) if isinstance(leaf, Variable) else leaf
+
+
+def flatten(value: Any, leaves: list[Any], earlier: dict[int, Any] | None = None) -> Any:
+    """The description of `value`. Its GPU arrays and their Variables, Parameters aside, are added to `leaves`.
+
+    `earlier` has descriptions, by id, to use for Variables that have changed since.
+    """
+    if earlier and id(value) in earlier:
+        return earlier[id(value)]
+    kind = type(value)
+    if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        return (kind, None, *[flatten(item, leaves, earlier) for item in value])
+    if kind is dict:
+        return (kind, tuple(value), *[flatten(item, leaves, earlier) for item in value.values()])
+    array = value if isinstance(value, Parameter) else array_of(value)
+    if not (is_array(array) and on_gpu(array)):
+        return Constant(value)
+    leaves.append(value)
+    flags = None
+    if array is not value:
+        has_creator = value._node is not None and value._node._creator_node is not None
+        flags = value._requires_grad, has_creator, value._grad_var is not None
+    return Tensor(array.shape, array.strides, array.dtype, flags)
+
+
+def unflatten(description: Any, leaves: Iterator[Any]) -> Any:
+    if type(description) is Tensor:
+        return next(leaves)
+    if type(description) is Constant:
+        return description.value
+    kind, keys, *parts = description
+    items = [unflatten(part, leaves) for part in parts]
+    return dict(zip(keys, items)) if kind is dict else kind(items) if kind in (tuple, list) else kind(*items)
+
+
+def leaves_of(description: Any) -> Iterator[Tensor | Constant]:
+    if type(description) in (Tensor, Constant):
+        yield description
+    else:
+        for part in description[2:]:
+            yield from leaves_of(part)
+
+
+def objects_in(description: Any) -> list[Any]:
+    """The leaves that are neither GPU arrays nor plain values."""
+    constants = [leaf.value for leaf in leaves_of(description) if type(leaf) is Constant]
+    return [value for value in constants if not isinstance(value, (*PLAIN, slice))]

@@ -1,0 +1,364 @@
+"""A compiled step against the same step run eagerly, while each thing that it depends on changes."""
+
+import types
+import warnings
+
+import numpy
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dynchain
+import dynchain.functions as F
+import dynchain.links as L
+from dynchain import optimizer_hooks, optimizers
+from dynchain.compiler import CompileError, CompileWarning, _compiled
+from tests.places import KERNEL_PLACES
+
+SCALE = 1.0
+
+
+@pytest.fixture(params=KERNEL_PLACES)
+def place(request):
+    with request.param.active() as active, warnings.catch_warnings():
+        warnings.simplefilter("error", CompileWarning)
+        yield active
+
+
+class Net(dynchain.Chain):
+    slope = 0.1
+
+    def __init__(self):
+        super().__init__()
+        self.ratio, self.state = 0.25, None
+        with self.init_scope():
+            self.first, self.second = L.Linear(None, 8), L.Linear(8, 4)
+
+    def forward(self, x):
+        return self.second(F.dropout(F.leaky_relu(self.first(x), self.slope), self.ratio))
+
+
+class World:
+    """A model, its optimizer, and the settings that a step reads."""
+
+    def __init__(self, place, optimizer=optimizers.Adam):
+        dynchain.seed(1)
+        self.place, self.model = place, Net().to_device(place.device)
+        self.optimizer = optimizer().setup(self.model)
+        self.args, self.table, self.host = types.SimpleNamespace(beta=1.0), {"w": [1.0]}, bytearray([1])
+        if place.on_gpu:  # Elsewhere a NumPy array stands for a GPU's.
+            self.host = numpy.ones(1)
+        self.size, self.rng = 8, numpy.random.RandomState(0)
+
+    def batch(self):
+        x, t = self.rng.rand(self.size, 8).astype("f"), self.rng.randint(0, 4, self.size).astype("i")
+        return self.place.send((x, t))
+
+    def update(self, loss):
+        self.model.cleargrads()
+        loss.backward()
+        self.optimizer.update()
+        return loss
+
+
+def plain(world, x, t):
+    factor = SCALE * world.args.beta * world.table["w"][0] * float(world.host[0])
+    return world.update(F.softmax_cross_entropy(world.model(x), t) * factor)
+
+
+def history(world, step, between, calls):
+    results = []
+    for i in range(calls):
+        between(world, i)
+        results.append(step(world, *world.batch()))
+        results += [param.grad for param in world.model.params() if i % 3 == 0 and param.grad is not None]
+    results += [param.array for param in world.model.params()]
+    counts = [world.optimizer.t, *(param.update_rule.t for param in world.model.params())]
+    return [world.place.fetch(result) for result in results], counts
+
+
+def compare(place, step=plain, between=lambda world, i: None, calls=12, **options):
+    """Returns the compiled step, after checking that it gave what the eager one gives."""
+    compiled = dynchain.compile(step)
+    expected, actual = (history(World(place, **options), each, between, calls) for each in (step, compiled))
+    assert actual[1] == expected[1]
+    for a, b in zip(actual[0], expected[0], strict=True):
+        numpy.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6)
+    return compiled
+
+
+def replays(compiled):
+    return compiled._calls["replayed"]
+
+
+def test_a_step_is_replayed_from_its_fourth_call(place):
+    compiled = compare(place)
+    assert compiled.explain().startswith("plain: 2 eager, 1 captured, 9 replayed\n- a graph")
+
+
+@pytest.mark.parametrize("optimizer", [optimizers.MomentumSGD, optimizers.Adam, optimizers.AdaBound])
+def test_schedules_need_no_new_capture(place, optimizer):
+    def schedule(world, i):
+        setattr(world.optimizer, "lr" if optimizer is optimizers.MomentumSGD else "alpha", 0.05 / (i + 1))
+
+    assert replays(compare(place, between=schedule, optimizer=optimizer)) == 9
+
+
+CHANGES = {
+    "link attribute": lambda w: setattr(w.model, "ratio", 0.5),
+    "attribute that shadows the class's": lambda w: setattr(w.model, "slope", 0.7),
+    "namespace": lambda w: setattr(w.args, "beta", 3.0),
+    "nested item": lambda w: w.table["w"].__setitem__(0, -2.0),
+    "host array": lambda w: w.host.__setitem__(0, 5),
+    "batch size": lambda w: setattr(w, "size", 3),
+    "rebound array": lambda w: setattr(w.model.second.W, "array", w.model.second.W.array * 2),
+    "array in place": lambda w: w.model.second.b.array.fill(1),
+    "frozen layer": lambda w: w.model.first.disable_update(),
+    "own learning rate": lambda w: setattr(w.model.first.W.update_rule.hyperparam, "alpha", 0.1),
+    "one rule's count": lambda w: setattr(w.model.second.W.update_rule, "t", 100),
+    "new hook": lambda w: w.optimizer.add_hook(optimizer_hooks.WeightDecay(5.0)),
+    "clipping": lambda w: w.optimizer.add_hook(optimizer_hooks.GradientClipping(0.01)),
+    "new optimizer": lambda w: setattr(w, "optimizer", optimizers.SGD().setup(w.model)),
+    "seed": lambda w: dynchain.seed(5),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_never_missed(place, change):
+    assert replays(compare(place, between=lambda world, i: i == 6 and CHANGES[change](world), calls=14)) >= 7
+
+
+@pytest.mark.parametrize("owner", ["global", "class", "config", "global config"])
+def test_changes_outside_the_arguments(place, monkeypatch, owner):
+    def change(world, i):
+        if i in (0, 6):
+            target, name, values = {
+                "global": (globals(), "SCALE", (1.0, 2.0)),
+                "class": (Net, "slope", (0.1, 0.6)),
+                "config": (vars(dynchain.config), "train", (True, False)),
+                "global config": (dynchain.global_config, "train", (True, False)),
+            }[owner]
+            (monkeypatch.setitem if isinstance(target, dict) else monkeypatch.setattr)(target, name, values[i == 6])
+
+    assert replays(compare(place, between=change)) >= 6
+
+
+def test_a_closure_cell_is_guarded(place):
+    weight = 1.0
+
+    def change(world, i):
+        nonlocal weight
+        weight = 1.0 + i // 6
+
+    assert replays(compare(place, lambda w, x, t: w.update(F.sum(w.model(x)) * weight), change)) >= 6
+
+
+def test_recurrent_state_is_carried(place):
+    def step(world, x, t):
+        model = world.model
+        y = model(x)
+        model.state = y if model.state is None else F.tanh(y + model.state)
+        loss = world.update(F.softmax_cross_entropy(model.state, t))
+        loss.unchain_backward()
+        return loss
+
+    assert replays(compare(place, step, lambda w, i: i == 9 and setattr(w.model, "state", None), calls=14)) >= 8
+
+
+def test_gradients_accumulate_across_calls(place):
+    def step(world, x, t):
+        loss = F.softmax_cross_entropy(world.model(x), t)
+        loss.backward()
+        return loss
+
+    def every_third(world, i):
+        if i and i % 3 == 0:
+            world.optimizer.update()
+        if i % 3 == 0:
+            world.model.cleargrads()
+
+    assert replays(compare(place, step, every_third, calls=18)) >= 10
+
+
+def test_an_argument_gets_its_gradient(place):
+    def step(x):
+        F.sum(x * x).backward()
+
+    compiled = dynchain.compile(step)
+    xs = [dynchain.Variable(place.send(numpy.full(3, i, "f"))) for i in range(6)]
+    for x in xs:
+        compiled(x)
+    assert [place.fetch(x.grad)[0] for x in xs] == [0, 2, 4, 6, 8, 10] and replays(compiled) == 3
+
+
+def test_reports_and_stored_results_advance(place):
+    def run(wrapper):
+        world = World(place)
+        classifier = L.Classifier(world.model)
+        classifier.compute_accuracy = place.on_gpu
+        step = wrapper(lambda x, t: world.optimizer.update(classifier, x, t))
+        reporter, seen = dynchain.Reporter(), []
+        reporter.add_observer("main", classifier)
+        for _ in range(7):
+            with reporter.scope(observation := {}):
+                step(*world.batch())
+            seen += [*observation.values(), classifier.loss, classifier.y]
+        return step, [place.fetch(value) for value in seen]
+
+    (_, expected), (compiled, actual) = run(lambda step: step), run(dynchain.compile)
+    for a, b in zip(actual, expected, strict=True):
+        numpy.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6)
+    assert replays(compiled) == 4
+
+
+def test_evaluation_between_updates(place):
+    world = World(place)
+    train = dynchain.compile(plain)
+
+    def predict(x):
+        with dynchain.no_backprop_mode(), dynchain.using_config("train", False):
+            return {"scores": world.model(x)}
+
+    compiled = dynchain.compile(predict)
+    for _ in range(7):
+        x, t = world.batch()
+        loss = train(world, x, t)
+        numpy.testing.assert_allclose(place.fetch(compiled(x)["scores"]), place.fetch(predict(x)["scores"]), rtol=1e-5)
+    assert replays(compiled) == replays(train) == 4
+    with pytest.raises(RuntimeError, match="no graph"):
+        loss.backward()
+
+
+def counting(world, x, t):
+    world.args.beta += 0.5
+    return plain(world, x, t)
+
+
+def host_random(world, x, t):
+    return world.update(F.sum(world.model(x)) * (2.0 if numpy.random.rand() < 0.1 else 1.0))
+
+
+def keeps_history(world, x, t):
+    model = world.model
+    model.state = model(x) + (0 if model.state is None else model.state)
+    return world.update(F.sum(model.state))
+
+
+def logs(world, x, t):
+    world.table["w"].append(None)
+    return plain(world, x, t)
+
+
+def writes_argument(world, x, t):
+    dynchain.backends._arrays.add(x, 1, out=x)
+    return plain(world, x, t)
+
+
+def forward_only(world, x, t):
+    return world.model(x)
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (counting, r"changes an argument\.args\.beta"),
+        (host_random, "random numbers on the host"),
+        (keeps_history, r"graph from before the step .* at .*test_compile.py:\d+"),
+        (logs, r"table\['w'\]"),
+        (writes_argument, "writes to an argument"),
+        (forward_only, "results have a graph"),
+    ],
+)
+def test_what_cannot_be_captured_runs_eagerly_with_one_warning(place, step, reason):
+    with pytest.warns(CompileWarning, match=reason) as caught:
+        assert replays(compare(place, step)) == 0
+    assert len(caught) == 1
+    world, strict = World(place), dynchain.compile(step, strict=True)
+    with pytest.raises(CompileError, match=reason):
+        for done in range(9):  # noqa: B007
+            strict(world, *world.batch())
+    assert world.optimizer.t == (0 if step is forward_only else done)
+
+
+def test_a_failed_capture_neither_skips_nor_repeats_an_update(place):
+    def step(world, x, t):
+        loss = plain(world, x, t)
+        if dynchain.core._state.state.tape and dynchain.core._state.state.tape._deferred:
+            raise NotImplementedError("not in a graph")
+        return loss
+
+    with pytest.warns(CompileWarning, match=r"test_compile.py:\d+ cannot run in a CUDA graph"):
+        compare(place, step)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "extra", [lambda h: h.array.sum().item(), lambda h: h.array.dot(h.array.T), lambda h: h.xp.asarray(numpy.ones(3))]
+)
+def test_host_reads_and_cupy_calls_that_refuse_capture(extra):
+    def step(world, x, t):
+        loss = plain(world, x, t)
+        extra(world.model(x))
+        return loss
+
+    with KERNEL_PLACES[1].values[0].active() as place, pytest.warns(CompileWarning, match="cannot run in a CUDA graph"):
+        compare(place, step)
+
+
+@pytest.mark.gpu
+def test_users_nodes_are_captured():
+    class Cube(dynchain.Function):
+        def forward(self, inputs):
+            return (inputs[0] ** 3,)
+
+        def backward(self, inputs, gradients):
+            return (3 * inputs[0] ** 2 * gradients[0],)
+
+    with KERNEL_PLACES[1].values[0].active() as place:
+        assert replays(compare(place, lambda w, x, t: w.update(F.softmax_cross_entropy(Cube()(w.model(x)), t)))) == 9
+
+
+def test_a_change_that_no_guard_sees_is_caught_by_recording_again(place, monkeypatch):
+    monkeypatch.setattr(_compiled, "_RECHECKS", (3,))
+    hidden = numpy.ones(10_000)  # Too large to be guarded by its contents.
+    compiled = dynchain.compile(lambda x: dynchain.as_variable(x) * float(hidden[0]))
+    x = place.send(numpy.ones(2, "f"))
+    for _ in range(6):
+        compiled(x)
+    hidden[0] = 2
+    with pytest.warns(CompileWarning, match=r"no guard sees.*multiply at .*test_compile.py"):
+        assert place.fetch(compiled(x))[0] == 2
+
+
+def test_values_that_keep_changing_leave_the_cache_bounded(place):
+    compiled, x = dynchain.compile(lambda x, scale: dynchain.as_variable(x) * scale), place.send(numpy.ones(2, "f"))
+    with pytest.warns(CompileWarning, match="keeps changing"):
+        assert [place.fetch(compiled(x, float(i)))[0] for i in range(300)] == list(range(300))
+    assert len(compiled._signatures) <= 16
+
+
+UNARY = [F.tanh, F.relu, F.softmax, F.dropout, lambda h: h * 0.5 + 1, lambda h: h - F.mean(h, 0), lambda h: h[::-1]]
+
+
+@settings(max_examples=6)
+@given(program=st.lists(st.tuples(st.sampled_from(UNARY), st.integers(0, 9)), min_size=1, max_size=6))
+def test_random_programs(place, program):
+    def step(world, x, t):
+        values = [world.model(x)]
+        for function, other in program:
+            values.append(function(values[-1]) + values[other % len(values)])
+        return world.update(F.softmax_cross_entropy(values[-1], t))
+
+    assert replays(compare(place, step, calls=6, optimizer=optimizers.MomentumSGD)) == 3
+
+
+def test_on_the_cpu_a_step_just_runs():
+    calls = []
+
+    @dynchain.compile(strict=True)
+    def step(x):
+        calls.append(1)
+        return F.sum(x)
+
+    assert [step(numpy.full(2, i, "f")).item() for i in range(5)] == [0, 2, 4, 6, 8] and len(calls) == 5
+    assert "CPU" in step.explain()
