@@ -137,8 +137,8 @@ _NAMES = {
     "utils": "WalkerAlias CooMatrix to_coo get_order",
     "utils.array": "size_of_shape sum_to",
     "utils.cache": "",
-    "utils.conv": "get_conv_outsize get_deconv_outsize im2col_cpu im2col_gpu col2im_cpu col2im_gpu",
-    "utils.conv_nd": "im2col_nd im2col_nd_cpu im2col_nd_gpu col2im_nd col2im_nd_cpu col2im_nd_gpu",
+    "utils.conv": "get_conv_outsize get_deconv_outsize im2col im2col_cpu im2col_gpu col2im col2im_cpu col2im_gpu",
+    "utils.conv_nd": "as_tuple im2col_nd im2col_nd_cpu im2col_nd_gpu col2im_nd col2im_nd_cpu col2im_nd_gpu",
     "utils.experimental": "",
     "utils.nondeterministic": "",
     "utils.sparse": "CooMatrix to_coo get_order",
@@ -156,6 +156,12 @@ _RENAMED = {
     "link_hook._ForwardPreprocessCallbackArgs": "dynchain.core._link_hook:ForwardPreprocessArgs",
     "utils.cache.cached_property": "functools:cached_property",
     "utils.collections_abc": "collections.abc",
+    **{
+        f"{path}.{name}": f"dynchain.compat._im2col:{name}"
+        for path in ("utils.conv", "utils.conv_nd")
+        for name in _NAMES[path].split()
+        if not name.endswith("outsize")
+    },
 }
 
 # A path's home is its parent package, except under these prefixes.

@@ -1,3 +1,5 @@
+from dynchain.functions.connection._attention import scaled_dot_product_attention
+from dynchain.functions.connection._bilinear import bilinear
 from dynchain.functions.connection._convolution import (
     convolution_1d,
     convolution_3d,
@@ -7,8 +9,12 @@ from dynchain.functions.connection._convolution import (
     deconvolution_3d,
     deconvolution_nd,
 )
+from dynchain.functions.connection._deformable import deformable_convolution_2d_sampler
+from dynchain.functions.connection._embed_id import embed_id
 from dynchain.functions.connection._im2col import col2im, im2col
 from dynchain.functions.connection._linear import linear
+from dynchain.functions.connection._local_convolution import local_convolution_2d
+from dynchain.functions.connection._shift import shift
 from dynchain.functions.connection.convolution_2d import (
     convolution_2d,
     depthwise_convolution_2d,
@@ -16,6 +22,7 @@ from dynchain.functions.connection.convolution_2d import (
 )
 
 __all__ = [
+    "bilinear",
     "col2im",
     "convolution_1d",
     "convolution_2d",
@@ -25,8 +32,13 @@ __all__ = [
     "deconvolution_2d",
     "deconvolution_3d",
     "deconvolution_nd",
+    "deformable_convolution_2d_sampler",
     "depthwise_convolution_2d",
     "dilated_convolution_2d",
+    "embed_id",
     "im2col",
     "linear",
+    "local_convolution_2d",
+    "scaled_dot_product_attention",
+    "shift",
 ]
