@@ -67,6 +67,14 @@ def unpooling(x, *args, **kwargs):
     return upsampling(x, None, *args, **kwargs)
 
 
+def pyramid(x, pyramid_height, pooling):
+    levels = []
+    for level in range(pyramid_height):
+        ksize = numpy.ceil(numpy.divide(x.shape[2:], 2**level)).astype(int)
+        levels.append(max_pooling(x, ksize, pad=(ksize * 2**level - x.shape[2:]) // 2).reshape(len(x), -1, 1, 1))
+    return numpy.concatenate(levels, 1)
+
+
 def bad_windows(*shape):
     return [
         Bad(ValueError, "ksize must be at least 1", real(*shape), 0),
@@ -176,6 +184,15 @@ RECORDS = [
             Bad(IndexError, "index -1", real(1, 1, 1, 2), given([[[[-1, 0]]]]), 2),
             Bad(InvalidType, "one shape", real(1, 1, 2, 2), labels(4, high=4), 2),
             Bad(InvalidType, "integer", real(1, 1, 2, 2), real(1, 1, 2, 2), 2),
+        ],
+    ),
+    Record(
+        "spatial_pyramid_pooling_2d",
+        pyramid,
+        [Case(real(2, 3, 12, 10), 2, "max"), Case(real(2, 3, 7, 6), 3, "max")],
+        [
+            Bad(ValueError, "pooling", real(1, 1, 4, 4), 2),
+            Bad(ValueError, "pyramid_height", real(1, 1, 4, 4), 0, "max"),
         ],
     ),
 ]

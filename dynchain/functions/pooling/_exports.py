@@ -9,6 +9,14 @@ from dynchain.functions.pooling._pooling import (
     max_pooling_3d,
     max_pooling_nd,
 )
+from dynchain.functions.pooling._pyramid import spatial_pyramid_pooling_2d
+from dynchain.functions.pooling._regions import (
+    roi_average_align_2d,
+    roi_average_pooling_2d,
+    roi_max_align_2d,
+    roi_max_pooling_2d,
+    roi_pooling_2d,
+)
 from dynchain.functions.pooling._unpooling import unpooling_1d, unpooling_2d, unpooling_3d, unpooling_nd, upsampling_2d
 
 __all__ = [
@@ -21,6 +29,12 @@ __all__ = [
     "max_pooling_3d",
     "max_pooling_nd",
     "pool",
+    "roi_average_align_2d",
+    "roi_average_pooling_2d",
+    "roi_max_align_2d",
+    "roi_max_pooling_2d",
+    "roi_pooling_2d",
+    "spatial_pyramid_pooling_2d",
     "unpooling_1d",
     "unpooling_2d",
     "unpooling_3d",

@@ -4,15 +4,14 @@ Each is given in ElementwiseKernel's form, with backends/cuda/kernels/pooling.cu
 backends/cuda/_pooling.py turns small windows and strides into constants, and launches it.
 """
 
-from collections.abc import Callable
-
 from dynchain.backends.cuda._memo import memoize
 from dynchain.backends.cuda._pooling import KernelSource
 
 
 @memoize()
-def _generated(generate: Callable[[int], KernelSource], ndim: int) -> KernelSource:
-    return generate(ndim)
+def _generated(kernel: type["_PoolingNDKernel"], definition: object, ndim: int) -> KernelSource:
+    """`definition` is only part of the key, so that a patch of `_generate` neither gets nor leaves a stale source."""
+    return kernel._generate(ndim)
 
 
 class _Axes:
@@ -51,7 +50,7 @@ class _PoolingNDKernel:
     @classmethod
     def generate(cls, ndim: int) -> KernelSource:
         """`(in_params, out_params, operation, name)` of the kernel for `ndim` spatial axes, built once."""
-        return _generated(cls._generate, ndim)
+        return _generated(cls, vars(cls).get("_generate"), ndim)
 
     @classmethod
     def _generate(cls, ndim: int) -> KernelSource:
