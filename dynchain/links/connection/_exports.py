@@ -12,6 +12,7 @@ from dynchain.links.connection._convolution import (
 from dynchain.links.connection._deconvolution import Deconvolution1D, Deconvolution2D, Deconvolution3D, DeconvolutionND
 from dynchain.links.connection._elementwise import Bias, Parameter, Scale
 from dynchain.links.connection._embed_id import EmbedID
+from dynchain.links.connection._inception import Inception, InceptionBN
 from dynchain.links.connection._linear import Linear
 from dynchain.links.connection._unshared import DeformableConvolution2D, LocalConvolution2D
 
@@ -31,6 +32,8 @@ __all__ = [
     "DilatedConvolution2D",
     "EmbedID",
     "Highway",
+    "Inception",
+    "InceptionBN",
     "Linear",
     "LocalConvolution2D",
     "MLPConvolution2D",
