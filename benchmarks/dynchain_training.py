@@ -1,0 +1,73 @@
+"""A workload's training step in dynchain."""
+
+import contextlib
+
+import dynchain
+import dynchain.functions as F
+from benchmarks import dynchain_models
+from benchmarks.workloads import LEARNING_RATES
+
+
+class Training:
+    """`step()` does forward, backward and update on a batch that is already on the device, and returns the loss."""
+
+    def __init__(self, workload, mode, device):
+        dynchain.seed(0)
+        self.device = dynchain.get_device(device)
+        self.device.use()
+        self.on_gpu, self.precision = device >= 0, workload.precision
+        self.model = getattr(dynchain_models, workload.model)(**workload.sizes).to_device(self.device)
+        self.batch = self.device.send(workload.batch())
+        kind = dynchain.optimizers.Adam if workload.optimizer == "adam" else dynchain.optimizers.MomentumSGD
+        self.optimizer = kind(LEARNING_RATES[workload.optimizer]).setup(self.model)
+        # Strict, so that a step which cannot be captured is a failure, and not an eager time under another name.
+        self.train = dynchain.compile(self.update, strict=self.on_gpu) if mode == "compiled" else self.update
+
+    @contextlib.contextmanager
+    def settings(self, tune=True):
+        with dynchain.using_config("autotune", tune), dynchain.using_config("allow_tf32", self.precision != "float32"):
+            yield
+
+    def backward(self, x, t):
+        self.model.cleargrads()
+        with dynchain.autocast("bfloat16") if self.precision == "bfloat16" else contextlib.nullcontext():
+            loss = F.softmax_cross_entropy(self.model(x), t)
+        loss.backward()
+        return loss
+
+    def update(self, x, t):
+        loss = self.backward(x, t)
+        self.optimizer.update()
+        return loss
+
+    def step(self):
+        # The array alone, so that no caller keeps the step's graph alive.
+        return dynchain.as_array(self.train(*self.batch))
+
+    def wait(self):
+        if self.on_gpu:
+            self.device.xp.cuda.runtime.deviceSynchronize()
+
+    def release_cached_memory(self):
+        if self.on_gpu:
+            self.device.xp.get_default_memory_pool().free_all_blocks()
+
+    def peak_bytes(self, work):
+        """The most that arrays take up, in any of CuPy's pools, while `work()` runs."""
+        cupy = self.device.xp
+
+        class Peak(cupy.cuda.MemoryHook):
+            name = "peak"
+            now = most = cupy.get_default_memory_pool().used_bytes()
+
+            def malloc_postprocess(self, mem_size, mem_ptr, **_):
+                self.now += mem_size if mem_ptr else 0
+                self.most = max(self.most, self.now)
+
+            def free_postprocess(self, mem_size, **_):
+                self.now -= mem_size
+
+        peak = Peak()
+        with peak:
+            work()
+        return peak.most

@@ -1,0 +1,48 @@
+"""One process of a benchmark run. It reports in lines of JSON, and waits for a line of input before it times."""
+
+import importlib
+import json
+import os
+import sys
+import time
+import traceback
+
+from benchmarks import measuring, workloads
+
+
+def profiles(training, mode):
+    parts = [training.train.explain()] if mode == "compiled" else []
+    if training.on_gpu:
+        parts.append(measuring.kernel_profile(training))
+    if mode == "eager":
+        parts.append(measuring.host_profile(training))
+    return "\n".join(parts)
+
+
+def work(report, model, framework, mode, device, small, seconds, profile):
+    workload = (workloads.SMALL if small else workloads.FULL)[model]
+    if mode == "check":
+        report(done=True, **importlib.import_module("benchmarks.agreement").compare(workload, device))
+        return
+    training = importlib.import_module(f"benchmarks.{framework}_training").Training(workload, mode, device)
+    with training.settings():
+        result = measuring.warm_up(training) | {"warm_at": time.monotonic()}
+        profile = profile and framework == "dynchain"
+        if profile and training.on_gpu:
+            importlib.import_module("torch.profiler")  # Now, while nobody waits for this process.
+        report(done=False)
+        if not sys.stdin.readline():
+            return
+        result["seconds"] = measuring.seconds_per_step(training.step, training.wait, seconds)
+        try:
+            result["profile"] = profiles(training, mode) if profile else None
+        except Exception:  # The timing stands where the driver allows no profiling.
+            result["profile"] = traceback.format_exc()
+        report(done=True, **result)
+
+
+if __name__ == "__main__":
+    # Whatever the libraries print goes to the log, so that the reports have standard output to themselves.
+    reports = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    work(lambda **message: print(json.dumps(message), file=reports, flush=True), **json.loads(sys.argv[1]))

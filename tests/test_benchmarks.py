@@ -1,0 +1,53 @@
+"""The benchmark, on tiny models."""
+
+import pytest
+
+pytest.importorskip("torch")
+
+from benchmarks import __main__ as command
+from benchmarks import agreement, dynchain_models, dynchain_training, measuring, scheduling, torch_training
+from benchmarks.workloads import SMALL
+
+
+@pytest.mark.parametrize("model", SMALL)
+def test_both_versions_of_a_model_agree(model):
+    result = agreement.compare(SMALL[model], -1)
+    assert result["agrees"] and result["gradient"] < 1e-3, result
+
+
+def test_a_different_model_is_noticed(monkeypatch):
+    monkeypatch.setattr(dynchain_models.F, "relu", dynchain_models.F.leaky_relu)
+    assert not agreement.compare(SMALL["mlp"], -1)["agrees"]
+
+
+@pytest.mark.parametrize("model", SMALL)
+@pytest.mark.parametrize(
+    ("side", "mode"), [(dynchain_training, "eager"), (dynchain_training, "compiled"), (torch_training, "eager")]
+)
+def test_steps_lower_the_loss(side, mode, model):
+    training = side.Training(SMALL[model].for_checking(), mode, -1)
+    training.precision = SMALL[model].precision
+    with training.settings():
+        assert training.step().item() > measuring.warm_up(training)["loss"]
+
+
+def test_the_command_prints_a_table(capsys):
+    assert command.main(["mlp", "--small", "--seconds", "0.01", "--profile"]) == 0
+    output = capsys.readouterr().out
+    assert "mlp, both check: agree" in output and "steps on the host" in output
+    name, eager, compiled, peer, *ratios = output.splitlines()[-1].strip("| ").split(" | ")
+    assert name == "mlp"
+    expected = [float(peer) / float(ours) for ours in (eager, compiled)]
+    assert list(map(float, ratios)) == pytest.approx(expected, rel=0.05, abs=0.01)
+
+
+def test_a_failure_is_reported_and_the_rest_goes_on():
+    jobs = command.plan(command.parse(["mlp", "--small", "--no-check", "--frameworks", "dynchain", "--seconds", "0"]))
+    jobs[0].arguments["model"] = "missing"
+    results = dict(scheduling.run(jobs, 2, 100, 120))
+    assert "KeyError: 'missing'" in results[jobs[0]]["log"] and "seconds" in results[jobs[1]]
+
+
+def test_a_slow_process_is_ended():
+    jobs = command.plan(command.parse(["mlp", "--small", "--no-check", "--frameworks", "torch"]))
+    assert [result["error"] for _, result in scheduling.run(jobs, 1, 100, 0)] == ["not ready after 0 s"]
