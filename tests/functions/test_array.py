@@ -161,3 +161,21 @@ def test_forget_refuses_other_results():
         F.forget(lambda x: [x], numpy.ones(1))
     with pytest.raises(TypeError, match="callable"):
         F.forget(3, numpy.ones(1))
+
+
+def test_forget_recomputes_under_the_same_autocast(place):
+    def run(wrap):
+        link = L.Linear(8, 8, initialW=numpy.eye(8) / 3)
+        link.to_device(place.device)
+        with dynchain.autocast("float16"):
+            y = wrap(link, place.send(numpy.full((2, 8), 1 / 3, "float32")))
+        return [place.fetch(value) for value in (y, *dynchain.grad([y], [link.W]))]
+
+    for forgotten, kept in zip(run(F.forget), run(lambda f, x: f(x)), strict=True):
+        numpy.testing.assert_array_equal(forgotten, kept, strict=True)
+
+
+def test_forget_updates_running_statistics_once():
+    link = L.BatchNormalization(1)
+    F.sum(F.forget(link, dynchain.Variable(numpy.array([[0], [2]], "float32")))).backward()
+    numpy.testing.assert_allclose(link.avg_mean, 0.1)

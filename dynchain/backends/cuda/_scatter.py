@@ -8,7 +8,7 @@ import numpy
 
 from dynchain.backends import _arrays
 from dynchain.backends._faults import mailbox
-from dynchain.backends.cuda._kernel import THREADS, blocks, by_value, ceil_power_of_two, load, vector_width
+from dynchain.backends.cuda._kernel import THREADS, blocks, by_value, ceil_power_of_two, launches, load, vector_width
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array, Shape, accumulator, float32, float64
@@ -109,9 +109,9 @@ def put_pieces(target: Array, places: Sequence[Any], pieces: Sequence[Array]) ->
 
 
 def constant(values: numpy.ndarray) -> Array:
-    """Few values travel as kernel arguments: unlike a copy from the host, that is legal under capture."""
+    """Few values, and all of a recorded step's, travel as kernel arguments: a graph cannot hold a host copy."""
     step = 8 * _WORDS_IN_AN_ARGUMENT
-    if values.nbytes > step * _MOST_CONSTANT_LAUNCHES:
+    if values.nbytes > step * _MOST_CONSTANT_LAUNCHES and launches.log is None:
         return runtime.xp.asarray(values)
     y, content = runtime.empty(values.shape, values.dtype), values.tobytes()
     for start in range(0, len(content), step):

@@ -64,7 +64,8 @@ def _select(name: str, shape: Shape, parts: list[Any]) -> _Selection:
     place: list[Any] = []
     indices: dict[int, Any] = {}  # By axis of `x[place]`.
     source = ndim = 0
-    for part in parts if ellipses else [*parts, ...]:
+    complete: list[Any] = parts if ellipses else [*parts, ...]
+    for part in complete:
         covers = spare if part is ... else consumed(part)
         if not is_array(part):
             place.append(part)

@@ -28,7 +28,7 @@ class Join(Operation):
     """An array of `shape` with each input at its place, and `fill` in any cells that those leave."""
 
     def __init__(self, name: str, shape: Shape, places: Places, order: Shape | None, fill: Any = None) -> None:
-        self.name, self.shape, self.places, self.order, self.fill = name, shape, places, order, fill
+        self.name, self.shape, self.places, self.order, self.fill = name, shape, tuple(places), order, fill
 
     def compute(self, *xs: Array) -> Array:
         y = empty(xs[0], self.shape, xs[0].dtype, self.order)
@@ -49,7 +49,7 @@ class Split(Operation):
     """The views `x[place]`."""
 
     def __init__(self, name: str, places: Places) -> None:
-        self.name, self.places = name, places
+        self.name, self.places = name, tuple(places)
 
     def compute(self, x: Array) -> tuple[Array, ...]:
         self.shape, self.order = x.shape, kept_order(x)

@@ -96,7 +96,7 @@ def _side(x: Variable, axis: int, mode: str, end: int, width: int, option: Any) 
             raise ValueError(f"pad: stat_length must be at least 1, got {option!r}")
         sample = _end(x, axis, end, count)
         reduce = {"maximum": _reduction.max, "minimum": _reduction.min}.get(mode, _reduction.average)
-        values = reduce(_middle(sample, axis) if mode == "median" else sample, axis, keepdims=True)  # type: ignore[operator]
+        values = reduce(_middle(sample, axis) if mode == "median" else sample, axis, keepdims=True)
     return broadcast_to(values, (*x.shape[:axis], width, *x.shape[axis + 1 :]))
 
 

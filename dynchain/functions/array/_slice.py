@@ -55,10 +55,12 @@ class _Patch(Variable):
     """
 
     _requires_grad = True
+    _held: int
+    """How many elements the linked gradients have."""
 
     def __init__(self, node: Slice, gy: Array, rest: Variable | None) -> None:
-        held: int = gy.size + (rest._held if type(rest) is _Patch else 0)
-        self._term, self._held = (node, gy, rest), held
+        self._term = node, gy, rest
+        self._held = gy.size + (rest._held if type(rest) is _Patch else 0)
 
     def __add__(self, other: Any) -> Variable:
         if not (isinstance(other, Variable) and arrays_suffice()):

@@ -11,6 +11,7 @@ from dynchain.backends._layout import array_module
 from dynchain.backends._scalar import equal, where
 from dynchain.configuration import config, get_dtype
 from dynchain.core._operation import LinearOperation, Operation
+from dynchain.core._state import state
 from dynchain.core._variable import Input, Variable, as_array
 from dynchain.functions.array._views import reshape
 from dynchain.utils._checks import as_integer, invalid, normalize_axis, require_integer, require_ndim
@@ -69,6 +70,8 @@ class ConstantLike(WithoutGradient):
 
     def __init__(self, name: str, values: numpy.ndarray) -> None:
         self.name, self.values = name, values
+        # A compiled step compares its nodes' plain attributes from one call to the next.
+        self.content = None if state.tape is None else values.tobytes()
 
     def compute(self, x: Array) -> Array:
         return _scatter.constant(x, self.values)
@@ -112,7 +115,11 @@ def permutate(x: Input, indices: Input, axis: int = 0, inv: bool = False) -> Var
 
 def indices_beside(x: Input, indices: Array) -> Array:
     """`indices`, sent to the device of `x` if they are NumPy's."""
-    return get_device_from_array(as_array(x)).send_array(indices) if isinstance(indices, numpy.ndarray) else indices
+    if not isinstance(indices, numpy.ndarray) or isinstance(as_array(x), numpy.ndarray):
+        return indices
+    if state.tape is not None:
+        state.tape.refuse("a NumPy array indexes data on the GPU (send it there first)")
+    return get_device_from_array(as_array(x)).send_array(indices)
 
 
 class _OneHot(WithoutGradient):

@@ -107,7 +107,7 @@ def _plan(subscripts: str, shapes: tuple[Shape, ...]) -> _Plan:
     kept = [tuple(lengths[letter] for letter in letters) for letters in inputs]
     stand_ins = [numpy.broadcast_to(0, shape) for shape in kept]
     path = numpy.einsum_path(f"{','.join(inputs)}->{output}", *stand_ins, optimize=("greedy", 2**62))[0][1:]
-    return _Plan(list(zip(kept, inputs)), output, path)  # type: ignore[arg-type]
+    return _Plan(list(zip(kept, inputs)), output, path)
 
 
 def _as_subscript(labels: Iterable[Any]) -> str:

@@ -44,10 +44,8 @@ def matmul(a: Input, b: Input, transa: bool = False, transb: bool = False) -> Va
     `transa` and `transb` swap the last two axes of that operand first.
     """
     require_floating("matmul", a=a, b=b)
-    if a.dtype != b.dtype:
-        wider = common_dtype(a.dtype, b.dtype)
     if a.dtype != b.dtype and not autocast_joins({a.dtype, b.dtype}):
-        wider = numpy.result_type(a.dtype, b.dtype) if a.dtype.itemsize != b.dtype.itemsize else numpy.float32
+        wider = common_dtype(a.dtype, b.dtype)
         a, b = cast(a, wider), cast(b, wider)
     if a.ndim == 0 or b.ndim == 0:
         if a.ndim or b.ndim:

@@ -94,10 +94,10 @@ def to_coo(x: Input, ldnz: int | None = None, requires_grad: bool = False) -> Co
     is_entry = _arrays.cast(stack, accumulator(x.dtype)) != 0
     counts = is_entry.sum((1, 2))
     shape = len(stack), max([ldnz or 0, *counts.tolist()])
-    matrix, *position = is_entry.nonzero()
+    matrix, rows, columns = is_entry.nonzero()
     slots = matrix, xp.arange(len(matrix)) - (counts.cumsum() - counts)[matrix]
     data, row, col = _arrays.zeros(x, shape, x.dtype), xp.full(shape, -1, "int32"), xp.full(shape, -1, "int32")
-    data[slots], row[slots], col[slots] = stack[matrix, *position], *position
+    data[slots], row[slots], col[slots] = stack[matrix, rows, columns], rows, columns
     pick = ... if x.ndim == 3 else 0
     return CooMatrix(data[pick], row[pick], col[pick], x.shape[-2:], "C", requires_grad)
 
