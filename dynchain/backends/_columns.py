@@ -67,6 +67,11 @@ def image_order(image: Array) -> Shape | None:
     return channels_last(image.ndim) if is_channels_last(image) else None
 
 
+def converted(x: Array, dtype: numpy.dtype, order: Shape | None = None) -> Array:
+    """`x` in `dtype` and dense in `order`, by one copy at most."""
+    return _arrays.dense(x, order) if x.dtype == dtype else _arrays.copy_into(empty(x, x.shape, dtype, order), x)
+
+
 def grouped(image: Array, groups: int) -> Array:
     """A view of (batch, channels, ...) as (batch, groups, channels of a group, ...)."""
     return image.reshape(image.shape[0], groups, image.shape[1] // groups, *image.shape[2:])
@@ -86,14 +91,14 @@ def _column_layout(batch: int, groups: int, channels: int, window: Window, last:
 def _image_matrices(image: Array, groups: int, last: bool, dtype: numpy.dtype) -> Array:
     """(groups, channels of a group, batch * cells)."""
     order = channels_last(image.ndim) if last else (1, 0, *range(2, image.ndim))
-    stored = _arrays.dense(_arrays.cast(image, dtype), order).transpose(order)
+    stored = converted(image, dtype, order).transpose(order)
     channels = image.shape[1] // groups
     return stored.reshape(-1, groups, channels).transpose(1, 2, 0) if last else stored.reshape(groups, channels, -1)
 
 
 def _filter_matrices(W: Array, groups: int, last: bool, dtype: numpy.dtype) -> Array:
     """(groups, filters of a group, a column's length)."""
-    W = _arrays.dense(_arrays.cast(W.transpose(channels_last(W.ndim)) if last else W, dtype))
+    W = converted(W.transpose(channels_last(W.ndim)) if last else W, dtype)
     return W.reshape(groups, W.shape[0] // groups, -1)
 
 
@@ -177,11 +182,11 @@ class ColumnConvolution:
             self.col2im(columns, gx[piece.x], piece.window)
         return gx
 
-    def convolution_backward_filter(self, x: Array, gy: Array, spec: ConvolutionSpec) -> Array:
-        """The gradient of W, C-contiguous. It is not yet rounded to half precision."""
+    def convolution_backward_filter(self, x: Array, gy: Array, spec: ConvolutionSpec, W_dtype: numpy.dtype) -> Array:
+        """The gradient of W, C-contiguous."""
         groups, shape = spec.groups, (gy.shape[1], x.shape[1] // spec.groups, *spec.window.ksize)
         if not (x.size and gy.size):
-            return _arrays.zeros(x, shape, accumulator(x.dtype))
+            return _arrays.zeros(x, shape, W_dtype)
         last, dtype = self.prefers_channels_last(x, shape[1], spec.window), self.product_dtype(x.dtype)
         total = None
         for piece in self._pieces(x.shape[0], shape, spec):
@@ -190,9 +195,9 @@ class ColumnConvolution:
             total = _arrays.matmul(rows, columns, None, accumulator(dtype), total, total is not None)
         assert total is not None
         if not last:
-            return total.reshape(shape)
+            return _arrays.cast(total.reshape(shape), W_dtype)
         stored = total.reshape(shape[0], *shape[2:], shape[1])
-        return _arrays.dense(stored.transpose(0, len(shape) - 1, *range(1, len(shape) - 1)))
+        return converted(stored.transpose(0, len(shape) - 1, *range(1, len(shape) - 1)), W_dtype)
 
 
 def _reversed(W: Array, spec: ConvolutionSpec) -> tuple[Array, ConvolutionSpec]:

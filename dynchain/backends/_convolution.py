@@ -2,9 +2,11 @@
 
 import functools
 
+import numpy
+
 from dynchain.backends import _arrays, cudnn
-from dynchain.backends._columns import image_order
-from dynchain.backends._layout import empty
+from dynchain.backends._columns import converted, image_order
+from dynchain.backends._layout import channels_last, empty
 from dynchain.backends._routes import Routes
 from dynchain.backends._tensor_core import should_use_cudnn_tensor_core
 from dynchain.backends.cpu._convolution import NumPyConvolution
@@ -29,13 +31,18 @@ def _compute_capability(device_id: int) -> int:
     return int(runtime.using_device(device_id).compute_capability)
 
 
+def lowered_filters(W: Array, dtype: numpy.dtype) -> Array:
+    """W rounded to half precision, and on a GPU already in the layout that tensor cores read."""
+    return W if W.dtype == dtype else converted(W, dtype, channels_last(W.ndim) if on_gpu(W) else None)
+
+
 def add_bias(y: Array, b: Array) -> None:
     """Add one number to each channel of y, in place."""
     b = b.reshape(b.shape + (1,) * (y.ndim - 2))
     if on_gpu(y):
         _arrays.add(y, b, out=y)
     else:
-        y += b
+        numpy.add(y, b, out=y, casting="unsafe")
 
 
 def im2col(x: Array, window: Window) -> Array:

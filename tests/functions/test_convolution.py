@@ -14,7 +14,8 @@ from dynchain.backends._tensor_core import should_use_cudnn_tensor_core
 from dynchain.backends.cpu._convolution import NumPyConvolution
 from dynchain.backends.cuda._convolution import KernelConvolution
 from dynchain.utils._dtypes import as_dtype
-from tests.operations.harness import assert_close, channels_last, contiguous
+from dynchain.utils.type_check import InvalidType
+from tests.operations.harness import TOLERANCE, assert_close, channels_last, contiguous
 from tests.places import KERNEL_PLACES, NUMPY, PLACES, Place
 from tests.records import convolution as reference
 
@@ -100,6 +101,38 @@ def test_filters_of_another_dtype(name, x_dtype, W_dtype, place):
         results.append(list(map(place.fetch, [y, *dynchain.grad([F.sum(y)], xs)])))
     assert [x.dtype for x in results[0]] == [x_dtype, x_dtype, W_dtype, x_dtype]
     assert_close(*results, 5e-3, "array")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("name", "groups"), [("convolution_2d", 1), ("convolution_2d", 8), ("deconvolution_2d", 1)])
+def test_autocast(name, groups, dtype, place):
+    arrays = uniform(2, 8, 5, 5), uniform(8, 8 // groups, 3, 3), uniform(8)
+
+    def layer(*xs):
+        return getattr(F, name)(*xs, stride=2, groups=groups)
+
+    def results(precision):
+        xs = tuple(dynchain.Variable(place.send(x)) for x in arrays)
+        with dynchain.autocast(precision):
+            with testing.record_routes() as routes:
+                y = layer(*xs)
+            tangent = dynchain.jvp(layer, xs, xs)[1]
+        assert (name, place.route) in [entry[:2] for entry in routes]
+        gx = dynchain.grad([F.sum(y)], xs[:1], enable_double_backprop=True)[0]
+        second = dynchain.grad([F.sum(gx * gx)], xs[1:2])
+        return list(map(place.fetch, [y, tangent, *dynchain.grad([F.sum(y)], xs), *second]))
+
+    actual = results(dtype)
+    assert [x.dtype.name for x in actual] == [dtype] * 2 + ["float32"] * 4
+    assert_close(actual, results(None), TOLERANCE[dtype], "array")
+
+
+def test_dtypes_that_autocast_mixed_are_refused_outside_it():
+    x, W, b = uniform(1, 1, 3, 3, dtype="e"), uniform(1, 1, 3, 3), uniform(1)
+    with dynchain.autocast("float16"):
+        F.convolution_2d(x, W, b)
+    with pytest.raises(InvalidType, match="one dtype"):
+        F.convolution_2d(x, W, b)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

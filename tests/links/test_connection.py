@@ -125,3 +125,27 @@ def test_multi_head_attention_agrees_with_pytorch(distinct, nobias):
 def test_local_convolution_sizes_its_filters_by_the_stride():
     link = L.LocalConvolution2D(2, 3, (7, 6), 3, 2)
     assert link(uniform(1, 2, 7, 6)).shape[1:] == link.W.shape[:3] == (3, 3, 2)
+
+
+@pytest.mark.parametrize("name", [name for name in LINKS if "BN" not in name])
+def test_autocast_keeps_parameters_and_gradients_in_float32(name):
+    with dynchain.autocast("float16"):
+        actual = run_link(dynchain, name)
+    for key in CHAINER[name].keys() - {"y"}:
+        assert actual[key][:2] == CHAINER[name][key][:2]
+    assert_close([actual["y"][2:]], [CHAINER[name]["y"][2:]], 2e-2, "y")
+
+
+def test_multi_head_attention_under_autocast(place):
+    link, x = L.MultiHeadAttention(32, 2).to_device(place.device), dynchain.Variable(place.send(uniform(2, 8, 32)))
+
+    def results(precision):
+        with dynchain.autocast(precision), dynchain.testing.record_routes() as routes:
+            y = link(x, causal=True)
+        is_fused = "scaled_dot_product_attention" in [entry.operation for entry in routes]
+        assert is_fused == (place.name == "cudnn" and precision is not None)
+        return list(map(place.fetch, [y, *dynchain.grad([F.sum(y)], [x, link.qkv.W])]))
+
+    actual = results("bfloat16")
+    assert [array.dtype.name for array in actual] == ["bfloat16", "float32", "float32"]
+    assert_close(actual, results(None), 4e-2, "array")

@@ -80,7 +80,7 @@ def run_link(framework, name):
     link = make(framework.links)
     link.cleargrads()
     y = link(*xs)
-    y.grad = directions([y], "gy")[0].astype("float32")
+    y.grad = directions([y], "gy")[0].astype(y.dtype)
     y.backward()
     variables = {**dict(link.namedparams()), **{f"x{i}": x for i, x in enumerate(xs) if x is not IDS}}
     return {"y": digest(y.array), **{key: digest(x.array) + digest(x.grad)[2:] for key, x in variables.items()}}

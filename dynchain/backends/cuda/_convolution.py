@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from dynchain.backends import _arrays
-from dynchain.backends._columns import ColumnConvolution, image_order
+from dynchain.backends._columns import ColumnConvolution, converted, image_order
 from dynchain.backends._layout import empty, is_channels_last
 from dynchain.backends._specs import ConvolutionSpec
 from dynchain.backends.cuda._kernel import THREADS, Module, blocks, by_value, c_type, ceil_power_of_two, generated
@@ -36,7 +36,7 @@ class _Plan(NamedTuple):
     """The Geometry, then each array's Strides."""
 
 
-def _strides(kind: str, shape: Shape, strides: Shape, dtype: numpy.dtype, group_size: int) -> list[int]:
+def _strides(group_size: int, kind: str, shape: Shape, strides: Shape, dtype: numpy.dtype) -> list[int]:
     """The fields of window.cuh's Strides, for an 'image', depthwise 'filters' or 'columns'."""
     steps = [step // dtype.itemsize if n > 1 else 0 for n, step in zip(shape, strides)]
     missing = [0] * (len(shape) - 2)
@@ -48,7 +48,7 @@ def _strides(kind: str, shape: Shape, strides: Shape, dtype: numpy.dtype, group_
 @functools.lru_cache(2048)
 def _cached_plan(filename: str, window: Window, group_size: int, widest: int, arrays: tuple[Any, ...]) -> _Plan:
     (_, (batch, channels, *_), _, dtype), (*_, column_dtype) = arrays[0], arrays[-1]
-    strides = [_strides(*array, group_size) for array in arrays]
+    strides = [_strides(group_size, *array) for array in arrays]
     last, width = strides[0][2] == 1, 16 // dtype.itemsize
     vectors_fit = all(steps[2] == 1 and not any(step % width for step in steps[:2] + steps[3:]) for steps in strides)
     if width > widest or group_size % width or not vectors_fit:
@@ -85,9 +85,7 @@ def _is_depthwise(image: Array, filters: int, channels: int, spec: ConvolutionSp
 
 
 def _depthwise(kernel: str, x: Array, W: Array, y: Array, window: Window, threads: int) -> None:
-    W = _arrays.cast(W, x.dtype)
-    if is_channels_last(x):
-        W = _arrays.dense(W, (*range(1, W.ndim), 0))
+    W = converted(W, x.dtype, (*range(1, W.ndim), 0) if is_channels_last(x) else None)
     plan = _plan("depthwise.cu", window, x.shape[1], ("image", x), ("filters", W), ("image", y))
     getattr(plan.module, kernel)(blocks(threads // plan.width), THREADS, x, W, y, *plan.structs)
 
@@ -125,10 +123,10 @@ class KernelConvolution(ColumnConvolution):
         _depthwise("depthwise_backward_data", gx, W, gy, spec.window, gx.size)
         return gx
 
-    def convolution_backward_filter(self, x: Array, gy: Array, spec: ConvolutionSpec) -> Array:
+    def convolution_backward_filter(self, x: Array, gy: Array, spec: ConvolutionSpec, W_dtype: numpy.dtype) -> Array:
         window, channels = spec.window, x.shape[1]
         if not _is_depthwise(x, gy.shape[1], channels, spec):
-            return super().convolution_backward_filter(x, gy, spec)
+            return super().convolution_backward_filter(x, gy, spec, W_dtype)
         widest = _MAX_SUMS // math.prod(window.ksize)
         plan = _plan("depthwise.cu", window, channels, ("image", x), ("image", gy), widest=widest)
         vectors, windows = channels // plan.width, gy.size // channels
@@ -137,4 +135,4 @@ class KernelConvolution(ColumnConvolution):
         count = min(blocks(8 * runtime.multiprocessors(), tiles), blocks(windows, 8 * THREADS // width))
         parts = runtime.empty((count, channels, 1, *window.ksize), accumulator(x.dtype))
         plan.module.depthwise_backward_filter((tiles, count), THREADS, x, gy, parts, windows, width, *plan.structs)
-        return _arrays.reduce(parts, "sum", (0,)) if count > 1 else parts[0]
+        return _arrays.reduce(parts, "sum", (0,), dtype=W_dtype) if count > 1 else _arrays.cast(parts[0], W_dtype)

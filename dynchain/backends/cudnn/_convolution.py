@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from dynchain.backends._arrays import dense
+from dynchain.backends._columns import converted
 from dynchain.backends._layout import channels_last, empty
 from dynchain.backends._specs import ConvolutionSpec
 from dynchain.backends.cuda._runtime import runtime
@@ -243,8 +243,8 @@ def convolution_backward_data(W: Array, gy: Array, spec: ConvolutionSpec) -> Arr
     return _plan("BackwardData", gy, W.shape, spec).run(libcudnn.convolutionBackwardData_v3, W, gy)
 
 
-def convolution_backward_filter(x: Array, gy: Array, spec: ConvolutionSpec) -> Array:
-    """The gradient of W, C-contiguous."""
+def convolution_backward_filter(x: Array, gy: Array, spec: ConvolutionSpec, W_dtype: Any = None) -> Array:
+    """The gradient of W, C-contiguous and by default in the dtype of x."""
     plan = _plan("BackwardFilter", x, (gy.shape[1], x.shape[1] // spec.groups, *spec.window.ksize), spec)
     gW = plan.run(libcudnn.convolutionBackwardFilter_v3, x, gy)
-    return gW if plan.order is None else dense(gW)
+    return converted(gW, gW.dtype if W_dtype is None else W_dtype)

@@ -9,7 +9,7 @@ import numpy
 from dynchain.backends import _arrays, _attention
 from dynchain.backends._formula import formula
 from dynchain.backends._scalar import where
-from dynchain.configuration import config
+from dynchain.configuration import config, using_config
 from dynchain.core._function_node import Indexes
 from dynchain.core._operation import Arrays, FusedOperation
 from dynchain.core._variable import Input, Variable, as_array, as_variable
@@ -20,7 +20,7 @@ from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.math._matmul import matmul
 from dynchain.functions.noise._dropout import dropout
 from dynchain.utils._checks import invalid, require_floating, require_same_dtype
-from dynchain.utils._dtypes import Array, Shape, accumulator, is_floating
+from dynchain.utils._dtypes import Array, Shape, accumulator, float32, is_floating
 
 _NAME = "scaled_dot_product_attention"
 
@@ -103,7 +103,8 @@ class _FusedAttention(FusedOperation):
         return self._call.forward(q, k, v)
 
     def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
-        return self._call.backward(*inputs[:3], outputs[0], gys[0])
+        q, k, v = inputs[:3]
+        return self._call.backward(q, k, v, outputs[0], gys[0])
 
     def composed(self, q: Variable, k: Variable, v: Variable, bias: Variable | None = None) -> Variable:
         weights = _weights(q, k, bias, self.scale, self.causal)
@@ -155,6 +156,10 @@ def scaled_dot_product_attention(
     may attend to nothing gives zeros. `scale` defaults to `size ** -0.5`. Weights are dropped only in training.
     """
     q, k, v = as_variable(q), as_variable(k), as_variable(v)
+    if (half := config.autocast) is not None:
+        q, k, v = (cast(x, half) if x.dtype == float32 else x for x in (q, k, v))
+        with using_config("autocast", None):  # The composition chooses its own precision.
+            return scaled_dot_product_attention(q, k, v, mask, dropout_ratio, causal, scale)
     _check(q, k, v, mask, dropout_ratio)
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
     ratio, bias, blind = dropout_ratio if config.train else 0.0, None, None

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy
 
 from dynchain.backends import _arrays
-from dynchain.backends._convolution import ROUTES, add_bias, can_use_tensor_cores
+from dynchain.backends._convolution import ROUTES, add_bias, can_use_tensor_cores, lowered_filters
 from dynchain.backends._specs import ConvolutionSpec
+from dynchain.configuration import config
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Operation
 from dynchain.core._state import arrays_suffice
@@ -24,9 +25,9 @@ from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.connection._windows import window_onto, window_over
 from dynchain.functions.math._reduction import sum as sum_over
 from dynchain.utils._checks import InvalidType, as_integer, invalid, require_floating, require_ndim, require_same_dtype
-from dynchain.utils._dtypes import Array, Shape
+from dynchain.utils._dtypes import Array, Shape, float32
 
-_SOURCES = {"y": "xW", "x": "yW", "W": "xy"}
+_SOURCES = {"y": ("x", "W"), "x": ("y", "W"), "W": ("x", "y")}
 """For each array, the two that it is made from, in the order of a node's inputs."""
 
 
@@ -36,6 +37,9 @@ class _Product(Operation):
     makes: str
     spec: ConvolutionSpec
     W_dtype: numpy.dtype
+    lowers_W = False
+    """Under `autocast` W stays float32 in the graph, so that its gradient needs no node of its own to be widened."""
+    _lowered_W: Array = None
 
     def compute(self, first: Array, second: Array, b: Array = None) -> Array:
         if wanted := self._wanted:
@@ -47,15 +51,17 @@ class _Product(Operation):
         return result
 
     def _make(self, role: str, first: Array, second: Array) -> Array:
+        if role == "W":
+            return self._route.convolution_backward_filter(first, second, self.spec, self.W_dtype)
+        W = lowered_filters(second, first.dtype) if self.lowers_W else second
         if role == "y":
-            return self._route.convolution_forward(first, second, self.spec)
-        if role == "x":
-            return self._route.convolution_backward_data(second, first, self.spec)
-        return _arrays.cast(self._route.convolution_backward_filter(first, second, self.spec), self.W_dtype)
+            return self._route.convolution_forward(first, W, self.spec)
+        return self._route.convolution_backward_data(W, first, self.spec)
 
     def _relative(self, role: str, name: str) -> _Product:
         node = _Product()
-        node.makes, node.name, node.spec, node.W_dtype, node._route = role, name, self.spec, self.W_dtype, self._route
+        node.makes, node.name, node.spec, node._route = role, name, self.spec, self._route
+        node.W_dtype, node.lowers_W = self.W_dtype, self.lowers_W
         return node
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
@@ -63,6 +69,8 @@ class _Product(Operation):
         retained = self._retained_inputs if on_arrays else self.get_retained_inputs()
         known = {roles[i]: value for i, value in zip(self._input_indexes_to_retain, retained)}
         known[self.makes] = gy._data[0] if on_arrays else gy
+        if on_arrays and self._lowered_W is not None:
+            known["W"] = self._lowered_W
         gradients = []
         for i in target_input_indexes:
             if i == 2:
@@ -99,11 +107,10 @@ class _Described(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def _checked_spec(
-    kind: type[_Layer], name: str, options: tuple, x_described: tuple, W_described: tuple, b_described: tuple | None
-) -> ConvolutionSpec:
-    x, W, b = _Described(*x_described), _Described(*W_described), b_described and _Described(*b_described)
-    *steps, groups, extent = options
+def _checked_spec(kind: Any, name: str, options: tuple, autocast: Any, described: tuple) -> ConvolutionSpec:
+    """`autocast` is here because it changes which dtypes may be mixed."""
+    x, W, b = (each and _Described(*each) for each in described)
+    stride, pad, dilate, groups, extent = options
     require_floating(name, x=x, W=W, b=b)
     if kind.two_dimensional:
         require_ndim(name, 4, x=x, W=W)
@@ -120,7 +127,6 @@ def _checked_spec(
     if b and b.shape != (gives,):
         raise invalid(name, f"b of shape ({gives},), one element for each output channel", W=W, b=b)
     window = window_over if kind.makes == "y" else window_onto
-    stride, pad, dilate = steps
     return ConvolutionSpec(window(name, x.shape[2:], W.shape[2:], stride, pad, dilate, extent), groups)
 
 
@@ -131,6 +137,7 @@ class _InvalidValue(InvalidType, ValueError):
 class _Layer(_Product):
     """A product as the user calls it, which checks its inputs and chooses the route."""
 
+    lowered_by_autocast = (0,)
     two_dimensional = False
     """Chainer's 2-d functions take only 2-d images, and only a bias of their dtype."""
     cover_all = False
@@ -139,12 +146,18 @@ class _Layer(_Product):
 
     def compute(self, x: Array, W: Array, b: Array = None) -> Array:
         described = (x.shape, x.dtype), (W.shape, W.dtype), None if b is None else (b.shape, b.dtype)
+        autocast = config.autocast
+        signature: tuple = type(self), self.name, self.options, autocast, described
         try:
-            spec = _checked_spec(type(self), self.name, self.options, *described)
+            spec = _checked_spec(*signature)
         except TypeError:  # A list or an array among the options cannot be a key.
             spec = None
-        self.spec = spec or _checked_spec.__wrapped__(type(self), self.name, self.options, *described)
-        self.W_dtype, self._route = W.dtype, ROUTES.choose(x, W, self.spec, self.cover_all)
+        self.spec = spec or _checked_spec.__wrapped__(*signature)
+        self.W_dtype = W.dtype
+        if autocast is not None and x.dtype == autocast and W.dtype == float32:
+            self._lowered_W = W = lowered_filters(W, autocast)
+            self.lowers_W = True
+        self._route = ROUTES.choose(x, W, self.spec, self.cover_all)
         if can_use_tensor_cores(self._route, x):
             self._tensor_core_adjust_algo()
         return _Product.compute(self, x, W, b)

@@ -69,7 +69,7 @@ class MultiHeadAttention(Chain):
             products = [linear(x, W, b, 2) for x, W, b in zip(inputs, split_axis(self.qkv.W, rows, 0), biases)]
         heads, projections = (self.n_heads, self.size // self.n_heads), []
         for y in products:
-            batch, length, count = *y.shape[:2], y.shape[2] // self.size
+            batch, length, count = y.shape[0], y.shape[1], y.shape[2] // self.size
             if count == 1:
                 projections.append(reshape(y, (batch, length, *heads)))
             else:

@@ -81,7 +81,7 @@ class InceptionBN(Chain):
         if out1 > 0 and (stride != 1 or proj_pool is None):
             raise ValueError(f"InceptionBN: a 1x1 branch needs stride 1 and a proj_pool, got {stride} and {proj_pool}")
         self.out1, self.proj_pool, self.stride, self.pooltype = out1, proj_pool, stride, pooltype
-        layers = {
+        layers: dict[str, tuple[Any, ...]] = {
             "proj3": (in_channels, proj3, 1),
             "conv3": (proj3, out3, 3, stride, 1),
             "proj33": (in_channels, proj33, 1),
@@ -92,9 +92,10 @@ class InceptionBN(Chain):
             layers["conv1"] = (in_channels, out1, 1)
         if proj_pool is not None:
             layers["poolp"] = (in_channels, proj_pool, 1)
+        convolution = functools.partial(Convolution2D, nobias=True, initialW=conv_init)
         with self.init_scope():
             for name, sizes in layers.items():
-                setattr(self, name, Convolution2D(*sizes, nobias=True, initialW=conv_init))
+                setattr(self, name, convolution(*sizes))
                 setattr(self, f"{name}n", BatchNormalization(sizes[1], dtype=dtype))
 
     def _through(self, x: Input, *names: str) -> Variable:
