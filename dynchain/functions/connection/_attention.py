@@ -52,11 +52,11 @@ class _FromArray(WithoutGradient):
 
     name = "attention_mask"
 
-    def __init__(self, function: Any, *arguments: Any, **options: Any) -> None:
-        self._function, self._arguments, self._options = function, arguments, options
+    def __init__(self, routine: Any, *arguments: Any, **options: Any) -> None:
+        self._routine, self._arguments, self._options = routine, arguments, options
 
     def compute(self, x: Array) -> Array:
-        return self._function(x, *self._arguments, **self._options)
+        return self._routine(x, *self._arguments, **self._options)
 
 
 def _causal_bias(q: Variable, k: Variable) -> Variable:
