@@ -34,6 +34,7 @@ class Saved(NamedTuple):
     passes: list[_Pass]
     batch: int
     dtype: numpy.dtype
+    parameter_dtype: numpy.dtype
 
 
 @functools.lru_cache(256)
@@ -123,8 +124,9 @@ def rnn_forward_training(
             own = slice(at * 2 * spec.gates, (at + 1) * 2 * spec.gates)
             passes.append(_forward_pass(cell, x, [state[at] for state in states], ws[own], bs[own], part, order))
         x = y
+    parameter_dtype = dtype if all(p.dtype == dtype for p in (*ws, *bs)) else wide
     hy, cy = (*[cast(state, dtype) for state in states], None)[:2]
-    return cast(x, dtype), hy, cy, Saved(passes, batch, dtype)
+    return cast(x, dtype), hy, cy, Saved(passes, batch, dtype, parameter_dtype)
 
 
 def rnn_backward_data(
@@ -146,14 +148,14 @@ def rnn_backward_data(
 
 
 def rnn_backward_weights(saved: Saved, spec: RNNSpec) -> tuple[list[Array], list[Array]]:
-    cell, gates, hidden = CELLS[spec.mode], spec.gates, spec.hidden_size
+    cell, gates, hidden, dtype = CELLS[spec.mode], spec.gates, spec.hidden_size, saved.parameter_dtype
     slot_of = [cell.input_order.index(j) for j in range(gates)]
     gws, gbs = [], []
     for x, _, _, kept, gradient in saved.passes:
-        of_input = matmul(gradient[:, : gates * hidden].T, x, dtype=saved.dtype).reshape(gates, hidden, x.shape[1])
-        of_state = matmul(gradient[:, cell.shift * hidden :].T, kept[cell.slots], dtype=saved.dtype)
+        of_input = matmul(gradient[:, : gates * hidden].T, x, dtype=dtype).reshape(gates, hidden, x.shape[1])
+        of_state = matmul(gradient[:, cell.shift * hidden :].T, kept[cell.slots], dtype=dtype)
         gws += [*[of_input[k] for k in slot_of], *of_state.reshape(gates, hidden, hidden)]
-        totals = reduce(gradient, "sum", (0,), dtype=saved.dtype).reshape(cell.slots, hidden)
+        totals = reduce(gradient, "sum", (0,), dtype=dtype).reshape(cell.slots, hidden)
         # Gradients may not share memory, and one copy here spares backward a copy for each.
         gbs += [*[totals[k] for k in slot_of], *copy(totals[cell.shift :])]
     return gws, gbs

@@ -154,6 +154,40 @@ def test_dropout_acts_between_layers_in_training_only(place):
         assert (place.fetch(link(None, xs)[1][0]) == 1).all()
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("place", KERNEL_PLACES, indirect=True)
+@pytest.mark.parametrize("lengths", [(3, 3), (2, 4, 3)])
+def test_a_compiled_step_gives_the_eager_results(lengths, place):
+    def history(wrap):
+        problem = Problem("NStepLSTM", lengths, place, dropout=0.3, dtype="float32")
+        link, xs = problem.link, [x.array for x in problem.inputs[2:]]
+        optimizer = dynchain.optimizers.MomentumSGD().setup(link)
+
+        @wrap
+        def step(xs):
+            loss = F.sum(F.concat(link(None, None, xs)[2], 0))
+            link.cleargrads()
+            loss.backward()
+            optimizer.update()
+            return loss
+
+        dynchain.seed(2)
+        return [place.fetch(step(xs)) for _ in range(7)]
+
+    assert_close(history(lambda step: dynchain.compile(step, strict=True)), history(lambda step: step), 1e-5, "loss")
+
+
+def test_autocast_runs_a_stack_in_half_precision(place):
+    problem = Problem("NStepBiLSTM", (3, 2), place, dtype="float32")
+    expected = problem.fetch(dynchain.grad(problem.outputs(), problem.leaves))
+    with dynchain.autocast("bfloat16"):
+        ys = problem.outputs()
+    assert {y.dtype.name for y in ys} == {"bfloat16"}
+    gradients = problem.fetch(dynchain.grad(ys, problem.leaves))
+    assert {gradient.dtype.name for gradient in gradients} == {"float32"}
+    assert_close(gradients, expected, 4e-2, "gradient")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("use_cudnn", ["never", pytest.param("auto", marks=pytest.mark.cudnn)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 1e-2), ("bfloat16", 8e-2)])

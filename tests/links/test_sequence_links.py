@@ -14,7 +14,7 @@ from dynchain.testing import assert_allclose, record_routes
 from dynchain.utils.type_check import InvalidType
 from tests.operations.harness import assert_close
 from tests.oracle import sequence_cases as cases
-from tests.places import NUMPY
+from tests.places import NUMPY, PLACES
 
 CHAINER = json.loads((Path(__file__).parents[1] / "data" / "sequence_cases.json").read_text())
 
@@ -34,6 +34,16 @@ def compare(case, place):
 @pytest.mark.parametrize("case", cases.CASES)
 def test_agrees_with_chainer(case, place):
     compare(case, place)
+
+
+@pytest.mark.parametrize("place", [PLACES[0], *PLACES[2:]], indirect=True)
+@pytest.mark.parametrize("case", [case for case in cases.CASES if "ReLU" not in case and "CRF" not in case])
+def test_autocast_keeps_gradients_in_float32(case, place):
+    with dynchain.autocast("float16"):
+        actual = cases.run(case, place.device)["gradients"]
+    expected = CHAINER[case]["gradients"]
+    assert [digest[:2] for digest in actual] == [digest[:2] for digest in expected]
+    assert_close([[d[2:] for d in actual]], [[d[2:] for d in expected]], 5e-3, "gradient")
 
 
 @pytest.mark.parametrize("case", cases.RANDOM_CASES)

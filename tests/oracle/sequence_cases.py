@@ -43,6 +43,23 @@ def calls(*patterns):
     return lambda link, new: [link(*[new(2, sizes[a]) if a in sizes else None for a in each]) for each in patterns]
 
 
+def crf(lengths, transpose):
+    def call(link, new):
+        xs, ys = [new(n, 3) for n in lengths], [new(n, labels=3) for n in lengths]
+        return link(xs, ys, transpose=transpose), link.argmax(xs, transpose)[transpose:]
+
+    return call
+
+
+def classify(link, new):
+    return link(new(6, 3), new(6, labels=5))
+
+
+def with_samples(link, new):
+    link.sample_data = new(6, 2, labels=5)
+    return classify(link, new)
+
+
 # A link's name, its arguments, and what is done with it.
 CASES = {
     **{name: (name, (2, 3, 4, 0.0), stack()) for name in STACKS},
@@ -62,10 +79,15 @@ CASES = {
     "ChildSumTreeLSTM": ("ChildSumTreeLSTM", (3, 4), calls("x", "ssx", "ssssssx", "s--sx", "ssss-", "--x")),
     "NaryTreeLSTM": ("NaryTreeLSTM", (3, 4), calls("ssssx", "----x", "s--s-")),
     "three children": ("NaryTreeLSTM", (3, 4, 3), calls("ssssssx")),
+    "CRF1d": ("CRF1d", (3,), crf((3, 3, 2), False)),
+    "transposed CRF1d": ("CRF1d", (3, Uniform(1)), crf(LENGTHS, True)),
+    "BlackOut": ("BlackOut", (3, [1, 2, 3, 5, 8], 2), with_samples),
+    "BinaryHierarchicalSoftmax": ("BinaryHierarchicalSoftmax", (3, ((0, 1), ((2, 4), 3))), classify),
 }
 # These draw from NumPy's generator as they run, so only the CPU repeats Chainer's numbers.
 RANDOM_CASES = {
     "dropout": ("NStepLSTM", (3, 3, 4, 0.4), stack()),
+    "sampling": ("BlackOut", (3, [1, 2, 3, 5, 8], 2), classify),
 }
 
 

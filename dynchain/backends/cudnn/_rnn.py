@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy
 
-from dynchain.backends._arrays import cast, copy_into, copy_many, dense, zeros
+from dynchain.backends._arrays import copy_into, copy_many, zeros
 from dynchain.backends._specs import RNNSpec
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cudnn import libcudnn
@@ -91,7 +91,7 @@ class _Network:
         return [view(shape, dtype, start + offset) for shape, offset in self.places]
 
     def pack(self, ws: Sequence[Array], bs: Sequence[Array]) -> Array:
-        sources = [dense(cast(p, self.dtype)) for p in (*ws, *bs)]
+        sources = [*ws, *bs]
         if (shapes := [p.shape for p in sources]) != (expected := [shape for shape, _ in self.places]):
             raise ValueError(f"the RNN's weights and biases must have the shapes {expected}, got {shapes}")
         flat = runtime.empty(self.size, self.dtype)

@@ -1,3 +1,6 @@
+from dynchain.functions.loss._black_out import black_out
+from dynchain.functions.loss._crf1d import argmax_crf1d, crf1d
+from dynchain.functions.loss._ctc import connectionist_temporal_classification
 from dynchain.functions.loss._likelihood import (
     bernoulli_nll,
     gaussian_kl_divergence,
@@ -16,7 +19,11 @@ from dynchain.functions.loss.negative_sampling import negative_sampling
 
 __all__ = [
     "absolute_error",
+    "argmax_crf1d",
     "bernoulli_nll",
+    "black_out",
+    "connectionist_temporal_classification",
+    "crf1d",
     "dense_softmax_cross_entropy",
     "gaussian_kl_divergence",
     "gaussian_nll",

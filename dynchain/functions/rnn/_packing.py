@@ -12,7 +12,7 @@ from dynchain.core._variable import Input, Variable
 from dynchain.functions.array._join import concat
 from dynchain.functions.array._views import reshape
 from dynchain.functions.rnn._stack import split_steps
-from dynchain.utils._checks import invalid
+from dynchain.utils._checks import autocast_joins, invalid
 from dynchain.utils._dtypes import Array, Shape
 
 
@@ -54,7 +54,7 @@ def lengths_of(operation: str, xs: Sequence[Input], name: str = "xs") -> Shape:
     shapes, dtype = [x.shape for x in xs], xs[0].dtype
     rest = shapes[0][1:]
     for i, (x, shape) in enumerate(zip(xs, shapes)):
-        if not shape or shape[1:] != rest or x.dtype != dtype:
+        if not shape or shape[1:] != rest or (x.dtype != dtype and not autocast_joins({x.dtype, dtype})):
             expected = f"{name} of one dtype, whose shapes differ only along a first axis"
             raise invalid(operation, expected, **{f"{name}[0]": xs[0], f"{name}[{i}]": x})
     return tuple([shape[0] for shape in shapes])

@@ -24,7 +24,7 @@ from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.array._join import Split, concat, split_axis, stack
 from dynchain.functions.array._views import cast
 from dynchain.functions.connection._linear import linear
-from dynchain.utils._checks import as_integer, invalid, require_floating
+from dynchain.utils._checks import as_integer, autocast_joins, invalid, require_floating
 from dynchain.utils._dtypes import Array, Shape, accumulator, float32
 
 ROUTES = Routes(_recurrent, _recurrent, "rnn_declines")
@@ -57,6 +57,15 @@ def _joined(parts: Arrays) -> Array:
     return whole.reshape(len(parts) * len(parts[0]), *parts[0].shape[1:])
 
 
+def _in_dtypes_of(inputs: Arrays, gradients: list[Array]) -> list[Array]:
+    """The gradients, of which the last ones may be missing, cast in one launch."""
+    casts = {i: g for i, (x, g) in enumerate(zip(inputs, gradients)) if g is not None and g.dtype != x.dtype}
+    for i, gradient in casts.items():
+        gradients[i] = empty(gradient, gradient.shape, inputs[i].dtype)
+    _arrays.copy_many([gradients[i] for i in casts], list(casts.values()))
+    return gradients
+
+
 class _Stack(FusedOperation):
     """From x, the states that are given, all matrices and all biases, to y and the last states.
 
@@ -67,6 +76,7 @@ class _Stack(FusedOperation):
     def __init__(self, name: str, spec: RNNSpec, ratio: float, given: Sequence[bool]) -> None:
         self.name, self._spec, self._ratio, self._given = name, spec, ratio, given
         self._scale = 1 / (1 - ratio)
+        self.lowered_by_autocast = range(1 + sum(given))  # The routes cast the parameters as they join them.
 
     def _unpack(self, inputs: Sequence[Any]) -> tuple[Any, list[Any], Sequence[Any], Sequence[Any]]:
         start, present = 1 + sum(self._given), iter(inputs[1:3])
@@ -87,7 +97,7 @@ class _Stack(FusedOperation):
                 require_floating(name, **{label: p})
                 if p.shape != shape:
                     raise invalid(name, f"{label} of shape {shape}, for inputs of size {x.shape[1]}", **{label: p})
-                if is_bias and p.dtype != dtype:
+                if is_bias and p.dtype != dtype and not autocast_joins({p.dtype, dtype}):
                     raise invalid(name, f"{label} of the inputs' dtype, {dtype}", **{label: p})
         present = {label: state for label, state in zip(_STATE_NAMES, states) if state is not None}
         batch = max([*spec.batch_sizes[:1], *[s.shape[1] for s in present.values() if s.ndim == 3]], default=0)
@@ -97,7 +107,7 @@ class _Stack(FusedOperation):
                 raise invalid(name, f"{label} of shape {shape} and the inputs' dtype, {dtype}", **present)
         return batch
 
-    def _share(self, values: Sequence[Any], part: int) -> Any:
+    def _share(self, values: Sequence[Any] | None, part: int) -> Any:
         """Of something that has entries for every layer, those of one call of the route."""
         if values is None or self._calls == 1:
             return values
@@ -149,7 +159,7 @@ class _Stack(FusedOperation):
                 gy = _drop(gy, self._masks[part - 1], self._scale)
         gstates = list(itertools.compress(zip(*first), self._given))
         gradients = [gy, *[_joined(parts) if i in wanted else None for i, parts in enumerate(gstates, 1)], *gws, *gbs]
-        return [None if g is None else _arrays.cast(g, x.dtype) for x, g in itertools.zip_longest(inputs, gradients)]
+        return _in_dtypes_of(inputs, gradients)
 
     def composed(self, *inputs: Variable) -> tuple[Variable, ...]:
         spec, dtype, wide = self._spec, inputs[0].dtype, accumulator(inputs[0].dtype)
@@ -182,7 +192,7 @@ def _composed_pass(
     cell, gates = CELLS[spec.mode], spec.gates
     if not spec.batch_sizes:
         return linear(x, ws[0]), states
-    from_x = linear(x, *[concat([group[j] for j in cell.input_order], 0) for group in (ws, bs)])
+    from_x = linear(x, concat([ws[j] for j in cell.input_order], 0), concat([bs[j] for j in cell.input_order], 0))
     state_weights, state_bias = concat(ws[gates:], 0), concat(bs[gates:], 0)
     order = -1 if reverse else 1
     ys = []

@@ -124,5 +124,5 @@ class StatefulMGU(MGUBase, _HiddenStateful):
 
     def forward(self, x: Input) -> Variable:
         """The next state, (batch, out_size), after `x`, (batch, in_size)."""
-        self.h = self._step(zero_state(x, self.W_f.out_size) if self.h is None else self.h, x)
+        self.h = self._step(zero_state(x, self.W_f.W.shape[0]) if self.h is None else self.h, x)
         return self.h

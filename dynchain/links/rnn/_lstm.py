@@ -26,7 +26,7 @@ class LSTMBase(Chain):
     def __init__(
         self,
         in_size: int | None,
-        out_size: int | None = None,
+        out_size: Any = None,
         lateral_init: Any = None,
         upward_init: Any = None,
         bias_init: Any = None,
@@ -35,13 +35,13 @@ class LSTMBase(Chain):
         super().__init__()
         if out_size is None:
             in_size, out_size = None, in_size
-        self.state_size: Any = out_size
+        self.state_size = out_size
         self.lateral_init, self.upward_init = lateral_init, upward_init
         self.bias_init = 0 if bias_init is None else bias_init
         self.forget_bias_init = 1 if forget_bias_init is None else forget_bias_init
         with self.init_scope():
-            self.upward = Linear(in_size, 4 * self.state_size, initialW=0)
-            self.lateral = Linear(out_size, 4 * self.state_size, nobias=True, initialW=0)
+            self.upward: Any = Linear(in_size, 4 * out_size, initialW=0)
+            self.lateral = Linear(out_size, 4 * out_size, nobias=True, initialW=0)
         if in_size is not None:
             self._initialize_params()
 
