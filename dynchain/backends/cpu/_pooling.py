@@ -22,7 +22,7 @@ class _Axis(NamedTuple):
 
     number: int
     size: int
-    count: int
+    out_size: int
     ksize: int
     stride: int
     pad: int
@@ -30,7 +30,7 @@ class _Axis(NamedTuple):
     @property
     def has_few_windows(self) -> bool:
         """Whether to loop over the windows, and not over a window's cells."""
-        return self.ksize > max(8, 2 * self.count)
+        return self.ksize > max(8, 2 * self.out_size)
 
     def part(self, start: int, stop: int | None, step: int = 1) -> tuple[slice, ...]:
         return (*[slice(None)] * self.number, slice(start, stop, step))
@@ -42,21 +42,21 @@ class _Axis(NamedTuple):
         """Each cell of a window, the windows in which it is no padding, and where it lies in the input for those."""
         for cell in range(self.ksize):
             shift = cell - self.pad
-            first, end = max(0, -(shift // self.stride)), min(self.count, -((shift - self.size) // self.stride))
+            first, end = max(0, -(shift // self.stride)), min(self.out_size, -((shift - self.size) // self.stride))
             if first < end:
                 start, last = first * self.stride + shift, (end - 1) * self.stride + shift
                 yield cell, self.part(first, end), self.part(start, last + 1, self.stride)
 
     def windows(self) -> Iterator[tuple[int, tuple[slice, ...], tuple[slice, ...]]]:
         """For each window with real cells: the first of them, the window, and where they lie in the input."""
-        for window in range(self.count):
+        for window in range(self.out_size):
             start = window * self.stride - self.pad
             low, high = max(start, 0), min(start + self.ksize, self.size)
             if low < high:
                 yield low - start, self.part(window, window + 1), self.part(low, high)
 
     def starts(self) -> Array:
-        return numpy.arange(self.count) * self.stride - self.pad
+        return numpy.arange(self.out_size) * self.stride - self.pad
 
     def lengths(self, margin: int) -> Array:
         """How many cells of each window lie within `margin` of the input."""
@@ -88,7 +88,7 @@ def _divisors(window: Window, mode: str, dtype: numpy.dtype) -> Array:
 
 
 def _sum_along(x: Array, axis: _Axis) -> Array:
-    y = numpy.zeros(axis.resized(x, axis.count), x.dtype if axis.ksize <= 64 else float)  # Long sums would drift.
+    y = numpy.zeros(axis.resized(x, axis.out_size), x.dtype if axis.ksize <= 64 else float)  # Long sums would drift.
     if axis.has_few_windows:
         for _, window, cells in axis.windows():
             x[cells].sum(axis.number, y.dtype, y[window], keepdims=True)
@@ -109,7 +109,7 @@ def _spread_along(gy: Array, axis: _Axis) -> Array:
 
 
 def _max_along(x: Array, axis: _Axis) -> Array:
-    y = numpy.full(axis.resized(x, axis.count), -numpy.inf, x.dtype)
+    y = numpy.full(axis.resized(x, axis.out_size), -numpy.inf, x.dtype)
     if axis.has_few_windows:
         for _, window, cells in axis.windows():
             x[cells].max(axis.number, y[window], keepdims=True)
@@ -121,7 +121,7 @@ def _max_along(x: Array, axis: _Axis) -> Array:
 
 def _search_along(x: Array, found: Array, axis: _Axis, weight: int, dtype: numpy.dtype) -> tuple[Array, Array]:
     """The maxima, and `cell * weight + found[cell]` for the first cell that has each. `found` may be None."""
-    y = numpy.full(axis.resized(x, axis.count), -numpy.inf, x.dtype)
+    y = numpy.full(axis.resized(x, axis.out_size), -numpy.inf, x.dtype)
     winners = numpy.zeros(y.shape, dtype)
     if axis.has_few_windows:
         for first, window, cells in axis.windows():
@@ -180,7 +180,7 @@ class _Canvas:
 
     def __init__(self, window: Window, inner: int) -> None:
         axes = _axes(window)
-        sizes = [max(axis.pad + axis.size, (axis.count - 1) * axis.stride + axis.ksize) for axis in axes]
+        sizes = [max(axis.pad + axis.size, (axis.out_size - 1) * axis.stride + axis.ksize) for axis in axes]
         self.shape = (*sizes, inner)
         self.real = (slice(None), *[slice(axis.pad, axis.pad + axis.size) for axis in axes])
         steps = [math.prod(self.shape[axis.number :]) for axis in axes]

@@ -27,7 +27,9 @@ _INT64 = numpy.dtype(numpy.int64)
 
 def _pair(operation: str, name: str, value: Any, allows_none: bool = False) -> tuple[Any, ...]:
     pair = tuple(value) if isinstance(value, Iterable) else (value, value)
-    if len(pair) != 2 or not all(allows_none if n is None else isinstance(n, numbers.Integral) and n > 0 for n in pair):
+    if len(pair) != 2 or not all(
+        allows_none if n is None else isinstance(n, int | numpy.integer) and n > 0 for n in pair
+    ):
         raise TypeError(f"{operation}: {name} must be a positive integer or a pair of them, got {value!r}")
     return tuple(None if n is None else int(n) for n in pair)
 
@@ -38,6 +40,7 @@ class _RegionPooling(LinearOperation):
     `cutters` has a function for each axis that cuts regions into bins. `empty` is the maximum of a bin with no sample.
     """
 
+    lowered_by_autocast = ()
     _bins: Any = None
     _winners: Array = None
 

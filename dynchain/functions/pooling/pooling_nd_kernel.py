@@ -68,7 +68,7 @@ class PoolingNDKernelForward(_PoolingNDKernel):
             {axes.each("const Span span_#(window_#, in_#, ksize_#, stride_#, pad_#);")}
             const I window = {axes.flat("window_#", "out_#")};
             constexpr bool SEARCHES = MODE == MAX || MODE == PICK_AT_MAX;
-            const bool has_cells = {axes.each("span_#.low < span_#.high", " && ")};
+            const bool has_cells = {axes.each("(span_#.low < span_#.high)", " & ")};
             Lanes<A> result;
             Lanes<I> winner;
             EACH_LANE {{
@@ -80,14 +80,15 @@ class PoolingNDKernelForward(_PoolingNDKernel):
                 EACH_LANE winner[lane] = given[lane];
             }} else {{
                 {axes.each("UNROLL for (I cell_# = span_#.begin(); cell_# < span_#.end(); cell_#++)")} {{
-                    const bool is_real = {axes.each("span_#.has(cell_#)", " && ")};
+                    const bool is_real = {axes.each("span_#.has(cell_#)", " & ")};
                     const auto value = input.read(x, {axes.flat("span_#.position(cell_#)", "in_#")});
                     EACH_LANE {{
-                        if constexpr (!SEARCHES) {{
-                            result[lane] += is_real ? A(value[lane]) : A(0);
-                        }} else if (is_real && beats(value[lane], result[lane])) {{
-                            result[lane] = value[lane];
-                            winner[lane] = {axes.flat("cell_#", "ksize_#")};
+                        if constexpr (SEARCHES) {{
+                            const bool wins = is_real & beats(value[lane], result[lane]);
+                            result[lane] = choose(wins, value[lane], result[lane]);
+                            winner[lane] = choose(wins, {axes.flat("cell_#", "ksize_#")}, winner[lane]);
+                        }} else {{
+                            result[lane] += choose<A>(is_real, value[lane], 0);
                         }}
                     }}
                 }}
@@ -97,7 +98,7 @@ class PoolingNDKernelForward(_PoolingNDKernel):
             }} else if constexpr (MODE == PICK_AT_WINNERS || MODE == PICK_AT_MAX) {{
                 EACH_LANE {{
                     {axes.backwards("const I cell_# = take(winner[lane], ksize_#);")}
-                    const bool is_real = {axes.each("span_#.has(cell_#)", " && ")};
+                    const bool is_real = {axes.each("span_#.has(cell_#)", " & ")};
                     const I position = {axes.flat("span_#.position(cell_#)", "in_#")};
                     result[lane] = is_real ? A(values[input.at(position, lane)]) : A(0);
                 }}
@@ -121,20 +122,20 @@ class PoolingNDKernelBackward(_PoolingNDKernel):
                 {axes.each("const Cover cover_#(tile_number_#, in_tile_#, tile_#, out_#, ksize_#, stride_#, pad_#);")}
                 Lanes<A> total = {{}};
                 {axes.each("UNROLL for (I back_# = cover_#.begin(); back_# < cover_#.end(); back_#++)")} {{
-                    const bool exists = {axes.each("cover_#.has(back_#)", " && ")};
+                    const bool exists = {axes.each("cover_#.has(back_#)", " & ")};
                     const I window = {axes.flat("cover_#.window(back_#)", "out_#")};
                     const auto gradient = output.read(gy, window);
                     if constexpr (MODE == MAX) {{
                         const auto winner = output.read(winners, window);
                         const I cell = exists ? {axes.flat("cover_#.cell(back_#)", "ksize_#")} : -1;
-                        EACH_LANE if (winner[lane] == cell) total[lane] += gradient[lane];
+                        EACH_LANE total[lane] += choose<A>(winner[lane] == cell, gradient[lane], 0);
                     }} else {{
                         {axes.each("const Span span_#(cover_#.window(back_#), in_#, ksize_#, stride_#, pad_#);")}
                         const A share = 1 / ({axes.each("span_#.divisor()", " * ")});
-                        EACH_LANE total[lane] += exists ? gradient[lane] * share : A(0);
+                        EACH_LANE total[lane] += choose<A>(exists, gradient[lane] * share, 0);
                     }}
                 }}
-                if ({axes.each("0 <= cover_#.position && cover_#.position < in_#", " && ")})
+                if ({axes.each("(0 <= cover_#.position) & (cover_#.position < in_#)", " & ")})
                     input.write(gx, {axes.flat("cover_#.position", "in_#")}, total);
             }}"""
         in_params = f"raw T gy, raw J winners, {axes.parameters()}, {axes.each('I tile_#, I tiles_#', ', ')}"

@@ -18,6 +18,9 @@ __device__ inline I take(I& rest, I base) {
     return digit;
 }
 
+// With `?:` and `&&` in place of this and `&`, the compiler branches for each lane.
+template <class V> __device__ inline V choose(bool first, V a, V b) { return first ? a : b; }
+
 __device__ inline I clamp(I x, I low, I high) { return max(low, min(x, high)); }
 
 // Where a thread's planes lie in an array that has `area` positions to a plane.
@@ -54,7 +57,7 @@ struct Span {
 
     __device__ I begin() const { return UNROLLED ? 0 : low; }
     __device__ I end() const { return UNROLLED ? ksize : high; }
-    __device__ bool has(I cell) const { return low <= cell && cell < high; }
+    __device__ bool has(I cell) const { return (low <= cell) & (cell < high); }
     __device__ I position(I cell) const { return clamp(start + cell, 0, size - 1); }
 
     // This axis's factor in what the window's sum is divided by.
@@ -78,10 +81,10 @@ struct Cover {
 
     __device__ I begin() const { return UNROLLED ? 0 : max(I(0), nearest - count + 1); }
     __device__ I end() const { return min((ksize - offset + stride - 1) / stride, UNROLLED ? ksize : nearest + 1); }
-    __device__ bool has(I back) const { return back <= nearest && nearest - back < count; }
+    __device__ bool has(I back) const { return (back <= nearest) & (nearest - back < count); }
     __device__ I window(I back) const { return clamp(nearest - back, 0, count - 1); }
     __device__ I cell(I back) const { return offset + back * stride; }
 };
 
 // A tie goes to the earlier cell, and so does NaN against NaN.
-__device__ inline bool beats(A value, A best) { return !(value <= best) && best == best; }
+__device__ inline bool beats(A value, A best) { return !(value <= best) & (best == best); }
