@@ -85,7 +85,7 @@ class PoolingNDKernelForward(_PoolingNDKernel):
                     EACH_LANE {{
                         if constexpr (SEARCHES) {{
                             const bool wins = is_real & beats(value[lane], result[lane]);
-                            result[lane] = choose(wins, value[lane], result[lane]);
+                            result[lane] = choose<A>(wins, value[lane], result[lane]);
                             winner[lane] = choose(wins, {axes.flat("cell_#", "ksize_#")}, winner[lane]);
                         }} else {{
                             result[lane] += choose<A>(is_real, value[lane], 0);
