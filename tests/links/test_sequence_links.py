@@ -1,5 +1,6 @@
 """The recurrent links and the links of structured losses."""
 
+import importlib
 import json
 import pickle
 from pathlib import Path
@@ -102,6 +103,14 @@ def test_overrides_of_rnn_and_init_hx_are_used():
         assert_allclose(2 * y.array, twice.array)
 
 
+def test_list_helpers_at_chainers_path():
+    module = importlib.import_module("dynchain.links.rnn.n_step_rnn")
+    order = module.argsort_list_descent(["a", "bbb", "ccc", "dd"])
+    assert order.tolist() == [1, 2, 3, 0]
+    assert module.permutate_list("abcd", order, inv=False) == list("bcda")
+    assert module.permutate_list("bcda", order, inv=True) == list("abcd")
+
+
 def test_bad_input_leaves_the_state_alone():
     for link, error in [
         (L.LSTM(3, 4), TypeError),
@@ -123,9 +132,9 @@ def test_bad_input_leaves_the_state_alone():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["LSTM", "GRU", "StatefulMGU", "StatefulPeepholeLSTM"])
+@pytest.mark.parametrize("name", ["LSTM", "GRU", "StatefulMGU", "StatefulPeepholeLSTM", "StatefulZoneoutLSTM"])
 def test_states_move_with_the_link(name):
-    link, x, gpu = getattr(L, name)(3, 4), rows(2, 3), dynchain.get_device(0)
+    link, x, gpu = getattr(L, name)(3, 4, *[0.0, 0.0] * ("Zoneout" in name)), rows(2, 3), dynchain.get_device(0)
     twin = link.copy("copy")
     link(x), twin(x)
     link.to_device(gpu)

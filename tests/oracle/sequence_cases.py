@@ -76,6 +76,7 @@ CASES = {
     "StatefulMGU": ("StatefulMGU", (3, 4), stateful()),
     "StatelessMGU": ("StatelessMGU", (3, 4), calls("sx")),
     "StatefulPeepholeLSTM": ("StatefulPeepholeLSTM", (3, 4), stateful()),
+    "StatefulZoneoutLSTM": ("StatefulZoneoutLSTM", (3, 4, 0.0, 0.0), stateful()),
     "ChildSumTreeLSTM": ("ChildSumTreeLSTM", (3, 4), calls("x", "ssx", "ssssssx", "s--sx", "ssss-", "--x")),
     "NaryTreeLSTM": ("NaryTreeLSTM", (3, 4), calls("ssssx", "----x", "s--s-")),
     "three children": ("NaryTreeLSTM", (3, 4, 3), calls("ssssssx")),
@@ -87,6 +88,7 @@ CASES = {
 # These draw from NumPy's generator as they run, so only the CPU repeats Chainer's numbers.
 RANDOM_CASES = {
     "dropout": ("NStepLSTM", (3, 3, 4, 0.4), stack()),
+    "zoneout": ("StatefulZoneoutLSTM", (3, 4, 0.3, 0.6), stateful()),
     "sampling": ("BlackOut", (3, [1, 2, 3, 5, 8], 2), classify),
 }
 

@@ -75,11 +75,6 @@ def as_rows(operation: str, x: Variable) -> Variable:
     return x if x.ndim == 2 else reshape(x, (len(x), math.prod(x.shape[1:])))
 
 
-def argsort_list_descent(lst: Sequence[Input]) -> numpy.ndarray:
-    """The indices that put sequences longest first. Equally long ones keep their order."""
-    return numpy.argsort([-len(x) for x in lst], kind="stable").astype(numpy.int32)
-
-
 def _with_inverse(order: numpy.ndarray) -> tuple[numpy.ndarray, ...]:
     """An order and its inverse; nothing if it moves nothing."""
     if (order[1:] > order[:-1]).all():

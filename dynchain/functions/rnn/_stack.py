@@ -29,6 +29,7 @@ from dynchain.utils._dtypes import Array, Shape, accumulator, float32
 
 ROUTES = Routes(_recurrent, _recurrent, "rnn_declines")
 _STATE_NAMES = ("hx", "cx")
+_spec = functools.lru_cache(256)(RNNSpec)
 
 
 @formula
@@ -119,12 +120,10 @@ class _Stack(FusedOperation):
         self._batch = self._check(x, states, ws, bs)
         self._input_indexes_to_retain = range(len(arrays))
         self._calls = self._spec.layers if self._ratio else 1
-        spec = self._spec._replace(layers=self._spec.layers // self._calls)
+        whole, tensor_core = self._spec, should_use_cudnn_tensor_core(x.dtype)
+        spec = self._call_spec = _spec(whole.mode, whole.layers // self._calls, *whole[2:-1], tensor_core)
         idle = self._batch > 0 and spec.batch_sizes[:1] != (self._batch,)
         route = self._route = ROUTES.choose(x, spec, refuse_cudnn="a sequence is empty" if idle else None)
-        if route is cudnn:
-            spec = spec._replace(tensor_core=should_use_cudnn_tensor_core(x.dtype))
-        self._call_spec = spec
         forward = route.rnn_forward_inference if route is cudnn and not config.train else route.rnn_forward_training
         hx, cx = (*states, None)[:2]
         self._masks, self._saved, last = [], [], []
@@ -239,7 +238,7 @@ def run_stack(
             )
     if ws[0][0].ndim != 2:
         raise invalid(name, "ws[0][0] of 2 axes", **{"ws[0][0]": ws[0][0]})
-    spec = RNNSpec(mode, layers, directions, len(ws[0][0]), 0.0, batch_sizes)
+    spec = _spec(mode, layers, directions, len(ws[0][0]), 0.0, batch_sizes)
     node = _Stack(name, spec, float(dropout_ratio) if config.train else 0, [state is not None for state in states])
     return node.apply((x, *[state for state in states if state is not None], *itertools.chain(*ws, *bs)))
 

@@ -1,5 +1,5 @@
 from dynchain.links.rnn._gru import GRU, StatefulGRU, StatefulMGU, StatelessGRU, StatelessMGU
-from dynchain.links.rnn._lstm import LSTM, StatefulPeepholeLSTM, StatelessLSTM
+from dynchain.links.rnn._lstm import LSTM, StatefulPeepholeLSTM, StatefulZoneoutLSTM, StatelessLSTM
 from dynchain.links.rnn._n_step import (
     NStepBiGRU,
     NStepBiLSTM,
@@ -28,6 +28,7 @@ __all__ = [
     "StatefulGRU",
     "StatefulMGU",
     "StatefulPeepholeLSTM",
+    "StatefulZoneoutLSTM",
     "StatelessGRU",
     "StatelessLSTM",
     "StatelessMGU",

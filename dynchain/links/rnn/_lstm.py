@@ -9,6 +9,7 @@ from dynchain.core._chain import Chain
 from dynchain.core._variable import Input, Variable
 from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.array._join import concat, split_axis
+from dynchain.functions.noise._stochastic import zoneout
 from dynchain.functions.rnn._lstm import interleaved_gates, lstm
 from dynchain.initializers import _get_initializer
 from dynchain.links.connection._linear import Linear
@@ -141,4 +142,20 @@ class StatefulPeepholeLSTM(_PlainGates):
         a, i, f, o = interleaved_gates(gates)
         c = Elementwise(_peephole_cell)(c, a, i, f, self.peep_i(c), self.peep_f(c))
         self.c, self.h = c, Elementwise(_peephole_output)(c, o, self.peep_o(c))
+        return self.h
+
+
+class StatefulZoneoutLSTM(_PlainGates):
+    """An LSTM layer in which, in training, each unit of `c` and `h` keeps its old value with these probabilities."""
+
+    def __init__(self, in_size: int | None, out_size: int, c_ratio: float = 0.5, h_ratio: float = 0.5) -> None:
+        super().__init__(in_size, out_size)
+        self.c_ratio, self.h_ratio = c_ratio, h_ratio
+
+    def forward(self, x: Input) -> Variable:
+        """The output, (batch, out_size), after `x`, (batch, in_size)."""
+        gates, old_c = self._gates(x)
+        old_h = zero_state(gates, self.state_size) if self.h is None else self.h
+        c, h = lstm(old_c, gates)
+        self.c, self.h = zoneout(old_c, c, self.c_ratio), zoneout(old_h, h, self.h_ratio)
         return self.h

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
+
 from dynchain.backends import _arrays
 from dynchain.core._chain import ChainList
 from dynchain.core._link import Link
@@ -172,6 +174,11 @@ class NStepBiLSTM(NStepLSTMBase):
     """Layers of `n_step_bilstm`: `hy, cy, ys = link(hx, cx, xs)`."""
 
     use_bi_direction = True
+
+
+def argsort_list_descent(lst: Sequence[Input]) -> numpy.ndarray:
+    """The indices that put sequences longest first. Equally long ones keep their order."""
+    return numpy.argsort([-len(x) for x in lst], kind="stable").astype(numpy.int32)
 
 
 def permutate_list(lst: Sequence[Any], indices: Sequence[int], inv: bool) -> list[Any]:
