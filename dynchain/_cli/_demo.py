@@ -18,7 +18,7 @@ from dynchain.utils._optional import require
 Split = tuple[numpy.ndarray, numpy.ndarray]
 """Images (count, 1, height, width) and their labels."""
 
-_EPOCHS = {"digits": 15, "fashion-mnist": 5}
+_EPOCHS = {"digits": 8, "fashion-mnist": 5}
 _BATCH_SIZE = {"digits": 32, "fashion-mnist": 128}
 _LEARNING_RATE = 2e-3
 

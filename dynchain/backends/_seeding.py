@@ -8,6 +8,7 @@ import numpy
 
 from dynchain.backends.cuda import _random
 from dynchain.backends.cuda._runtime import on_gpu, unavailable_reason
+from dynchain.backends.cudnn._dropout import restore_dropout_states, saved_dropout_states
 from dynchain.utils._checks import as_integer
 from dynchain.utils._dtypes import Array, Shape
 
@@ -28,7 +29,10 @@ def get_random_state() -> dict[str, numpy.ndarray]:
     _, keys, position, has_gauss, gauss = numpy.random.get_state()
     gpu_seed, positions = _random.get_state()
     rows = [(device_id, *position) for device_id, position in sorted(positions.items())]
+    dropout = saved_dropout_states()
     return {
+        "cudnn_devices": numpy.array(list(dropout), numpy.int64),
+        "cudnn_states": numpy.array(list(dropout.values()), numpy.uint8),
         "numpy_keys": numpy.array(keys),
         "numpy_position": numpy.array([position, has_gauss], numpy.int64),
         "numpy_gauss": numpy.array(gauss),
@@ -44,6 +48,7 @@ def set_random_state(state: Mapping[str, Any]) -> None:
     positions = {device_id: (key, counter) for device_id, key, counter in state["gpu_positions"].tolist()}
     gpu_seed = int(state["gpu_seed"])
     _random.set_state(None if gpu_seed < 0 else gpu_seed, positions)
+    restore_dropout_states(dict(zip(map(int, state.get("cudnn_devices", ())), state.get("cudnn_states", ()))))
 
 
 def uniform(like: Array, shape: Shape, dtype: numpy.dtype) -> Array:

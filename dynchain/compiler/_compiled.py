@@ -18,7 +18,7 @@ from dynchain.compiler._trees import fingerprint, flatten
 from dynchain.compiler._user_code import UserCode
 from dynchain.configuration import config, global_config
 from dynchain.core._reporter import current_reporter_or_none
-from dynchain.core._state import is_observed, state
+from dynchain.core._state import is_observed, settle, state
 
 _MAX_SIGNATURES, _MAX_RECORDINGS = 16, 4
 _MAX_MISSES = 12
@@ -76,7 +76,7 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if recorder.in_compiled_step:
-            return self._compiled_function(*args, **kwargs)
+            return self._call(*args, **kwargs)
         recorder.in_compiled_step = True
         try:
             # Hooks, debug mode and forward mode have to see every operation.
@@ -87,9 +87,17 @@ class Compiled:
         finally:
             recorder.in_compiled_step = False
 
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = self._compiled_function(*args, **kwargs)
+            settle()
+            return result
+        finally:
+            state.postponed = None
+
     def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._calls["eager"] += 1
-        return self._compiled_function(*args, **kwargs)
+        return self._call(*args, **kwargs)
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves: list[Any] = []
@@ -168,9 +176,9 @@ class Compiled:
             if len(self._signatures) > _MAX_SIGNATURES:
                 self._signatures.popitem(last=False)
             with signature.code.tracing():
-                return self._compiled_function(*args, **kwargs)
+                return self._call(*args, **kwargs)
 
-        recording = Recording(self._compiled_function, key[0])
+        recording = Recording(self._compiled_function, self._call, key[0])
         result = recording.record(signature.code, leaves, args, kwargs)
         if not (recording.tape.used_gpu or leaves):
             signature.is_cpu, self._misses = True, 0

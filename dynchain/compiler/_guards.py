@@ -103,7 +103,8 @@ class Guards:
         return False
 
     def _index(self) -> None:
-        self._containers, self._keys, self._values = ([slot[i] for slot in self._fixed] for i in range(3))
+        self._containers = [slot.container for slot in self._fixed]
+        self._keys, self._values = [slot.key for slot in self._fixed], [slot.value for slot in self._fixed]
         self._sized, self._sizes = [slot.container for slot in self._lengths], [slot.value for slot in self._lengths]
 
     def _changed_container(self) -> str | None:

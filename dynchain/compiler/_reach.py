@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import pickle
 import random
 import types
 from collections.abc import Iterable, Iterator
@@ -180,9 +181,9 @@ def contents_of(value: Any) -> Any:
     if isinstance(value, set):
         return frozenset(value)
     if isinstance(value, numpy.random.Generator):
-        return repr(value.bit_generator.state)
+        return pickle.dumps(value.bit_generator.state)
     if isinstance(value, numpy.random.RandomState):
-        return repr(value.get_state())
+        return pickle.dumps(value.get_state())
     return (
         value.getstate()
         if isinstance(value, random.Random)

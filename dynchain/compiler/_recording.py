@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -54,8 +55,7 @@ def _tensors(description: Any) -> list[Tensor]:
 
 
 def _host_random_state() -> tuple[Any, ...]:
-    _, keys, *position = numpy.random.get_state()
-    return keys.tobytes(), position, random.getstate()  # type: ignore[union-attr]
+    return pickle.dumps(numpy.random.get_state()), random.getstate()
 
 
 @contextlib.contextmanager
@@ -67,10 +67,10 @@ def _collecting_reports() -> Iterator[dict[str, Any]]:
 
 
 class Recording:
-    """`arguments` describes the calls that it can stand for, as (args, kwargs)."""
+    """`function` runs `root`, the user's step. `arguments` describes the (args, kwargs) that it can stand for."""
 
-    def __init__(self, function: Function, arguments: Any) -> None:
-        self._function, self._arguments = function, arguments
+    def __init__(self, root: Any, function: Function, arguments: Any) -> None:
+        self._root, self._function, self._arguments = root, function, arguments
         self.graph: Any = None
         self.refusal: str | None = None
         self.is_complete = False
@@ -83,7 +83,7 @@ class Recording:
 
     def record(self, code: UserCode, leaves: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the step eagerly, and work out its guards. `refusal` then says if it cannot be captured."""
-        roots = [("the step", self._function), *(("an argument", value) for value in objects_in(self._arguments))]
+        roots = [("the step", self._root), *(("an argument", value) for value in objects_in(self._arguments))]
         reach, functions, randomness = Reach(roots, code), len(code.functions), _host_random_state()
         arrays = [array_of(leaf) for leaf in leaves]
         originals = [_arrays.copy(array) for array in arrays]

@@ -1,6 +1,7 @@
 """The record of one call of a step: its operations, its kernels' numbers, and its optimizers' updates."""
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -70,7 +71,7 @@ class Tape:
         self.refusal = self.refusal or f"{reason} at {user_line()}"
 
     def add(self, node: FunctionNode, inputs: Sequence[Variable], arrays: Sequence[Array]) -> None:
-        described = []
+        described: list[tuple[Any, ...]] = []
         for x, array in zip(inputs, arrays):
             creator = x._node and x._node._creator_node
             if creator and node._wanted and creator not in self._nodes:
@@ -122,9 +123,9 @@ class Tape:
                 return f"{mine.label} at {mine.line} differs from one call to the next"
         if len(self.steps) != len(other.steps):
             return "the number of operations differs from one call to the next"
-        for mine, theirs in zip([*self.kernel_numbers, ("end",)], [*other.kernel_numbers, ("end",)]):
-            if mine != theirs:
-                return f"the numbers given to the kernel {mine[0]} differ from one call to the next"
+        for numbers, others in itertools.zip_longest(self.kernel_numbers, other.kernel_numbers):
+            if numbers != others:
+                return f"the numbers given to the kernel {(numbers or others)[0]} differ from one call to the next"
         return None
 
     def advance(self) -> list[float] | None:

@@ -39,8 +39,8 @@ def fingerprint(value: Any) -> Any:
         return type(value), repr(value)
     if isinstance(value, PLAIN):
         return type(value), value
-    if type(value) is tuple:
-        return tuple(map(fingerprint, value))
+    if isinstance(value, tuple):
+        return type(value), *map(fingerprint, value)
     if type(value) is types.MethodType:
         return id(value.__self__), value.__func__
     if isinstance(value, numpy.ndarray) and not on_gpu(value) and value.nbytes <= SMALL_HOST_BYTES:
@@ -73,7 +73,7 @@ def flatten(value: Any, leaves: list[Any], earlier: dict[int, Any] | None = None
         return (kind, None, *[flatten(item, leaves, earlier) for item in value])
     if kind is dict:
         return (kind, tuple(value), *[flatten(item, leaves, earlier) for item in value.values()])
-    array = value if isinstance(value, Parameter) else array_of(value)
+    array: Any = value if isinstance(value, Parameter) else array_of(value)
     if not (is_array(array) and on_gpu(array)):
         return Constant(value)
     leaves.append(value)

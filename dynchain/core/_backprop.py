@@ -14,9 +14,10 @@ import numpy
 
 from dynchain.backends import _arrays
 from dynchain.backends.cuda._runtime import runtime
+from dynchain.backends.cuda._side_stream import side_stream
 from dynchain.configuration import config, using_config
 from dynchain.core._function_node import FunctionNode, Gradients, Indexes, has_nan
-from dynchain.core._state import is_observed, state
+from dynchain.core._state import is_observed, settle, state
 from dynchain.core._variable import Variable, check_gradient, wrap
 from dynchain.core._variable_node import VariableNode
 from dynchain.utils._dtypes import Array
@@ -26,6 +27,7 @@ Table = dict[VariableNode, Variable]
 
 @contextlib.contextmanager
 def _differentiating(record_graph: bool) -> Iterator[None]:
+    settle()
     # Gradients take their dtypes from forward.
     with using_config("enable_backprop", record_graph), using_config("autocast", None):
         yield
@@ -76,7 +78,9 @@ def _walk(
         is_plain = function._is_built_in and not (observed or function._local_function_hooks)
         try:
             run = type(function).backward if is_plain else _checked_backward
-            if function._gpu is None or function._gpu == runtime.device_id():
+            if is_plain and function._splits_backward and side_stream.stream is not None:
+                gradients = _backward_on_two_streams(function, indexes, grad_outputs[0], table)
+            elif function._gpu is None or function._gpu == runtime.device_id():
                 gradients = run(function, indexes, tuple(grad_outputs))
             else:
                 with runtime.using_device(function._gpu):
@@ -90,10 +94,28 @@ def _walk(
         for i, gradient in zip(indexes, gradients):
             if gradient is not None:
                 node = inputs[i]
-                table[node] = table[node] + gradient if node in table else gradient
+                if node in table:
+                    if node._creator_node is None:
+                        side_stream.join()
+                    gradient = table[node] + gradient
+                table[node] = gradient
                 schedule(node._creator_node)
         # Dropped now, so that these arrays do not outlive the next function's work.
         gradients = gradient = None  # type: ignore[assignment]
+    side_stream.join()
+
+
+def _backward_on_two_streams(function: FunctionNode, indexes: Indexes, gy: Any, table: Table) -> Gradients:
+    inputs = function.inputs
+    aside = tuple([i for i in indexes if i and inputs[i]._creator_node is None and inputs[i] not in table])
+    read = gy.array, *function._retained_inputs[:1]
+    if not aside or config.enable_backprop or not side_stream.accepts(*read):
+        return function.backward(indexes, (gy,))
+    with side_stream.branch(*read):
+        gradients = dict(zip(aside, function.backward(aside, (gy,))))
+    if rest := tuple([i for i in indexes if i not in aside]):
+        gradients.update(zip(rest, function.backward(rest, (gy,))))
+    return [gradients[i] for i in indexes]
 
 
 def _where(function: FunctionNode) -> str:

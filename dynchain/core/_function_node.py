@@ -12,9 +12,10 @@ import numpy
 from dynchain.backends import _arrays
 from dynchain.backends._device import get_device_from_array, is_array
 from dynchain.backends._routes import recorder
-from dynchain.backends.cuda._runtime import runtime
+from dynchain.backends.cuda._runtime import on_gpu, runtime
 from dynchain.configuration import config
 from dynchain.core._function_hook import FunctionHook
+from dynchain.core._postponed import Waiting
 from dynchain.core._state import is_observed, state
 from dynchain.core._variable import Input, Variable, wrap
 from dynchain.core._variable_node import VariableNode
@@ -46,6 +47,10 @@ class FunctionNode:
     """The inputs that backward will be asked about. Known before forward runs."""
     _gradient_kinds = "biufcV"
     _is_built_in = False
+    _may_wait = False
+    """Whether the node has `fused_with(consumer, x, *others)`, which gives one node that does both, or None."""
+    _splits_backward = False
+    """Whether backward for some of the inputs costs only their share, so that weights' can run beside the rest."""
     _route: Any = None
     _gpu: int | None = None
     _local_function_hooks: dict[str, FunctionHook] | None = None
@@ -66,6 +71,8 @@ class FunctionNode:
         """Compute the outputs from Variables or arrays, and add the node to the graph."""
         if config.autocast is not None:
             inputs = self._under_autocast(inputs)
+        if state.postponed is not None and (fused := state.postponed.offer(self, inputs := tuple(inputs))):
+            return fused
         variables, wanted = [], []
         arrays: list[Array] = []
         requires_grad, on_host = False, True
@@ -83,6 +90,9 @@ class FunctionNode:
             arrays.append(array)
         in_data = tuple(arrays)
         observed = is_observed() or self._local_function_hooks
+        if self._may_wait and recorder.in_compiled_step and not observed and on_gpu(in_data[0]):
+            state.postponed = Waiting(self, variables)
+            return (state.postponed.latest,)
         records_graph = config.enable_backprop
         if records_graph or (observed and state.tangent_levels):
             self._wanted = tuple(wanted)

@@ -10,6 +10,7 @@ import numpy
 from dynchain.backends import _arrays
 from dynchain.backends._device import CPU, Device, copyto, get_device, get_device_from_array, is_array
 from dynchain.backends.cuda._transfer import gpu
+from dynchain.core._state import settle
 from dynchain.core._variable_node import VariableNode
 from dynchain.utils._dtypes import Array, Shape
 
@@ -73,10 +74,12 @@ class Variable:
     @property
     def array(self) -> Array:
         """The NumPy or CuPy array. Reading it leaves the graph behind."""
+        settle()
         return self._data[0]
 
     @array.setter
     def array(self, array: Array) -> None:
+        settle()
         self._data[0] = array
         if (node := self._node) is not None and array is not None:
             node._last_seen = array.shape, array.dtype

@@ -14,7 +14,7 @@ from dynchain.backends._batching import Batch, Launch, device_number
 from dynchain.backends._formula import Formula
 from dynchain.backends._scalar import operand
 from dynchain.core._parameter import Parameter
-from dynchain.core._state import state
+from dynchain.core._state import settle, state
 from dynchain.optimizers._hyperparameter import Hyperparameter
 from dynchain.optimizers._update_rule import UpdateRule, current_master, rounding_error
 from dynchain.utils._checks import require_floating
@@ -139,6 +139,7 @@ def _is_built_in(param_type: type[Parameter], rule_type: type) -> bool:
 
 def queue_updates(params: Iterable[Parameter]) -> Batch:
     """Advance the built-in rules and queue their updates. Every other parameter is updated on the spot."""
+    settle()
     batch = Batch()
     built_in: dict[tuple[type, type], bool] = {}
     plans: dict[tuple[Any, ...], tuple[list[Any], tuple[str, ...], bool, list[FormulaRule]]] = {}

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dynchain
 import dynchain.functions as F
+from dynchain.backends import _seeding
 from tests.operations.harness import channels_last
 
 
@@ -100,6 +101,11 @@ def test_dropout_repeats_only_after_seeding(place):
     first, second = draw(), draw()
     dynchain.seed(1)
     assert [draw(), draw()] == [first, second] and first != second
+    state = _seeding.get_random_state()
+    third = draw()
+    dynchain.seed(2)
+    _seeding.set_random_state(state)
+    assert draw() == third
 
 
 def test_dropout_gives_its_mask(place):

@@ -9,6 +9,7 @@ import numpy
 
 from dynchain.backends.cuda._kernel import THREADS, load
 from dynchain.backends.cuda._runtime import runtime
+from dynchain.backends.cuda._side_stream import side_stream
 from dynchain.utils._dtypes import Array
 
 _COPIES, _NUMBERS, _BYTES_PER_BLOCK = 32, 32, THREADS * 64
@@ -47,7 +48,7 @@ class Graph:
             return blocks[-1]
 
         self._pool = cuda.MemoryPool(allocate)
-        self._stream = cuda.Stream(non_blocking=True)
+        self._stream, self._side = cuda.Stream(non_blocking=True), cuda.Stream(non_blocking=True)
         self._graph: Any = None
 
     @property
@@ -62,12 +63,16 @@ class Graph:
         self._graph = None
         with self._stream, watching_allocations(self._pool.malloc) as is_new:
             self._stream.begin_capture()
+            side_stream.stream = self._side
             try:
                 yield is_new
             except BaseException:
-                with contextlib.suppress(RuntimeError):  # Ending a broken capture fails, but does end it.
-                    self._stream.end_capture()
+                for step in (side_stream.join, self._stream.end_capture):
+                    with contextlib.suppress(RuntimeError):  # Ending a broken capture fails, but does end it.
+                        step()
                 raise
+            finally:
+                side_stream.stream = None
             self._graph = self._stream.end_capture()
 
     def launch(self) -> None:

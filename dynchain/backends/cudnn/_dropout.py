@@ -77,6 +77,8 @@ def _share_states(states: Array, ratio: float) -> Descriptor:
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.by_device: dict[int, DropoutStates] = {}
+        self.restored: dict[int, tuple[tuple[int, int], Array]] = {}
+        """Saved states that wait for their first use, each with the seeding that it belongs to."""
 
 
 _per_thread = _PerThread()
@@ -90,7 +92,24 @@ def get_cudnn_dropout_states() -> DropoutStates:
         states = _per_thread.by_device[device] = DropoutStates()
     if states.seeded_with != seed:
         states.reseed(*seed)
+        seeding, saved = _per_thread.restored.pop(device, (None, None))
+        if seeding == seed and saved.shape == states.states.shape:
+            states.states.set(saved)
     return states
+
+
+def saved_dropout_states() -> dict[int, Array]:
+    """This thread's generators in host memory, by device, if they have drawn since the last seeding."""
+    if not (_per_thread.by_device or _per_thread.restored):
+        return {}
+    seed = current_seed()
+    waiting = {device: saved for device, (seeding, saved) in _per_thread.restored.items() if seeding == seed}
+    return waiting | {d: each.states.get() for d, each in _per_thread.by_device.items() if each.seeded_with == seed}
+
+
+def restore_dropout_states(saved: dict[int, Array]) -> None:
+    """Call after restoring the seed."""
+    _per_thread.restored = {device: (current_seed(), states) for device, states in saved.items()}
 
 
 def dropout_declines(x: Array) -> str | None:

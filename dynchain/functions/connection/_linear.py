@@ -14,6 +14,7 @@ from dynchain.utils._dtypes import Array
 
 class _Linear(FusedOperation):
     name = "linear"
+    _splits_backward = True
     lowered_by_autocast = (0,)  # W and b stay, so that their gradients come out in float32 with no cast.
 
     def __init__(self, n_batch_axes: int) -> None:

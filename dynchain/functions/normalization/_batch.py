@@ -10,13 +10,14 @@ from dynchain.backends._channels import ChannelAxis
 from dynchain.backends._formula import formula
 from dynchain.backends._layout import empty_like
 from dynchain.backends._routes import Routes
-from dynchain.backends._scalar import rsqrt
+from dynchain.backends._scalar import rsqrt, where
 from dynchain.backends.cpu import _channel_normalization as on_cpu
 from dynchain.backends.cuda import _channel_normalization as on_cuda
 from dynchain.configuration import config
 from dynchain.core._function_node import Gradients, Indexes
-from dynchain.core._operation import Arrays, FusedOperation
+from dynchain.core._operation import Arrays, FusedOperation, Operation
 from dynchain.core._variable import Input, Variable
+from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.array._views import cast
 from dynchain.functions.math import _elementary
 from dynchain.functions.normalization._statistics import (
@@ -66,10 +67,20 @@ def _batch_axes(operation: str, shape: Shape, gamma_ndim: int, axis: Axis) -> Ba
 class _BatchNormalization(FusedOperation):
     name = "batch_normalization"
     lowered_by_autocast = ()
+    _may_wait = True
 
     def __init__(self, eps: float, running_mean: Any, running_var: Any, decay: float, axis: Axis) -> None:
         self.eps, self.decay, self.axis = checked_eps(self.name, eps), float(decay), axis
         self.running_mean, self.running_var = running_mean, running_var
+
+    def fused_with(self, consumer: Operation, x: Variable, *others: Variable) -> Operation | None:
+        return _FusedBatchNormalization(self, residual=False, relu=False).fused_with(consumer, x, *others)
+
+    def _forward(self, *arguments: Any) -> tuple[Array, Array, Array]:
+        return self._route.batch_normalization_forward_training(*arguments)
+
+    def _choose_route(self, x: Array, gamma: Array) -> Any:
+        return ROUTES.choose(x, gamma, self.axes.channel_axis, True)
 
     def compute(self, x: Array, gamma: Array, beta: Array) -> Array:
         axes = self.axes = batch_axes(self.name, x, gamma.ndim, self.axis)
@@ -77,7 +88,7 @@ class _BatchNormalization(FusedOperation):
         mean, var = running_arrays(self.name, x, running_mean=self.running_mean, running_var=self.running_var)
         check_parameters(self.name, x, axes.parameter_shape, running_mean=mean, running_var=var)
         self._input_indexes_to_retain = (0, 1, 2)
-        self._route = ROUTES.choose(x, gamma, axes.channel_axis, True)
+        self._route = self._choose_route(x, gamma)
         if not x.size:
             return empty_like(x)
         if x.size == gamma.size:
@@ -88,9 +99,7 @@ class _BatchNormalization(FusedOperation):
             )
         if config.in_recomputing:
             mean = var = None
-        y, self.mean, self.inv_std = self._route.batch_normalization_forward_training(
-            x, gamma, beta, mean, var, self.eps, self.decay, axes.channel_axis
-        )
+        y, self.mean, self.inv_std = self._forward(x, gamma, beta, mean, var, self.eps, self.decay, axes.channel_axis)
         return y
 
     def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
@@ -104,6 +113,55 @@ class _BatchNormalization(FusedOperation):
     def composed(self, x: Variable, gamma: Variable, beta: Variable) -> Variable:
         normalized = unit_scaled(centred(widened(x), self.axes.reduced), self.axes.reduced, self.eps)
         return cast(affine(normalized, gamma, beta, self.axes.kept), x.dtype)
+
+
+class _FusedBatchNormalization(_BatchNormalization):
+    """Batch normalization, then a residual (the fourth input), a relu or both, as a compiled step joins them."""
+
+    def __init__(self, source: _BatchNormalization, residual: bool, relu: bool) -> None:
+        super().__init__(source.eps, source.running_mean, source.running_var, source.decay, source.axis)
+        self.residual, self.relu, self._may_wait, self._source = residual, relu, not relu, source
+        self.name = "batch_normalization" + "+add" * residual + "+relu" * relu
+
+    def fused_with(self, consumer: Operation, x: Variable, *others: Variable) -> Operation | None:
+        adds = (
+            consumer.name == "add"
+            and not self.residual
+            and [(r.shape, r.dtype) for r in others] == [(x.shape, x.dtype)]
+        )
+        if not (adds or consumer.name == "relu") or config.use_cudnn == "always" or not x.size:
+            return None
+        fused = _FusedBatchNormalization(self, self.residual or adds, relu=not adds)
+        # The statistics move on once, even if an earlier node has to run as well.
+        self.running_mean = self.running_var = self._source.running_mean = self._source.running_var = None
+        return fused
+
+    def _choose_route(self, x: Array, gamma: Array) -> Any:
+        return on_cuda
+
+    def _forward(self, *arguments: Any) -> tuple[Array, Array, Array]:
+        residual = self.__dict__.pop("_addend")
+        return on_cuda.batch_normalization_forward_training(*arguments, residual=residual, relu=self.relu)
+
+    def compute(self, x: Array, gamma: Array, beta: Array, residual: Array = None) -> Array:
+        self._addend = residual
+        self._output_indexes_to_retain = (0,) if self.relu else ()
+        return super().compute(x, gamma, beta)
+
+    def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
+        (x, gamma, beta), (gy,) = inputs, gys
+        mask = {} if not self.relu else {"relu_output": outputs[0]} if self.residual else {"relu_beta": beta}
+        saved = self.mean, self.inv_std, self.eps, self.axes.channel_axis
+        return (*on_cuda.batch_normalization_backward(x, gamma, gy, *saved, **mask), gy)
+
+    def composed_gradient(self, wanted: Indexes, inputs: Gradients, outputs: Gradients, gys: Gradients) -> Gradients:
+        gy = Elementwise(_where_positive)(gys[0], outputs[0]) if self.relu else gys[0]
+        return (*super().composed_gradient(wanted, inputs, outputs, [gy]), gy)
+
+
+@formula
+def _where_positive(g: Any, y: Any) -> Any:
+    return where(y > 0, g, 0)
 
 
 @formula

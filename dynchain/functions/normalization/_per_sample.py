@@ -10,7 +10,7 @@ from dynchain.backends._routes import Routes
 from dynchain.backends.cpu import _row_normalization as rows_on_cpu
 from dynchain.backends.cuda import _row_normalization as rows_on_cuda
 from dynchain.core._function_node import Indexes
-from dynchain.core._operation import Arrays, FusedOperation
+from dynchain.core._operation import Arrays, Cast, FusedOperation, Operation
 from dynchain.core._variable import Input, Variable, as_array
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.normalization._batch import OWN_ROUTES as CHANNEL_ROUTES
@@ -24,7 +24,7 @@ from dynchain.functions.normalization._statistics import (
     zero_gradients,
 )
 from dynchain.utils._checks import as_integer, invalid
-from dynchain.utils._dtypes import Array, accumulator
+from dynchain.utils._dtypes import Array, accumulator, float32, is_half
 
 ROW_ROUTES = Routes(rows_on_cpu, rows_on_cuda)
 
@@ -33,9 +33,19 @@ class _RowNormalization(FusedOperation):
     """Over the last axis. The inputs are x, then gamma and beta as far as they are given."""
 
     lowered_by_autocast = ()
+    _may_wait = True
+    _cast: tuple[Any, ...] = ()
+    """The result's dtype, where a compiled step has joined a cast to the node."""
 
     def __init__(self, name: str, eps: float, centred: bool) -> None:
         self.name, self.eps, self.centred = name, checked_eps(name, eps), centred
+
+    def fused_with(self, consumer: Operation, x: Variable, *others: Variable) -> Operation | None:
+        if not (isinstance(consumer, Cast) and x.dtype == float32 and is_half(consumer.dtype) and x.size):
+            return None
+        fused = _RowNormalization(f"{self.name}+cast", self.eps, self.centred)
+        fused._may_wait, fused._cast = False, (consumer.dtype,)
+        return fused
 
     def compute(self, x: Array, gamma: Array = None, beta: Array = None) -> Array:
         if not x.ndim:
@@ -47,7 +57,7 @@ class _RowNormalization(FusedOperation):
         self._route = ROW_ROUTES.choose(x)
         if not x.size:
             return empty_like(x)
-        y, self.statistics = self._route.row_normalization_forward(x, gamma, beta, self.eps, self.centred)
+        y, self.statistics = self._route.row_normalization_forward(x, gamma, beta, self.eps, self.centred, *self._cast)
         return y
 
     def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
@@ -60,7 +70,7 @@ class _RowNormalization(FusedOperation):
     def composed(self, x: Variable, gamma: Variable | None = None, beta: Variable | None = None) -> Variable:
         last = (x.ndim - 1,)
         normalized = unit_scaled(centred(widened(x), last) if self.centred else widened(x), last, self.eps)
-        return cast(affine(normalized, gamma, beta, last), x.dtype)
+        return cast(affine(normalized, gamma, beta, last), *self._cast or (x.dtype,))
 
 
 class _GroupNormalization(FusedOperation):

@@ -1,5 +1,6 @@
 // Layer and RMS normalization of the rows of a dense (rows, length) array.
-// Parameters: T and P, the types of x and of gamma and beta; CENTRED, whether the mean is subtracted; VEC, elements to
+// Parameters: T, P and Y, the types of x, of gamma and beta, and of y;
+// CENTRED, whether the mean is subtracted; VEC, elements to
 // an access; THREADS to a block; LANES, threads to a row; ITEMS, accesses that a thread keeps in registers; HELD,
 // whether those cover the row, which is otherwise read again for each pass, by a whole block.
 // Means are taken, and saved, relative to a row's first cell, so that a large offset costs no accuracy.
@@ -10,15 +11,18 @@ using Values = Pack<A, VEC>;
 using Statistics = Pack<A, 2>;  // The mean, and 1 / sqrt(variance + eps).
 constexpr int ROWS = THREADS / LANES;
 
-// A thread's share of one row of each of N arrays.
+// A thread's share of one row of x, and if N is 2 of gy as well.
 template <int N> struct Row {
-    const T* cells[N];
+    const T* cells;
+    const Y* gradients;
     Index length;  // 0 for a thread beyond the last row, which still takes part in the sums.
-    PackBits<T, VEC> raw[ITEMS][N];
+    PackBits<T, VEC> raw[ITEMS];
+    PackBits<Y, VEC> raw_gradients[ITEMS];
 
-    __device__ Row(const T* const (&arrays)[N], Index row, Index rows, Index row_length) {
+    __device__ Row(const T* x, const Y* gy, Index row, Index rows, Index row_length) {
         length = row < rows ? row_length : 0;
-        UNROLL for (int a = 0; a < N; a++) cells[a] = arrays[a] + row * length;
+        cells = x + row * length;
+        gradients = N == 2 ? gy + row * length : gy;
         if (HELD) fetch(0);
     }
 
@@ -26,13 +30,14 @@ template <int N> struct Row {
 
     __device__ void fetch(Index start) {
         UNROLL for (int k = 0; k < ITEMS; k++) {
-            UNROLL for (int a = 0; a < N; a++)
-                if (start + column(k) < length)
-                    raw[k][a].word = *reinterpret_cast<const decltype(raw[k][a].word)*>(cells[a] + start + column(k));
+            Index at = start + column(k);
+            if (at >= length) continue;
+            raw[k].word = *reinterpret_cast<const decltype(raw[k].word)*>(cells + at);
+            if (N == 2) raw_gradients[k].word = *reinterpret_cast<const decltype(raw_gradients[k].word)*>(gradients + at);
         }
     }
 
-    __device__ A first() const { return CENTRED && length ? A(cells[0][0]) : A(0); }
+    __device__ A first() const { return CENTRED && length ? A(cells[0]) : A(0); }
 
     // Calls body(item, column, values of each array).
     template <class Body> __device__ void each(Body body) {
@@ -41,8 +46,9 @@ template <int N> struct Row {
             UNROLL for (int k = 0; k < ITEMS; k++) {
                 if (start + column(k) >= length) break;
                 Values values[N];
-                UNROLL for (int a = 0; a < N; a++) {
-                    UNROLL for (int i = 0; i < VEC; i++) values[a][i] = raw[k][a].pack[i];
+                UNROLL for (int i = 0; i < VEC; i++) {
+                    values[0][i] = raw[k].pack[i];
+                    if (N == 2) values[N - 1][i] = raw_gradients[k].pack[i];
                 }
                 body(k, start + column(k), values);
             }
@@ -59,9 +65,9 @@ __device__ inline Values parameter(const P* values, Index column, A absent) {
 
 // gamma and beta may be null.
 KERNEL __launch_bounds__(THREADS) forward(
-    const T* x, const P* gamma, const P* beta, T* y, Statistics* statistics, Index rows, Index length, Acc<T> eps) {
+    const T* x, const P* gamma, const P* beta, Y* y, Statistics* statistics, Index rows, Index length, Acc<T> eps) {
     Index at = Index(blockIdx.x) * ROWS + threadIdx.x / LANES;
-    Row<1> row({x}, at, rows, length);
+    Row<1> row(x, nullptr, at, rows, length);
     A first = row.first(), mean = 0, squares = 0, share = A(1) / A(length);
     if (CENTRED) {
         row.each([&](int, Index, Values* in) { UNROLL for (int i = 0; i < VEC; i++) mean += in[0][i] - first; });
@@ -82,7 +88,7 @@ KERNEL __launch_bounds__(THREADS) forward(
 // Each block takes every gridDim.x-th set of rows. `partials`, unless null, is (gridDim.x, 1 + CENTRED, length), and
 // takes the block's share of the gradients of gamma and beta.
 KERNEL __launch_bounds__(THREADS, 512 / THREADS) backward(
-    const T* x, const T* gy, const P* gamma, const Statistics* statistics, T* gx, A* partials, Index rows,
+    const T* x, const Y* gy, const P* gamma, const Statistics* statistics, T* gx, A* partials, Index rows,
     Index length) {
     constexpr int KINDS = 1 + CENTRED;
     Values totals[ITEMS][2] = {};
@@ -90,7 +96,7 @@ KERNEL __launch_bounds__(THREADS, 512 / THREADS) backward(
     auto own_partials = [&](int kind) { return partials + (Index(blockIdx.x) * KINDS + kind) * length; };
     for (Index set = Index(blockIdx.x) * ROWS; set < rows; set += Index(gridDim.x) * ROWS) {
         Index at = set + threadIdx.x / LANES;
-        Row<2> row({x, gy}, at, rows, length);
+        Row<2> row(x, gy, at, rows, length);
         Statistics saved = statistics[min(at, rows - 1)];
         A first = row.first(), mean = CENTRED ? saved[0] : 0, inv_std = saved[1], plain = 0, along = 0;
         row.each([&](int k, Index column, Values* in) {
