@@ -83,16 +83,17 @@ def test_tangent_is_picked_at_the_winner_by_one_operation(place):
 
 @pytest.mark.parametrize("at", KERNEL_PLACES[:2])
 @each_layout
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
 @pytest.mark.parametrize(("size", "sizes"), [((8, 7), (3, 2, 1)), ((4, 5, 4), (2, 1, 0))], ids=str)
-def test_repair_of_what_cudnn_may_get_wrong(at, layout, size, sizes):
+def test_repair_of_what_cudnn_may_get_wrong(at, layout, dtype, size, sizes):
     x = awkward((2, 3, *size), 3)
-    y, gx = (a.astype("float32") for a in max_pooling_and_gradient(x, 1, *sizes))
-    spoilt_y = numpy.maximum(y, numpy.finfo("float32").min)
+    y, gx = max_pooling_and_gradient(x, 1, *sizes)
+    spoilt_y = numpy.maximum(y, numpy.finfo(dtype).min)
     _, spoilt_gx = max_pooling_and_gradient(x, y > -inf, *sizes)
     window = Window(size, y.shape[2:], *[(n,) * len(size) for n in (*sizes, 1)])
     order = (0, *range(2, x.ndim), 1) if layout is channels_last else None
     with at.active():
-        arrays = [layout(at.send(a.astype("float32"))) for a in (x, spoilt_y, numpy.ones(y.shape), spoilt_gx)]
+        arrays = [layout(at.send(a.astype(dtype))) for a in (x, spoilt_y, numpy.ones(y.shape), spoilt_gx)]
         repair_maxima(*arrays[:2], window, order)
         repair_gradient(*arrays, window, order)
         same(at.fetch(arrays[1]), y)

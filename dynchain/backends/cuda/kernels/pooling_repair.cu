@@ -52,15 +52,15 @@ struct Plane {
         return box;
     }
 
-    // Where in x a window's first NaN lies, or else its first maximum.
-    __device__ int winner(const T* x, const int* window) const {
+    // Whether `at` is the first of a window's cells to hold its maximum, `top`.
+    __device__ bool wins(const T* x, int at, const int* window, Acc<T> top) const {
+        auto is_top = [&](Acc<T> value) { return value == top || value != value; };
+        if (!is_top(x[at])) return false;
         Box cells = cells_of(window);
-        int best = in_x(cells.low);
         EACH_POSITION(cell, cells) {
-            Acc<T> value = x[in_x(cell)], top = x[best];
-            if (!(value <= top) && top == top) best = in_x(cell);
+            if (is_top(x[in_x(cell)])) return in_x(cell) == at;
         }
-        return best;
+        return false;
     }
 };
 
@@ -79,11 +79,14 @@ template <class Repair> __device__ inline void for_each_doubtful(const T* y, Ind
 KERNEL repair_maxima(const T* x, T* y, Geometry g) {
     for_each_doubtful(y, g.windows, [&](int i) {
         Plane plane(g, i);
-        y[i] = x[plane.winner(x, plane.window)];
+        Box cells = plane.cells_of(plane.window);
+        Acc<T> top = -INF;
+        EACH_POSITION(cell, cells) top = maximum<Acc<T>>(top, x[plane.in_x(cell)]);
+        y[i] = T(top);
     });
 }
 
-// Threads whose windows overlap write the same bits to the cells that they share.
+// y has been repaired. Threads whose windows overlap write the same bits to the cells that they share.
 KERNEL repair_gradient(const T* x, const T* y, const T* gy, T* gx, Geometry g) {
     for_each_doubtful(y, g.windows, [&](int i) {
         Plane plane(g, i);
@@ -92,7 +95,8 @@ KERNEL repair_gradient(const T* x, const T* y, const T* gy, T* gx, Geometry g) {
             Box windows = plane.windows_over(cell);
             Acc<T> total = 0;
             EACH_POSITION(window, windows) {
-                if (plane.winner(x, window) == plane.in_x(cell)) total += Acc<T>(gy[plane.in_y(window)]);
+                int at = plane.in_y(window);
+                if (plane.wins(x, plane.in_x(cell), window, y[at])) total += Acc<T>(gy[at]);
             }
             gx[plane.in_x(cell)] = T(total);
         }
