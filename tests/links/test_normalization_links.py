@@ -133,3 +133,16 @@ def test_bad_construction():
 def test_printing():
     expected = "BatchNormalization(size=2, decay=0.9, eps=2e-05, dtype=float32, use_gamma=True, use_beta=True)"
     assert str(L.BatchNormalization(2)) == expected
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("train", [True, False])
+def test_autocast_keeps_half_precision_activations(name, train):
+    make, shape = SCENARIOS[name]
+    link, x = make(), batch(*shape, dtype="float16")
+    link.cleargrads()
+    with dynchain.autocast("float16"), dynchain.using_config("train", train):
+        y = link(dynchain.Variable(x))
+        F.sum(y).backward()
+    assert y.dtype == x.dtype
+    assert all(parameter.grad.dtype == "float32" for parameter in link.params())

@@ -47,7 +47,8 @@ class _NeighbourSum(LinearOperation):
                 _arrays.add(sums, neighbours, out=sums)
         return y
 
-    compute_adjoint = compute
+    def compute_adjoint(self, gy: Array, *indices: Any) -> Array:
+        return self.compute(gy)
 
 
 @formula

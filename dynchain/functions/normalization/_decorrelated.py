@@ -1,15 +1,17 @@
 """Decorrelated batch normalization (Huang et al., 2018): ZCA whitening within groups of channels."""
 
+import functools
 import math
 from typing import Any
 
 import numpy
 
-from dynchain.backends import _arrays
 from dynchain.backends._formula import formula
-from dynchain.backends._scatter import constant
 from dynchain.configuration import config
+from dynchain.core._autocast import autocast
 from dynchain.core._variable import Input, Variable, as_array
+from dynchain.functions._on_arrays import OnArrays
+from dynchain.functions.array._take import ConstantLike
 from dynchain.functions.array._views import cast, reshape, transpose
 from dynchain.functions.math._elementary import rsqrt
 from dynchain.functions.math._matmul import matmul
@@ -17,7 +19,7 @@ from dynchain.functions.math._reduction import mean as mean_over
 from dynchain.functions.math._reduction import sum as sum_over
 from dynchain.functions.normalization._statistics import check_parameters, checked_eps, running_arrays, widened
 from dynchain.utils._checks import as_integer, invalid, require_floating
-from dynchain.utils._dtypes import float64
+from dynchain.utils._dtypes import Array, float64
 
 # Each step multiplies a small eigenvalue by 2.25, so these cover every condition number that float64 can tell apart.
 _NEWTON_SCHULZ_STEPS = 50
@@ -40,13 +42,13 @@ def _like(x: Input, grouped: Variable) -> Variable:
     return transpose(channels_first, (1, 0, *range(2, x.ndim)))
 
 
-def _inverse_root(matrices: Variable, identity: Any) -> Variable:
+def _inverse_root(matrices: Variable, identity: Variable) -> Variable:
     """The inverse square root of positive definite matrices.
 
     Unlike an eigendecomposition, this iteration never waits for a GPU, and has gradients where eigenvalues coincide.
     """
     trace = sum_over(matrices * identity, (1, 2), keepdims=True)
-    root, inverse_root, three_halves = matrices / trace, None, _arrays.multiply(identity, 1.5)
+    root, inverse_root, three_halves = matrices / trace, None, identity * 1.5
     for _ in range(_NEWTON_SCHULZ_STEPS):
         step = (root if inverse_root is None else matmul(inverse_root, root)) * -0.5 + three_halves
         root, inverse_root = matmul(root, step), step if inverse_root is None else matmul(step, inverse_root)
@@ -56,6 +58,10 @@ def _inverse_root(matrices: Variable, identity: Any) -> Variable:
 @formula
 def _moving_average(old: Any, new: Any, decay: Any, weight: Any) -> Any:
     return decay * old + weight * new
+
+
+def _update(decay: float, weight: float, old: Array, new: Array) -> Array:
+    return _moving_average(old, new.reshape(old.shape), decay, weight, out=old)
 
 
 def decorrelated_batch_normalization(
@@ -83,15 +89,16 @@ def decorrelated_batch_normalization(
     # In lower precision, rounding can give a nearly singular covariance a negative eigenvalue.
     grouped = cast(grouped, float64)
     mean = mean_over(grouped, 2, keepdims=True)
-    centred, identity = grouped - mean, constant(grouped.array, numpy.eye(size))
-    covariance = matmul(centred, centred, transb=True) / count + _arrays.multiply(identity, eps)
+    centred, identity = grouped - mean, ConstantLike(name, numpy.eye(size))(grouped)
+    covariance = matmul(centred, centred, transb=True) / count + identity * eps
     projection = _inverse_root(covariance, identity)
     if running[0] is not None and not config.in_recomputing:
         for old, new, factor in zip(running, (mean, projection), (1, count / max(count - 1, 1))):
-            _moving_average(old, new.array.reshape(old.shape), decay, (1 - decay) * factor, out=old)
+            OnArrays(name, functools.partial(_update, decay, (1 - decay) * factor))(old, new)
     return _like(x, matmul(projection, centred))
 
 
+@autocast(None)
 def fixed_decorrelated_batch_normalization(x: Input, mean: Input, projection: Input, groups: int = 16) -> Variable:
     """`decorrelated_batch_normalization` with a given `mean` (groups, size) and `projection` (groups, size, size)."""
     name = "fixed_decorrelated_batch_normalization"

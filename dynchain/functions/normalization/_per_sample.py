@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from dynchain.backends import _arrays
 from dynchain.backends._channels import MAX_GROUP
 from dynchain.backends._layout import empty_like
 from dynchain.backends._routes import Routes
@@ -11,7 +10,8 @@ from dynchain.backends.cpu import _row_normalization as rows_on_cpu
 from dynchain.backends.cuda import _row_normalization as rows_on_cuda
 from dynchain.core._function_node import Indexes
 from dynchain.core._operation import Arrays, Cast, FusedOperation, Operation
-from dynchain.core._variable import Input, Variable, as_array
+from dynchain.core._variable import Input, Variable
+from dynchain.functions._on_arrays import full_like
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.normalization._batch import OWN_ROUTES as CHANNEL_ROUTES
 from dynchain.functions.normalization._statistics import (
@@ -144,7 +144,7 @@ def instance_normalization(x: Input, gamma: Input = None, beta: Input = None, ep
         raise invalid(name, "x of shape (batch, channels, ...) with at least one spatial axis", x=x)
     like: Any = next(given for given in (gamma, beta, x) if given is not None)
     gamma, beta = (
-        _arrays.full(as_array(x), x.shape[1:2], absent, like.dtype) if given is None else given
+        full_like(name, x, x.shape[1:2], absent, like.dtype) if given is None else given
         for given, absent in ((gamma, 1), (beta, 0))
     )
     return _GroupNormalization(name, max(x.shape[1], 1), eps).apply((x, gamma, beta))[0]

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy
 
-from dynchain.backends import _arrays
 from dynchain.configuration import config, get_dtype
 from dynchain.core._link import Link
 from dynchain.core._parameter import Parameter
 from dynchain.core._variable import Input, Variable
+from dynchain.functions._on_arrays import full_like
 from dynchain.functions.normalization._batch import batch_axes, batch_normalization, fixed_batch_normalization
 from dynchain.functions.normalization._decorrelated import (
     decorrelated_batch_normalization,
@@ -101,8 +101,8 @@ class BatchNormalization(RunningStatistics):
     def _gamma_and_beta(self) -> tuple[Input, Input]:
         like = self.avg_mean
         return (
-            _arrays.full(like, like.shape, 1, like.dtype) if self.gamma is None else self.gamma,
-            _arrays.full(like, like.shape, 0, like.dtype) if self.beta is None else self.beta,
+            full_like("batch_normalization", like, like.shape, 1, like.dtype) if self.gamma is None else self.gamma,
+            full_like("batch_normalization", like, like.shape, 0, like.dtype) if self.beta is None else self.beta,
         )
 
     def forward(self, x: Input, *, finetune: bool = False) -> Variable:
@@ -149,7 +149,7 @@ class BatchRenormalization(BatchNormalization):
             return super().forward(x)
         mean, var = self.avg_mean, self.avg_var
         if not config.in_recomputing:
-            self._corrected_towards = _arrays.copy(mean), _arrays.copy(var)
+            self._corrected_towards = mean.copy(), var.copy()
         elif self._corrected_towards is not None:
             # The first run has moved the averages since it used them.
             mean, var = self._corrected_towards
@@ -183,6 +183,6 @@ class DecorrelatedBatchNormalization(RunningStatistics):
         mean, projection = self.avg_mean, self.avg_projection
         if not config.train:
             return fixed_decorrelated_batch_normalization(x, mean, projection, self.groups)
-        running = {"running_mean": mean, "running_projection": projection, "decay": self._decay(finetune)}
+        running: Any = {"running_mean": mean, "running_projection": projection, "decay": self._decay(finetune)}
         y = decorrelated_batch_normalization(x, groups=self.groups, eps=self.eps, **running)
         return self._counted(y) if finetune else y
