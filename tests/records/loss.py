@@ -41,6 +41,41 @@ def gaussian_nll(x, mean, ln_var, reduce="sum"):
     return reduced(numpy.log(2 * numpy.pi * variance) / 2 + (x - mean) ** 2 / (2 * variance), reduce)
 
 
+def hinge(x, t, norm="L1", reduce="mean"):
+    signs = -numpy.ones(x.shape)
+    signs[range(len(x)), t] = 1
+    terms = (1 - signs * x).clip(0) ** int(norm[1])
+    return terms if reduce == "no" else terms.sum() / len(x)
+
+
+def contrastive(x0, x1, y, margin=1, reduce="mean"):
+    distance = numpy.linalg.norm(x0 - x1, axis=1)
+    return reduced(numpy.where(y, distance, (margin - distance).clip(0)) ** 2 / 2, reduce)
+
+
+def triplet(anchor, positive, negative, margin=0.2, reduce="mean"):
+    return reduced((((anchor - positive) ** 2).sum(1) - ((anchor - negative) ** 2).sum(1) + margin).clip(0), reduce)
+
+
+def cross_covariance(y, z, reduce="half_squared_sum", kept=1):
+    matrix = numpy.cov(y.T, z.T, bias=True)[: y.shape[1], y.shape[1] :] * kept
+    return matrix if reduce == "no" else (matrix**2).sum() / 2
+
+
+def clustering(embeddings, t, delta_v, delta_d, count, norm=1, alpha=1.0, beta=1.0, gamma=0.001):
+    def length(x):
+        return numpy.linalg.norm(x, norm, -1)
+
+    images = numpy.moveaxis(embeddings, 1, -1)
+    members = [[image[mask == k + 1] for image, mask in zip(images, t)] for k in range(count)]
+    centers = numpy.array([[part.sum(0) / max(len(part), 1) for part in parts] for parts in members])
+    offsets = [numpy.concatenate([p - c for p, c in zip(*pair)]) for pair in zip(members, centers)]
+    pull = numpy.mean([((length(x) - delta_v).clip(0) ** 2).sum() / max(len(x), 1) for x in offsets])
+    push = [(2 * delta_d - length(centers[i] - centers[j])).clip(0) ** 2 for i in range(count) for j in range(i)]
+    size = length(centers.reshape(count, -1)).mean() / len(images)
+    return alpha * pull, beta * numpy.mean(push or 0), gamma * size
+
+
 def difference(name, reference, *more):
     bad = [
         Bad(InvalidType, f"{name}(.|\n)*one shape", real(2, 1), real(2)),
@@ -118,11 +153,83 @@ RECORDS = [
     Record(
         "gaussian_nll",
         gaussian_nll,
-        [Case(wide(4, 6), real(4, 6), real(4, 6)), Case(wide(2, 3), real(3), real(1), "no")],
+        [
+            Case(wide(4, 6), real(4, 6), real(4, 6)),
+            Case(wide(2, 3), real(3), real(1), "no"),
+            Case(wide(3), 0.5, real(3)),
+        ],
     ),
     Record(
         "gaussian_kl_divergence",
         lambda mean, ln_var, reduce="sum": reduced((mean**2 + numpy.exp(ln_var) - ln_var - 1) / 2, reduce),
         [Case(wide(4, 6), real(4, 6)), Case(wide(2, 3), real(2, 3), "mean"), Case(wide(3), real(3), "no")],
+    ),
+    Record(
+        "hinge",
+        hinge,
+        [
+            Case(wide(4, 6), labels(4, high=6)),
+            Case(wide(4, 6), labels(4, high=6), "L2"),
+            Case(wide(2, 3), given([-1, 0]), reduce="no"),
+        ],
+        [
+            Bad(IndexError, r"hinge: label 3 is outside the range \[0, 3\)", real(1, 3), given([3])),
+            Bad(ValueError, "L3", real(1, 3), given([0]), "L3"),
+            Bad(InvalidType, "t of shape", real(2, 3), given([0])),
+        ],
+    ),
+    Record(
+        "contrastive",
+        contrastive,
+        [
+            Case(real(6, 4), real(6, 4), given([0, 1] * 3), 2),
+            Case(real(3, 2), real(3, 2), given([0, 1, 0]), reduce="no"),
+        ],
+        [
+            Bad(ValueError, "margin", real(1, 2), real(1, 2), given([0]), 0),
+            Bad(InvalidType, "y", real(1, 2), real(1, 2), real(1)),
+        ],
+    ),
+    Record(
+        "triplet",
+        triplet,
+        [Case(real(6, 4), real(6, 4), real(6, 4)), Case(real(3, 2), real(3, 2), real(3, 2), 1.5, "no")],
+        [
+            Bad(ValueError, "margin", *[real(1, 2)] * 3, -1),
+            Bad(InvalidType, "one shape", real(2, 2), real(2, 2), real(1, 2)),
+        ],
+    ),
+    Record(
+        "cross_covariance",
+        cross_covariance,
+        [Case(wide(6, 4), wide(6, 3)), Case(wide(6, 4), wide(6, 3), "no")],
+        [Bad(InvalidType, "batch", real(2, 2), real(3, 2))],
+    ),
+    Record(
+        "decov",
+        lambda h, reduce="half_squared_sum": cross_covariance(h, h, reduce, 1 - numpy.eye(h.shape[1])),
+        [Case(wide(6, 4)), Case(wide(6, 4), "no")],
+        [Bad(InvalidType, "2 axes", real(2))],
+    ),
+    Record(
+        "discriminative_margin_based_clustering_loss",
+        clustering,
+        [
+            Case(real(3, 3, 2, 4), labels(3, 2, 4, high=4), 0.3, 1.0, 3, 1, 2.0, 3.0, 0.5),
+            Case(real(1, 3, 2, 4), labels(1, 2, 4, low=-1, high=3), 0.3, 1.0, 3),
+            Case(real(2, 3, 2, 4), labels(2, 2, 4, high=3), 0.3, 1.0, 1, 2).unlike_chainer("it fails on these shapes"),
+        ],
+        [
+            Bad(ValueError, "norm", real(1, 2, 2, 2), labels(1, 2, 2, high=2), 0.5, 1.5, 2, 3),
+            Bad(InvalidType, "labels", real(1, 2, 2, 2), labels(1, 2, high=2), 0.5, 1.5, 2),
+        ],
+    ),
+    # In the L2 norm Chainer's gradient is NaN, so only the values can be compared.
+    Record(
+        "euclidean_clustering_loss",
+        clustering,
+        [Case(real(3, 3, 2, 4, differentiable=False), labels(3, 2, 4, high=4), 0.3, 1.0, 3, 2)],
+        function=lambda *args: F.discriminative_margin_based_clustering_loss(*args),
+        differentiable=False,
     ),
 ]

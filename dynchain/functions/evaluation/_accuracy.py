@@ -28,6 +28,16 @@ def share_right(predicted: Array, t: Array, ignore_label: int | None, dtype: Any
     return _share(*[_arrays.reduce(each, "sum", tuple(range(t.ndim))) for each in flags], dtype=dtype)
 
 
+def predicted_labels(operation: str, y: Array, t: Array) -> Array:
+    """Where the scores `y` peak, in the shape of the labels `t`."""
+    require_floating(operation, y=y)
+    require_integer(operation, t=t)
+    positions = y.shape[:1] + y.shape[2:]
+    if y.ndim < 2 or positions[: t.ndim] != t.shape or any(n != 1 for n in positions[t.ndim :]) or not y.shape[1]:
+        raise invalid(operation, "y of shape (batch, classes, ...) and t of shape (batch, ...)", y=y, t=t)
+    return array_module(y).argmax(y, 1).reshape(t.shape)
+
+
 class _Accuracy(Operation):
     name = "accuracy"
     _gradient_kinds = ""
@@ -36,13 +46,7 @@ class _Accuracy(Operation):
         self.ignore_label = ignore_label
 
     def compute(self, y: Array, t: Array) -> Array:
-        require_floating(self.name, y=y)
-        require_integer(self.name, t=t)
-        positions = y.shape[:1] + y.shape[2:]
-        if y.ndim < 2 or positions[: t.ndim] != t.shape or any(n != 1 for n in positions[t.ndim :]) or not y.shape[1]:
-            raise invalid(self.name, "y of shape (batch, classes, ...) and t of shape (batch, ...)", y=y, t=t)
-        predicted = array_module(y).argmax(y, 1).reshape(t.shape)
-        return share_right(predicted, t, self.ignore_label, y.dtype)
+        return share_right(predicted_labels(self.name, y, t), t, self.ignore_label, y.dtype)
 
 
 def accuracy(y: Input, t: Input, ignore_label: int | None = None) -> Variable:

@@ -1,4 +1,6 @@
 from dynchain.functions.loss._black_out import black_out
+from dynchain.functions.loss._clustering import discriminative_margin_based_clustering_loss
+from dynchain.functions.loss._covariance import cross_covariance, decov
 from dynchain.functions.loss._crf1d import argmax_crf1d, crf1d
 from dynchain.functions.loss._ctc import connectionist_temporal_classification
 from dynchain.functions.loss._likelihood import (
@@ -7,6 +9,7 @@ from dynchain.functions.loss._likelihood import (
     gaussian_nll,
     sigmoid_cross_entropy,
 )
+from dynchain.functions.loss._margin import contrastive, hinge, triplet
 from dynchain.functions.loss._regression import (
     absolute_error,
     huber_loss,
@@ -23,10 +26,15 @@ __all__ = [
     "bernoulli_nll",
     "black_out",
     "connectionist_temporal_classification",
+    "contrastive",
     "crf1d",
+    "cross_covariance",
+    "decov",
     "dense_softmax_cross_entropy",
+    "discriminative_margin_based_clustering_loss",
     "gaussian_kl_divergence",
     "gaussian_nll",
+    "hinge",
     "huber_loss",
     "mean_absolute_error",
     "mean_squared_error",
@@ -34,4 +42,5 @@ __all__ = [
     "sigmoid_cross_entropy",
     "softmax_cross_entropy",
     "squared_error",
+    "triplet",
 ]

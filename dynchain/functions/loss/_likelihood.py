@@ -1,17 +1,21 @@
 """Negative log-likelihoods of Bernoulli and Gaussian distributions, and the divergence that a VAE adds to them."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
+
+import numpy
 
 from dynchain.backends import _formula, cudnn
 from dynchain.backends._formula import Formula, formula
 from dynchain.backends._routes import Routes
 from dynchain.backends._scalar import Expr, equal, exp, expm1, maximum, not_equal, softplus, where
-from dynchain.core._variable import Input, Variable, as_array
+from dynchain.core._variable import Input, Variable, as_array, as_variable
 from dynchain.functions._elementwise import Elementwise
+from dynchain.functions.array._take import ConstantLike
 from dynchain.functions.array._views import cast
-from dynchain.functions.loss._terms import reduced, widened
+from dynchain.functions.loss._terms import narrowed, reduced
 from dynchain.functions.math._reduction import sum
 from dynchain.utils._checks import (
     require_choice,
@@ -89,21 +93,25 @@ def sigmoid_cross_entropy(x: Input, t: Input, normalize: bool = True, reduce: st
     if reduce == "no":
         return losses
     if normalize:
-        return cast(Elementwise(_per_label)(sum(losses), sum(Elementwise(_counted)(targets))), x.dtype)
-    return cast(sum(losses) / max(x.shape[:1] + (1,)), x.dtype)
+        return narrowed(Elementwise(_per_label)(sum(losses), sum(Elementwise(_counted)(targets))), x.dtype)
+    return narrowed(sum(losses) / (max(len(x), 1) if x.ndim else 1), x.dtype)
 
 
-def _likelihood(term: Formula, reduce: str, **inputs: Input) -> Variable:
-    """The inputs broadcast, and plain arrays take the Variables' dtype, as in arithmetic."""
+def _likelihood(term: Formula, reduce: str, **inputs: Any) -> Variable:
+    """The inputs broadcast. As in arithmetic, Variables share a dtype, and plain arrays and numbers follow it."""
     require_choice(term.name, "reduce", reduce, ("sum", "mean", "no"))
-    variables = {name: x for name, x in inputs.items() if isinstance(x, Variable)}
-    require_floating(term.name, **variables)
-    require_same_dtype(term.name, **variables)
-    # The last input is a parameter of the distribution, so it is not a label of an integer dtype.
-    like = [*(variables or inputs).values()][-1]
-    require_floating(term.name, **{[*inputs][-1]: like})
-    operands = [x if isinstance(x, Variable) else cast(x, like.dtype) for x in inputs.values()]
-    return reduced(Elementwise(term)(*widened(*operands)), reduce, like.dtype)
+    # The last input is a parameter of the distribution, so never a label of an integer dtype.
+    leading = {name: x for name, x in inputs.items() if isinstance(x, Variable)} or dict([*inputs.items()][-1:])
+    leading = {name: as_variable(x) for name, x in leading.items()}
+    require_floating(term.name, **leading)
+    require_same_dtype(term.name, **leading)
+    like = next(iter(leading.values()))
+    wide = accumulator(like.dtype)
+    operands = [
+        ConstantLike(term.name, numpy.array(x, wide))(like) if isinstance(x, numbers.Real) else cast(x, wide)
+        for x in inputs.values()
+    ]
+    return reduced(Elementwise(term)(*operands), reduce, like.dtype)
 
 
 @formula

@@ -6,8 +6,7 @@ from dynchain.backends._formula import formula
 from dynchain.backends._scalar import maximum, minimum
 from dynchain.core._variable import Input, Variable
 from dynchain.functions._elementwise import Elementwise
-from dynchain.functions.array._views import cast
-from dynchain.functions.loss._terms import reduced, require_alike, widened
+from dynchain.functions.loss._terms import narrowed, reduced, require_alike, widened
 from dynchain.functions.math._reduction import sum
 from dynchain.utils._checks import invalid, require_choice
 
@@ -66,4 +65,4 @@ def huber_loss(x: Input, t: Input, delta: float, reduce: str = "sum_along_second
         return node(x, t)
     if x.ndim < 2:
         raise invalid("huber_loss", "x with a second axis to sum along, or reduce='no'", x=x)
-    return cast(sum(node(*widened(x, t)), 1), x.dtype)
+    return narrowed(sum(node(*widened(x, t)), 1), x.dtype)

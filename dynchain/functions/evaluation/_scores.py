@@ -1,0 +1,145 @@
+"""Measures of predictions beyond plain accuracy. None of them has a gradient."""
+
+from typing import Any
+
+import numpy
+
+from dynchain.backends import _arrays, _scatter
+from dynchain.backends._formula import formula
+from dynchain.backends._scalar import equal, where
+from dynchain.core._variable import Input, Variable, as_array
+from dynchain.functions._elementwise import Elementwise
+from dynchain.functions.array._take import WithoutGradient
+from dynchain.functions.array._views import cast
+from dynchain.functions.evaluation._accuracy import predicted_labels, share_right
+from dynchain.functions.math._reduction import average
+from dynchain.utils._checks import (
+    as_integer,
+    invalid,
+    require_choice,
+    require_floating,
+    require_integer,
+    require_same_shape,
+)
+from dynchain.utils._dtypes import Array, accumulator, float64
+
+_INT64 = numpy.dtype("int64")
+_UNCOUNTED = -(2**62)
+
+
+@formula
+def _not_negative(y: Any) -> Any:
+    return y >= 0
+
+
+class _BinaryAccuracy(WithoutGradient):
+    name = "binary_accuracy"
+
+    def compute(self, y: Array, t: Array) -> Array:
+        require_floating(self.name, y=y)
+        require_integer(self.name, t=t)
+        require_same_shape(self.name, y=y, t=t)
+        return share_right(_not_negative(y, dtype=_INT64), t, -1, y.dtype)
+
+
+def binary_accuracy(y: Input, t: Input) -> Variable:
+    """The share of labels `t` (0 or 1; -1 is ignored) that equal `y >= 0`. Both have one shape."""
+    return _BinaryAccuracy()(y, t)
+
+
+@formula
+def _tallied(predicted: Any, t: Any, ignore: Any, classes: Any, uncounted: Any) -> Any:
+    """The class under which an example counts as labelled, as predicted, and as found."""
+    ignored = equal(t, ignore)
+    labelled = where(ignored | (t >= classes), uncounted, t)
+    chosen = where(ignored | (predicted >= classes), uncounted, predicted)
+    return labelled, chosen, where(equal(predicted, t), labelled, uncounted)
+
+
+@formula
+def _rates(labelled: Any, predicted: Any, found: Any, weight: Any) -> Any:
+    precision, recall = found / predicted, found / labelled
+    return precision, recall, (1 + weight) * precision * recall / (weight * precision + recall)
+
+
+class _ClassificationSummary(WithoutGradient):
+    name = "classification_summary"
+
+    def __init__(self, label_num: int | None, beta: float, ignore_label: int | None) -> None:
+        if label_num is not None and as_integer(self.name, "label_num", label_num) < 0:
+            raise ValueError(f"{self.name}: label_num must not be negative, got {label_num}")
+        self.label_num, self.beta = label_num, beta
+        self.ignore_label = _UNCOUNTED if ignore_label is None else ignore_label
+
+    def compute(self, y: Array, t: Array) -> tuple[Array, ...]:
+        predicted, classes = predicted_labels(self.name, y, t), self.label_num
+        if classes is None:
+            classes = max(int(t.max()) + 1, 0) if t.size else 0
+        ones = _arrays.full(t, t.shape, 1, float64)
+        counts = [
+            _scatter.add_rows(ones, tally, classes, self.name, "label", ignore=_UNCOUNTED)
+            for tally in _tallied(predicted, t, self.ignore_label, classes, _UNCOUNTED, dtype=_INT64)
+        ]
+        with numpy.errstate(invalid="ignore"):
+            return *_rates(*counts, self.beta**2), _arrays.cast(counts[0], _INT64)
+
+
+def classification_summary(
+    y: Input, t: Input, label_num: int | None = None, beta: float = 1.0, ignore_label: int | None = -1
+) -> tuple[Variable, ...]:
+    """Precision, recall, F-beta score (float64) and number of labels (int64) of each class, as (label_num,).
+
+    `y` is scores (batch, classes, ...) and `t` labels (batch, ...). A rate whose divisor is 0 is NaN.
+    `label_num` defaults to the largest label plus 1, which on a GPU means waiting for the device.
+    """
+    return _ClassificationSummary(label_num, beta, ignore_label).apply((as_array(y), as_array(t)))
+
+
+def precision(y: Input, t: Input, label_num: int | None = None, ignore_label: int | None = -1) -> tuple[Variable, ...]:
+    """The precision and the number of labels of each class; see `classification_summary`."""
+    return classification_summary(y, t, label_num, ignore_label=ignore_label)[::3]
+
+
+def recall(y: Input, t: Input, label_num: int | None = None, ignore_label: int | None = -1) -> tuple[Variable, ...]:
+    """The recall and the number of labels of each class; see `classification_summary`."""
+    return classification_summary(y, t, label_num, ignore_label=ignore_label)[1::2]
+
+
+def fbeta_score(
+    y: Input, t: Input, label_num: int | None = None, beta: float = 1.0, ignore_label: int | None = -1
+) -> tuple[Variable, ...]:
+    """The F-beta score and the number of labels of each class; see `classification_summary`."""
+    return classification_summary(y, t, label_num, beta, ignore_label)[2:]
+
+
+def f1_score(y: Input, t: Input, label_num: int | None = None, ignore_label: int | None = -1) -> tuple[Variable, ...]:
+    """The F1 score and the number of labels of each class; see `classification_summary`."""
+    return fbeta_score(y, t, label_num, ignore_label=ignore_label)
+
+
+@formula
+def _explained(residual: Any, total: Any) -> Any:
+    return where(equal(total, 0), 0, 1 - residual / where(equal(total, 0), 1, total))
+
+
+def r2_score(pred: Input, true: Input, sample_weight: Input = None, multioutput: str = "uniform_average") -> Variable:
+    """The coefficient of determination over the batch, for `pred` and `true` (batch, ...); 0 where `true` is constant.
+
+    `sample_weight` is (batch,). `multioutput='raw_values'` gives a score for each output, and the default their mean.
+    """
+    require_choice("r2_score", "multioutput", multioutput, ("uniform_average", "raw_values"))
+    require_floating("r2_score", pred=pred, true=true)
+    require_same_shape("r2_score", pred=pred, true=true)
+    if pred.ndim == 0 or (sample_weight is not None and sample_weight.shape != pred.shape[:1]):
+        raise invalid(
+            "r2_score", "pred (batch, ...) and sample_weight (batch,)", pred=pred, sample_weight=sample_weight
+        )
+    dtype = pred.dtype
+    wide = max(accumulator(dtype), accumulator(true.dtype), key=lambda each: each.itemsize)
+    pred, true = cast(as_array(pred), wide), cast(as_array(true), wide)
+    weights = None if sample_weight is None else cast(as_array(sample_weight), wide)
+    # Measured from the first example, a constant output has a variance of exactly 0.
+    spread = true - true.array[:1]
+    deviations = pred - true, spread - average(spread, 0, weights)
+    scores = Elementwise(_explained)(*[average(each**2, 0, weights) for each in deviations])
+    return cast(scores if multioutput == "raw_values" else average(scores), dtype)
