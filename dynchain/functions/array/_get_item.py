@@ -95,7 +95,7 @@ def _flat_index(name: str, x: Input, indices: list[Any], lengths: Shape, literal
         raise IndexError(f"{name}: the index arrays must broadcast together, got shapes {shapes}") from None
     if 0 in shape:
         return ConstantLike(name, numpy.zeros(shape, int))(x)
-    if all(isinstance(index, numpy.ndarray) for index in indices):
+    if all(type(index) is numpy.ndarray for index in indices):
         flat = on_cpu.flat_indices(indices, lengths, (name, "index"))
         return ConstantLike(name, flat)(x) if literal else indices_beside(x, flat)
     indices = [indices_beside(x, index) for index in indices]
