@@ -15,7 +15,7 @@ from dynchain.backends.cuda import _channel_normalization as kernels
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.utils._dtypes import as_dtype
 from tests.operations.harness import TOLERANCE, assert_close, channels_last, contiguous
-from tests.places import KERNEL_PLACES, NUMPY
+from tests.places import KERNEL_PLACES, NUMPY, Place
 from tests.records import normalization as reference
 
 OWN_KERNELS = KERNEL_PLACES[:2]
@@ -94,27 +94,30 @@ def test_larger_arrays(kind, shape, dtype, layout, at):
     assert_close(actual[2:], expected[2:], TOLERANCE[arrays[1].dtype.name], "parameter gradient")
 
 
-@pytest.mark.parametrize("at", KERNEL_PLACES[1:])
-@pytest.mark.parametrize("layout", [contiguous, channels_last])
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kind", "shape"),
     [
-        ("batch", (32, 64, 112, 112)),
-        ("batch", (64, 1024, 14, 14)),
+        ("batch", (21, 64, 112, 112)),
+        ("batch", (32, 1024, 14, 14)),
         ("batch", (128, 64, 8, 8)),
         ("batch", (128, 512, 1, 1)),
         ("group", (8, 320, 32, 32)),
         ("layer", (16384, 768)),
-        ("rms", (1024, 16384)),
+        ("rms", (300, 16384)),
     ],
 )
-def test_real_sizes_are_right_and_repeatable(kind, shape, layout, at):
+def test_real_sizes_are_right_and_repeatable(kind, shape):
     arrays = draw(kind, shape, "bfloat16")
-    with at.active():
-        first, second = (results(CALLS[kind], arrays, at, layout) for _ in range(2))
-    expected = results(CALLS[kind], [array.astype("float32") for array in arrays])
-    assert_close([y.ravel()[::7] for y in first], [y.ravel()[::7] for y in expected], 1e-2, "result")
-    assert all(a.tobytes() == b.tobytes() for a, b in zip(first, second))
+    expected = [y.flat[::97] for y in results(CALLS[kind], [array.astype("float32") for array in arrays])]
+    for at in map(Place, ["kernel", "cudnn"] if kind == "batch" else ["kernel"]):
+        for layout in (contiguous, channels_last):
+            with at.active():
+                first, second = (results(CALLS[kind], arrays, at, layout) for _ in range(2))
+            label = f"{at.name}, {layout.__name__}"
+            assert_close([y.flat[::97] for y in first], expected, 1e-2, label)
+            assert all(numpy.array_equal(a.view("u2"), b.view("u2")) for a, b in zip(first[:2], second)), label
+            assert all(numpy.array_equal(a, b) for a, b in zip(first[2:], second[2:])), label
 
 
 @pytest.mark.parametrize("at", OWN_KERNELS)

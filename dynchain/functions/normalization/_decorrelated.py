@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy
 
+from dynchain.backends import _arrays
 from dynchain.backends._formula import formula
 from dynchain.configuration import config
 from dynchain.core._autocast import autocast
+from dynchain.core._function_node import Gradients, Indexes
+from dynchain.core._operation import Operation
 from dynchain.core._variable import Input, Variable, as_array
 from dynchain.functions._on_arrays import OnArrays
 from dynchain.functions.array._take import ConstantLike
@@ -42,6 +45,21 @@ def _like(x: Input, grouped: Variable) -> Variable:
     return transpose(channels_first, (1, 0, *range(2, x.ndim)))
 
 
+class _Gram(Operation):
+    """`x @ x.T` for a stack of matrices, in float64: less could give a nearly singular one a negative eigenvalue."""
+
+    name = "gram"
+
+    def compute(self, x: Array) -> Array:
+        self.retain_inputs((0,))
+        wide = _arrays.cast(x, float64)
+        return _arrays.matmul(wide, wide.swapaxes(1, 2))
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        (x,), (gy,) = self.get_retained_inputs(), grad_outputs
+        return [matmul(cast(gy + transpose(gy, (0, 2, 1)), x.dtype), x)]
+
+
 def _inverse_root(matrices: Variable, identity: Variable) -> Variable:
     """The inverse square root of positive definite matrices.
 
@@ -64,6 +82,7 @@ def _update(decay: float, weight: float, old: Array, new: Array) -> Array:
     return _moving_average(old, new.reshape(old.shape), decay, weight, out=old)
 
 
+@autocast(None)
 def decorrelated_batch_normalization(
     x: Input,
     *,
@@ -79,23 +98,21 @@ def decorrelated_batch_normalization(
     become `decay * old + (1 - decay) * new` in place; for n cells to a channel, the new projection counts n / (n - 1).
     """
     name = "decorrelated_batch_normalization"
-    grouped, eps = _by_group(name, x, groups), checked_eps(name, eps)
+    grouped, eps = widened(_by_group(name, x, groups)), checked_eps(name, eps)
     _, size, count = grouped.shape
     running = running_arrays(name, as_array(x), running_mean=running_mean, running_projection=running_projection)
     check_parameters(name, x, (groups, size), running_mean=running[0])
     check_parameters(name, x, (groups, size, size), running_projection=running[1])
     if not x.size:
         return _like(x, grouped)
-    # In lower precision, rounding can give a nearly singular covariance a negative eigenvalue.
-    grouped = cast(grouped, float64)
     mean = mean_over(grouped, 2, keepdims=True)
-    centred, identity = grouped - mean, ConstantLike(name, numpy.eye(size))(grouped)
-    covariance = matmul(centred, centred, transb=True) / count + identity * eps
-    projection = _inverse_root(covariance, identity)
+    cells, identity = grouped - mean, ConstantLike(name, numpy.eye(size))(grouped)
+    cells = cells - mean_over(cells, 2, keepdims=True)
+    projection = _inverse_root(_Gram()(cells) / count + identity * eps, identity)
     if running[0] is not None and not config.in_recomputing:
         for old, new, factor in zip(running, (mean, projection), (1, count / max(count - 1, 1))):
             OnArrays(name, functools.partial(_update, decay, (1 - decay) * factor))(old, new)
-    return _like(x, matmul(projection, centred))
+    return _like(x, matmul(cast(projection, cells.dtype), cells))
 
 
 @autocast(None)
