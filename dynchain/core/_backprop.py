@@ -23,6 +23,9 @@ from dynchain.core._variable_node import VariableNode
 from dynchain.utils._dtypes import Array
 
 Table = dict[VariableNode, Variable]
+Progress = Callable[[int, Callable[[VariableNode], None]], None]
+"""Called as backward reaches each function, with its rank and `store`. All functions of higher rank have run by then,
+so `store(node)` can put the gradient of a leaf that only those use into its `grad` early."""
 
 
 @contextlib.contextmanager
@@ -175,7 +178,9 @@ class _Claims:
             return wrap(_arrays.dense(array) if not flags.c_contiguous else _arrays.copy(array))
 
 
-def _accumulate(outputs: Sequence[Variable], retain_grad: bool, loss_scale: float | None) -> None:
+def _accumulate(
+    outputs: Sequence[Variable], retain_grad: bool, loss_scale: float | None, progress: Progress | None = None
+) -> None:
     """Backward from the gradients that `outputs` hold into the leaves' `grad`."""
     table: Table = {}
     claims = _Claims()
@@ -184,6 +189,8 @@ def _accumulate(outputs: Sequence[Variable], retain_grad: bool, loss_scale: floa
         claims.claim(array)
 
     def take(node: VariableNode) -> Variable | None:
+        if progress is not None:
+            progress(node._rank - 1, store)
         gradient = table.pop(node, None)
         variable = node._variable()
         if variable is not None and (retain_grad or variable._grad_var is not None):
@@ -192,15 +199,18 @@ def _accumulate(outputs: Sequence[Variable], retain_grad: bool, loss_scale: floa
             variable._grad_var = _settled(gradient) if retain_grad else None
         return gradient
 
-    _walk([y.node for y in outputs], table, take)
-    may_copy = not (config.enable_backprop or state.tangent_levels)
-    for node, gradient in table.items():
-        if (leaf := node._variable()) is not None:
+    def store(node: VariableNode) -> None:
+        if (gradient := table.pop(node, None)) is not None and (leaf := node._variable()) is not None:
             if leaf._grad_var is not None:
                 gradient = leaf._grad_var + gradient
             check_gradient(leaf._data[0], gradient._data[0])
             leaf._grad_var = claims.own(gradient) if may_copy else gradient
             leaf._loss_scale = loss_scale
+
+    may_copy = not (config.enable_backprop or state.tangent_levels)
+    _walk([y.node for y in outputs], table, take)
+    for node in list(table):
+        store(node)
 
 
 def _filled_like(y: Variable, value: float) -> Variable:
@@ -208,7 +218,13 @@ def _filled_like(y: Variable, value: float) -> Variable:
         return wrap(_arrays.full(y.array, y.shape, value, y.dtype), False)
 
 
-def backward_from(y: Variable, retain_grad: bool, enable_double_backprop: bool, loss_scale: float | None) -> None:
+def backward_from(
+    y: Variable,
+    retain_grad: bool,
+    enable_double_backprop: bool,
+    loss_scale: float | None,
+    progress: Progress | None = None,
+) -> None:
     if y._grad_var is None:
         if y.size == 1:
             y._grad_var = _filled_like(y, 1 if loss_scale is None else loss_scale)
@@ -217,7 +233,7 @@ def backward_from(y: Variable, retain_grad: bool, enable_double_backprop: bool, 
         ):
             raise TypeError(f"backward: a Variable of shape {y.shape} needs its .grad set first; only a scalar's is 1")
     with _differentiating(enable_double_backprop):
-        _accumulate([y], retain_grad, loss_scale)
+        _accumulate([y], retain_grad, loss_scale, progress)
 
 
 def _require_sequences(operation: str, **arguments: Any) -> None:

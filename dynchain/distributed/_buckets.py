@@ -1,0 +1,155 @@
+"""Averaging gradients in flat buckets. All ranks sum all buckets, in one order, whatever their graphs were."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy
+
+from dynchain.backends import _arrays
+from dynchain.backends._batching import device_number
+from dynchain.backends._device import get_device_from_array
+from dynchain.backends._formula import formula
+from dynchain.backends.cuda._side_stream import side_stream
+from dynchain.core._backprop import backward_from
+from dynchain.core._link import Link
+from dynchain.core._parameter import Parameter
+from dynchain.core._variable import Variable, wrap
+from dynchain.core._variable_node import VariableNode
+from dynchain.distributed._agreement import require_agreement
+from dynchain.utils._dtypes import Array, accumulator, is_floating
+
+_ALIGNMENT = 8  # Elements: 16 bytes or more, which the vectorised kernels need.
+
+
+class Bucket(NamedTuple):
+    """Parameters of one dtype and device, and where each one's gradient starts in an array of `size` elements."""
+
+    params: tuple[Parameter, ...]
+    starts: tuple[int, ...]
+    size: int
+
+    def views(self, flat: Array) -> list[Array]:
+        return [flat[start : start + p.size].reshape(p.shape) for p, start in zip(self.params, self.starts)]
+
+
+def trainable(model: Link) -> list[Parameter]:
+    """The initialised floating-point parameters; a tied one comes once."""
+    return [p for p in {id(p): p for p in model.params(include_uninit=False)}.values() if is_floating(p.dtype)]
+
+
+def plan_buckets(comm: Any, params: Iterable[Parameter]) -> tuple[Bucket, ...]:
+    """Consecutive parameters share a bucket until it holds `bucket_bytes`."""
+    filling: dict[Any, tuple[list[Parameter], list[int]]] = {}
+    groups = []
+    for param in params:
+        kind = param.dtype, device_number(param.array)
+        if kind not in filling or filling[kind][1][-1] * param.dtype.itemsize >= comm.bucket_bytes:
+            filling[kind] = [], [0]
+            groups.append(filling[kind])
+        members, starts = filling[kind]
+        members.append(param)
+        starts.append(starts[-1] + -(-param.size // _ALIGNMENT) * _ALIGNMENT)
+    return tuple(Bucket(tuple(members), tuple(starts[:-1]), starts[-1]) for members, starts in groups)
+
+
+def require_same_buckets(comm: Any, buckets: Sequence[Bucket]) -> None:
+    entries = [
+        f"{p.name} of {p.dtype} {p.shape} in bucket {number}, summed as {comm.allreduce_grad_dtype or 'usual'} "
+        f"by {'NCCL' if comm._uses_nccl(p.array) else 'MPI'}"
+        for number, bucket in enumerate(buckets)
+        for p in bucket.params
+    ]
+    require_agreement(comm, "the gradients to average", entries)
+
+
+@formula
+def _scaled(target: Any, gradient: Any, factor: Any) -> Any:
+    return gradient * factor
+
+
+class _Averaging:
+    """One step's buckets on their way. Afterwards each gradient is a view of its bucket, and has `loss_scale`."""
+
+    def __init__(self, comm: Any, buckets: Sequence[Bucket], loss_scale: float | None) -> None:
+        self._comm, self._buckets, self._loss_scale = comm, buckets, loss_scale
+        self.started: list[tuple[Array, Callable[[], None]]] = []
+
+    def start_next(self) -> None:
+        comm, bucket = self._comm, self._buckets[len(self.started)]
+        like = bucket.params[0].array
+        with get_device_from_array(like).create_context(), numpy.errstate(over="ignore"):
+            flat = _arrays.zeros(like, (bucket.size,), comm.allreduce_grad_dtype or accumulator(like.dtype))
+            by_scale: dict[float, list[tuple[Array, Array]]] = {}
+            for param, view in zip(bucket.params, bucket.views(flat)):
+                if param._grad_var is not None:
+                    by_scale.setdefault(param._loss_scale or 1, []).append((view, param.grad))
+            # Dividing before the sum keeps half precision from overflowing, and spares a pass afterwards.
+            share = (self._loss_scale or 1) / (comm.size if comm._sums_gradients else 1)
+            for scale, pairs in by_scale.items():
+                _scaled.update_many(pairs, (share / scale,), (0,))
+            self.started.append((flat, comm._start_sum(flat) if comm._sums_gradients else lambda: None))
+
+    def finish(self) -> None:
+        while len(self.started) < len(self._buckets):
+            self.start_next()
+        for bucket, (flat, wait) in zip(self._buckets, self.started):
+            with get_device_from_array(flat).create_context(), numpy.errstate(over="ignore"):
+                wait()
+                flat = _arrays.cast(flat, bucket.params[0].dtype)
+            for param, view in zip(bucket.params, bucket.views(flat)):
+                param._grad_var, param._loss_scale = wrap(view), self._loss_scale
+
+
+def average_gradients(comm: Any, model: Link, zero_fill: bool, loss_scale: float | None = None) -> None:
+    """Average the gradients that the parameters hold. `loss_scale` is assumed if this rank holds no scaled one."""
+    params = trainable(model)
+    scales = [p._loss_scale for p in params if p._grad_var is not None and p._loss_scale is not None]
+    buckets = plan_buckets(comm, params)
+    if not (zero_fill and params and all(comm._uses_nccl(p.array) for p in params)):
+        require_same_buckets(comm, buckets)
+        answers = comm._objects.allgather(([p._grad_var is not None for p in params], scales))
+        scales = [scale for _, theirs in answers for scale in theirs]
+        if not zero_fill:
+            needed = map(any, zip(*[present for present, _ in answers]))
+            buckets = plan_buckets(comm, [p for p, is_needed in zip(params, needed) if is_needed])
+    _Averaging(comm, buckets, max(scales, default=loss_scale)).finish()
+
+
+def last_uses(loss: Variable) -> tuple[dict[VariableNode | None, int], float]:
+    """For each leaf behind `loss`, the lowest rank of a function that uses it. And the lowest rank of a node that is
+    not built in: such a node may communicate, or run a backward of its own, so no bucket may start before it."""
+    uses: dict[VariableNode | None, int] = {}
+    foreign = math.inf
+    pending = [] if loss.creator_node is None else [loss.creator_node]
+    seen = set(map(id, pending))
+    while pending:
+        function = pending.pop()
+        rank = function.rank
+        if not function._is_built_in:
+            foreign = min(foreign, rank)
+        for node in [function.inputs[i] for i in function._wanted]:
+            creator = node._creator_node
+            if creator is None:
+                uses[node] = min(uses.get(node, rank), rank)
+            elif id(creator) not in seen:
+                seen.add(id(creator))
+                pending.append(creator)
+    return uses, foreign
+
+
+def backward_and_average(comm: Any, loss: Variable, buckets: Sequence[Bucket], loss_scale: float | None) -> None:
+    """Backward from `loss`. Each bucket starts as soon as it and those before it are complete."""
+    uses, foreign = last_uses(loss)
+    complete_below = [min(foreign, *[uses.get(p._node, foreign) for p in b.params]) for b in buckets] + [-1]
+    averaging = _Averaging(comm, buckets, loss_scale)
+
+    def progress(rank: int, store: Callable[[VariableNode], None]) -> None:
+        while rank < complete_below[len(averaging.started)]:
+            side_stream.join()  # Weight gradients may still be on their way there.
+            for param in buckets[len(averaging.started)].params:
+                store(param.node)
+            averaging.start_next()
+
+    backward_from(loss, False, False, loss_scale, progress)
+    averaging.finish()

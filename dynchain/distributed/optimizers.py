@@ -1,0 +1,146 @@
+"""Data parallelism: every rank updates the same weights with the mean of all ranks' gradients."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from dynchain.backends._batching import device_number
+from dynchain.backends._device import copyto, is_array
+from dynchain.core._link import Link
+from dynchain.core._variable import Variable
+from dynchain.distributed import _buckets
+from dynchain.distributed._agreement import broadcast_parameters, require_agreement
+from dynchain.distributed.communicators._communicator import CommunicatorBase, require_communicator
+
+__all__ = ["create_multi_node_optimizer"]
+
+
+def _layout(model: Link) -> tuple[Any, ...]:
+    arrays = [(id(param), param._data[0]) for param in model.params()]
+    return tuple([None if a is None else (key, a.shape, a.dtype, device_number(a)) for key, a in arrays])
+
+
+def _rewinder(model: Link) -> Callable[[], None]:
+    """A function that puts back what a forward pass advances: running statistics and recurrent states."""
+    links = [(link, dict(vars(link))) for link in model.links()]
+    persistent = [getattr(link, name) for link, _ in links for name in link._persistent]
+    arrays = [(value, value.copy()) for value in persistent if is_array(value)]
+
+    def rewind() -> None:
+        for array, values in arrays:
+            copyto(array, values)
+        for link, old in links:
+            attributes = vars(link)
+            for name, value in list(attributes.items()):
+                if name in old and (type(value) is Variable or (name in link._persistent and old[name] is not None)):
+                    attributes[name] = old[name]
+                elif type(value) is Variable:
+                    del attributes[name]
+
+    return rewind
+
+
+class _MultiNodeOptimizer:
+    """Has the attributes of `actual_optimizer`. Its `setup` and `update` must be called on all ranks."""
+
+    actual_optimizer: Any
+    communicator: CommunicatorBase
+    zero_fill: bool
+    _agreed_layout: tuple[Any, ...] | None
+    _planned: tuple[_buckets.Bucket, ...] | None
+
+    def __init__(self, actual_optimizer: Any, communicator: CommunicatorBase, zero_fill: bool) -> None:
+        vars(self).update(actual_optimizer=actual_optimizer, communicator=communicator, zero_fill=zero_fill)
+        vars(self).update(_agreed_layout=None, _planned=None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not vars(self):
+            raise AttributeError(name)
+        return getattr(self.actual_optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self.actual_optimizer, name, value)
+
+    def setup(self, link: Link) -> Self:
+        """Start training `link`, and give it rank 0's weights. Returns the optimizer."""
+        self.actual_optimizer.setup(link)
+        self._agreed_layout = None
+        self.communicator.bcast_data(link)
+        return self
+
+    def is_changed(self, target: Link) -> bool:
+        """Whether this rank's parameters have been added, initialised or moved since the last update."""
+        return _layout(target) != self._agreed_layout
+
+    def update(self, lossfun: Any = None, *args: Any, **kwds: Any) -> None:
+        """Update with the mean over the ranks of the gradients, or of those of `lossfun(*args, **kwds)`."""
+        actual, comm = self.actual_optimizer, self.communicator
+        actual._require_setup()
+        model = actual.target
+        if lossfun is None:
+            if self._synchronize():
+                return  # These gradients are those of weights that have just been replaced.
+        else:
+            loss = self._forward(lambda: lossfun(*args, **kwds))
+            model.cleargrads()
+            if self.zero_fill:
+                _buckets.backward_and_average(comm, loss, self._planned or self._plan(loss), actual._loss_scale)
+            else:
+                loss.backward(loss_scale=actual._loss_scale)
+            del loss
+        if lossfun is None or not self.zero_fill:
+            _buckets.average_gradients(comm, model, self.zero_fill, actual._loss_scale)
+        # An overflow on any rank is in the mean by now, so all skip the same steps and keep the same loss scale.
+        actual.update()
+
+    def _forward(self, compute_loss: Callable[[], Variable]) -> Variable:
+        if self._agreed_layout is None or None in self._agreed_layout or self.is_changed(self.target):
+            self._synchronize()
+            rewind = _rewinder(self.target)
+            loss = compute_loss()
+            while self._synchronize():  # Each rank has drawn lazy parameters of its own.
+                rewind()
+                loss = compute_loss()
+            return loss
+        loss = compute_loss()
+        return compute_loss() if self._synchronize() else loss
+
+    def _synchronize(self) -> bool:
+        """Broadcast the weights if there are new ones. Tells whether that has replaced a value on any rank."""
+        comm, model, agreed = self.communicator, self.target, self._agreed_layout
+        changed = self.is_changed(model)
+        # One rank alone may initialise a parameter. With none left, the ranks need not ask each other, which keeps
+        # the host out of the step.
+        if agreed is not None and None in agreed and comm.size > 1:
+            changed = any(comm._objects.allgather(changed))
+        if not changed:
+            return False
+        require_agreement(comm, "their optimizers' progress; load a snapshot on all of them", [f"t = {self.t}"])
+        replaced = broadcast_parameters(comm, model)
+        _buckets.require_same_buckets(comm, _buckets.plan_buckets(comm, _buckets.trainable(model)))
+        self._agreed_layout, self._planned = _layout(model), None
+        return replaced
+
+    def _plan(self, loss: Variable) -> tuple[_buckets.Bucket, ...]:
+        """Fill the buckets in the order in which rank 0's backward completes the gradients."""
+        params, (uses, _) = _buckets.trainable(self.target), _buckets.last_uses(loss)
+        order = self.communicator.bcast_obj(sorted(range(len(params)), key=lambda i: -uses.get(params[i]._node, -1)))
+        self._planned = _buckets.plan_buckets(self.communicator, [params[i] for i in order])
+        return self._planned
+
+
+def create_multi_node_optimizer(
+    actual_optimizer: Any, communicator: CommunicatorBase, double_buffering: bool = False, zero_fill: bool = True
+) -> Any:
+    """Wrap an optimizer, so that all ranks start from rank 0's weights and update with their mean gradient.
+
+    A gradient that a rank lacks counts as zero. Without `zero_fill`, those that all lack are not sent, which costs a
+    message between the hosts at each step. `double_buffering` changes nothing: `update(lossfun)` overlaps the
+    communication with backward, and never applies an old gradient.
+    """
+    require_communicator("create_multi_node_optimizer", communicator)
+    if getattr(actual_optimizer, "target", None) is not None:
+        communicator.bcast_data(actual_optimizer.target)
+    return _MultiNodeOptimizer(actual_optimizer, communicator, zero_fill)

@@ -1,0 +1,80 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.distributed.job import CPU_CHECKS, GPU_CHECKS
+from tests.distributed.launch import ROOT, mpiexec
+
+JOB = ("-m", "tests.distributed.job")
+
+
+def assert_passed(status, output, checks):
+    assert (status, [name for name in checks if f"passed {name}." not in output]) == (0, []), output
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_on_cpus(ranks, tmp_path):
+    assert_passed(*mpiexec(ranks, *JOB, "cpu", tmp_path), CPU_CHECKS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("ranks", "name"), [(1, "pure_nccl"), (2, "naive")])
+def test_on_one_gpu(ranks, name, tmp_path):
+    assert_passed(*mpiexec(ranks, *JOB, "gpu", tmp_path, name), GPU_CHECKS)
+
+
+def test_an_exception_ends_the_job_and_a_restart_resumes_it(tmp_path):
+    status, output = mpiexec(3, *JOB, "train", tmp_path, "raise")
+    assert status != 0
+    assert all(text in output for text in ("Rank 1 of 3", "in fail", "ZeroDivisionError: planted in rank one")), output
+    assert not (tmp_path / "job.1.5").exists()
+
+    status, output = mpiexec(3, *JOB, "train", tmp_path)
+    assert status == 0, output
+    results = [json.loads((tmp_path / f"result{rank}").read_text()) for rank in range(3)]
+    assert results == [{"start": 4, "same": True}] * 3
+
+
+def test_a_failing_exit_ends_the_job(tmp_path):
+    status, output = mpiexec(2, *JOB, "train", tmp_path, "exit")
+    assert status != 0, output
+    assert (tmp_path / "job.1.4").exists()
+    assert not (tmp_path / "result0").exists()
+
+
+def test_the_alias_gives_chainermns_paths_without_starting_mpi():
+    script = """
+import sys, dynchain.compat
+dynchain.compat.install()
+import chainermn
+from chainermn.communicators.pure_nccl_communicator import PureNcclCommunicator
+from chainermn.communicators.communicator_base import CommunicatorBase
+from chainermn.datasets.scatter import get_epoch_trigger, scatter_dataset
+from chainermn.extensions.checkpoint import create_multi_node_checkpointer
+from chainermn.extensions.multi_node_evaluator import GenericMultiNodeEvaluator
+from chainermn.functions.point_to_point_communication import recv
+from chainermn.functions.pseudo_connect import pseudo_connect
+from chainermn.iterators.synchronized_iterator import create_synchronized_iterator
+from chainermn.links.batch_normalization import MultiNodeBatchNormalization
+from chainermn.links.create_mnbn_model import create_mnbn_model
+from chainermn.links.n_step_rnn import create_multi_node_n_step_rnn
+assert chainermn is dynchain.distributed and scatter_dataset is chainermn.scatter_dataset
+assert pseudo_connect is chainermn.functions.pseudo_connect and create_mnbn_model is chainermn.links.create_mnbn_model
+assert "mpi4py" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_the_example_learns(tmp_path):
+    script = """
+import runpy, numpy, dynchain
+labels = numpy.arange(120, dtype="i") % 10
+images = numpy.random.RandomState(0).rand(10, 1, 28, 28).astype("f")[labels]
+dynchain.datasets.get_fashion_mnist = lambda ndim: [dynchain.datasets.TupleDataset(images, labels)] * 2
+runpy.run_path("examples/data_parallel.py", run_name="__main__")
+"""
+    status, output = mpiexec(2, "-c", script, "--batchsize", 5, "--epochs", 3, "--out", tmp_path)
+    assert status == 0, output
+    assert json.loads((tmp_path / "log").read_text())[-1]["validation/main/accuracy"] > 0.9
