@@ -1,11 +1,23 @@
 """The benchmark, on tiny models."""
 
+import importlib
+import math
+
 import pytest
 
 pytest.importorskip("torch")
 
 from benchmarks import __main__ as command
-from benchmarks import agreement, dynchain_models, dynchain_training, measuring, scheduling, torch_training
+from benchmarks import (
+    agreement,
+    cpu,
+    cpu_cases,
+    dynchain_models,
+    dynchain_training,
+    measuring,
+    scheduling,
+    torch_training,
+)
 from benchmarks.workloads import SMALL
 
 
@@ -51,3 +63,18 @@ def test_a_failure_is_reported_and_the_rest_goes_on():
 def test_a_slow_process_is_ended():
     jobs = command.plan(command.parse(["mlp", "--small", "--no-check", "--frameworks", "torch"]))
     assert [result["error"] for _, result in scheduling.run(jobs, 1, 100, 0)] == ["not ready after 0 s"]
+
+
+@pytest.mark.parametrize("case", cpu_cases.CASES)
+@pytest.mark.parametrize("framework", ["dynchain", "torch"])
+def test_cpu_cases_take_a_step(framework, case):
+    step = cpu_cases.CASES[case][framework == "torch"](importlib.import_module(framework))
+    assert math.isfinite(step().item())
+
+
+def test_the_cpu_comparison_wants_equal_losses_on_one_numpy():
+    ours = {"numpy": "2.4", "losses": [2.0, 1.0]}
+    cpu.require_comparable("mlp", ours, ours)
+    for theirs in (ours | {"numpy": "1.19"}, ours | {"losses": [2.0, 1.1]}):
+        with pytest.raises(SystemExit):
+            cpu.require_comparable("mlp", ours, theirs)

@@ -67,7 +67,7 @@ class WalkerAlias(DeviceResident):
         """An int32 array of independent draws, on the sampler's device."""
         if self.use_gpu:
             return self.sample_gpu(shape)
-        position = numpy.asarray(numpy.random.random(shape) * len(self.threshold))  # type: ignore[arg-type]
+        position = numpy.asarray(numpy.random.random(shape) * len(self.threshold))
         slot = position.astype(numpy.intp)
         return numpy.asarray(self.values[2 * slot + (position - slot >= self.threshold[slot])])
 

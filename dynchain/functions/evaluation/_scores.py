@@ -9,7 +9,7 @@ from dynchain.backends._formula import formula
 from dynchain.backends._scalar import equal, where
 from dynchain.core._variable import Input, Variable, as_array
 from dynchain.functions._elementwise import Elementwise
-from dynchain.functions.array._take import WithoutGradient
+from dynchain.functions._on_arrays import OnArrays
 from dynchain.functions.array._views import cast
 from dynchain.functions.evaluation._accuracy import predicted_labels, share_right
 from dynchain.functions.math._reduction import average
@@ -24,6 +24,7 @@ from dynchain.utils._checks import (
 from dynchain.utils._dtypes import Array, accumulator, float64
 
 _INT64 = numpy.dtype("int64")
+_SUMMARY = "classification_summary"
 _UNCOUNTED = -(2**62)
 
 
@@ -32,19 +33,12 @@ def _not_negative(y: Any) -> Any:
     return y >= 0
 
 
-class _BinaryAccuracy(WithoutGradient):
-    name = "binary_accuracy"
-
-    def compute(self, y: Array, t: Array) -> Array:
-        require_floating(self.name, y=y)
-        require_integer(self.name, t=t)
-        require_same_shape(self.name, y=y, t=t)
-        return share_right(_not_negative(y, dtype=_INT64), t, -1, y.dtype)
-
-
 def binary_accuracy(y: Input, t: Input) -> Variable:
     """The share of labels `t` (0 or 1; -1 is ignored) that equal `y >= 0`. Both have one shape."""
-    return _BinaryAccuracy()(y, t)
+    require_floating("binary_accuracy", y=y)
+    require_integer("binary_accuracy", t=t)
+    require_same_shape("binary_accuracy", y=y, t=t)
+    return OnArrays("binary_accuracy", lambda y, t: share_right(_not_negative(y, dtype=_INT64), t, -1, y.dtype))(y, t)
 
 
 @formula
@@ -62,26 +56,17 @@ def _rates(labelled: Any, predicted: Any, found: Any, weight: Any) -> Any:
     return precision, recall, (1 + weight) * precision * recall / (weight * precision + recall)
 
 
-class _ClassificationSummary(WithoutGradient):
-    name = "classification_summary"
-
-    def __init__(self, label_num: int | None, beta: float, ignore_label: int | None) -> None:
-        if label_num is not None and as_integer(self.name, "label_num", label_num) < 0:
-            raise ValueError(f"{self.name}: label_num must not be negative, got {label_num}")
-        self.label_num, self.beta = label_num, beta
-        self.ignore_label = _UNCOUNTED if ignore_label is None else ignore_label
-
-    def compute(self, y: Array, t: Array) -> tuple[Array, ...]:
-        predicted, classes = predicted_labels(self.name, y, t), self.label_num
-        if classes is None:
-            classes = max(int(t.max()) + 1, 0) if t.size else 0
-        ones = _arrays.full(t, t.shape, 1, float64)
-        counts = [
-            _scatter.add_rows(ones, tally, classes, self.name, "label", ignore=_UNCOUNTED)
-            for tally in _tallied(predicted, t, self.ignore_label, classes, _UNCOUNTED, dtype=_INT64)
-        ]
-        with numpy.errstate(invalid="ignore"):
-            return *_rates(*counts, self.beta**2), _arrays.cast(counts[0], _INT64)
+def _summarize(y: Array, t: Array, classes: int | None, beta: float, ignore: int) -> tuple[Array, ...]:
+    predicted = predicted_labels(_SUMMARY, y, t)
+    if classes is None:
+        classes = max(int(t.max()) + 1, 0) if t.size else 0
+    ones = _arrays.full(t, t.shape, 1, float64)
+    counts = [
+        _scatter.add_rows(ones, tally, classes, _SUMMARY, "label", ignore=_UNCOUNTED)
+        for tally in _tallied(predicted, t, ignore, classes, _UNCOUNTED, dtype=_INT64)
+    ]
+    with numpy.errstate(invalid="ignore"):
+        return *_rates(*counts, beta**2), _arrays.cast(counts[0], _INT64)
 
 
 def classification_summary(
@@ -92,7 +77,10 @@ def classification_summary(
     `y` is scores (batch, classes, ...) and `t` labels (batch, ...). A rate whose divisor is 0 is NaN.
     `label_num` defaults to the largest label plus 1, which on a GPU means waiting for the device.
     """
-    return _ClassificationSummary(label_num, beta, ignore_label).apply((as_array(y), as_array(t)))
+    if label_num is not None and as_integer(_SUMMARY, "label_num", label_num) < 0:
+        raise ValueError(f"{_SUMMARY}: label_num must not be negative, got {label_num}")
+    ignore = _UNCOUNTED if ignore_label is None else ignore_label
+    return OnArrays(_SUMMARY, lambda y, t: _summarize(y, t, label_num, beta, ignore))(y, t)
 
 
 def precision(y: Input, t: Input, label_num: int | None = None, ignore_label: int | None = -1) -> tuple[Variable, ...]:

@@ -70,7 +70,7 @@ def discriminative_margin_based_clustering_loss(
     if embeddings.ndim != 4 or labels.shape != embeddings.shape[:1] + embeddings.shape[2:]:
         expected = "embeddings of shape (batch, channels, height, width) and labels of shape (batch, height, width)"
         raise invalid(_NAME, expected, embeddings=embeddings, labels=labels)
-    batch, channels, pixels = *embeddings.shape[:2], math.prod(embeddings.shape[2:])
+    (batch, channels), pixels = embeddings.shape[:2], math.prod(embeddings.shape[2:])
     x = reshape(widened(embeddings)[0], (batch, channels, pixels))
     numbers = ConstantLike(_NAME, numpy.arange(1, instances + 1, dtype=x.dtype)[:, None])(x)
     members = Elementwise(_belongs)(reshape(cast(as_array(labels), x.dtype), (batch, 1, pixels)), numbers)

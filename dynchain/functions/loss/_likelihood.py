@@ -5,15 +5,13 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-import numpy
-
 from dynchain.backends import _formula, cudnn
 from dynchain.backends._formula import Formula, formula
 from dynchain.backends._routes import Routes
 from dynchain.backends._scalar import Expr, equal, exp, expm1, maximum, not_equal, softplus, where
 from dynchain.core._variable import Input, Variable, as_array, as_variable
 from dynchain.functions._elementwise import Elementwise
-from dynchain.functions.array._take import ConstantLike
+from dynchain.functions._on_arrays import full_like
 from dynchain.functions.array._views import cast
 from dynchain.functions.loss._terms import narrowed, reduced
 from dynchain.functions.math._reduction import sum
@@ -108,7 +106,7 @@ def _likelihood(term: Formula, reduce: str, **inputs: Any) -> Variable:
     like = next(iter(leading.values()))
     wide = accumulator(like.dtype)
     operands = [
-        ConstantLike(term.name, numpy.array(x, wide))(like) if isinstance(x, numbers.Real) else cast(x, wide)
+        full_like(term.name, like, (), float(x), wide) if isinstance(x, numbers.Real) else cast(x, wide)
         for x in inputs.values()
     ]
     return reduced(Elementwise(term)(*operands), reduce, like.dtype)

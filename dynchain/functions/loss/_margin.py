@@ -9,7 +9,7 @@ from dynchain.backends._layout import array_module
 from dynchain.backends._scalar import Expr, equal, maximum, sqrt, where
 from dynchain.core._variable import Input, Variable, as_array
 from dynchain.functions._elementwise import Elementwise
-from dynchain.functions.array._take import WithoutGradient
+from dynchain.functions._on_arrays import OnArrays
 from dynchain.functions.array._views import cast
 from dynchain.functions.loss._terms import narrowed, reduced, require_alike, widened
 from dynchain.functions.math._reduction import sum
@@ -33,15 +33,11 @@ def _sign(label: Any, candidate: Any) -> Any:
     return where(equal(label, candidate), 1, label * 0 - 1)
 
 
-class _LabelSigns(WithoutGradient):
+def _label_signs(x: Array, t: Array) -> Array:
     """Like the scores: 1 at each row's label, and -1 elsewhere."""
-
-    name = "hinge"
-
-    def compute(self, x: Array, t: Array) -> Array:
-        # Looking each label up checks its range. A GPU gives NaN for one outside, which `_sign` passes on.
-        classes = array_module(x).arange(x.shape[1], dtype=float64)
-        return _sign(_scatter.take_rows(classes, t, self.name, "label", wrap=True)[:, None], classes, dtype=x.dtype)
+    # Looking each label up checks its range. A GPU gives NaN for one outside, which `_sign` passes on.
+    classes = array_module(x).arange(x.shape[1], dtype=float64)
+    return _sign(_scatter.take_rows(classes, t, "hinge", "label", wrap=True)[:, None], classes, dtype=x.dtype)
 
 
 @formula
@@ -67,7 +63,7 @@ def hinge(x: Input, t: Input, norm: str = "L1", reduce: str = "mean") -> Variabl
     if x.ndim != 2 or t.shape != x.shape[:1]:
         raise invalid("hinge", "x of shape (batch, classes) and t of shape (batch,)", x=x, t=t)
     (scores,) = widened(x)
-    terms = Elementwise(_hinge if norm == "L1" else _squared_hinge)(scores, _LabelSigns()(scores, t))
+    terms = Elementwise(_hinge if norm == "L1" else _squared_hinge)(scores, OnArrays("hinge", _label_signs)(scores, t))
     return narrowed(terms if reduce == "no" else sum(terms) * (1 / len(x) if len(x) else math.nan), x.dtype)
 
 

@@ -11,8 +11,8 @@ from dynchain.backends._scalar import exp, log, log1p, maximum, minimum, where
 from dynchain.configuration import config
 from dynchain.core._variable import Input, Variable, as_array, as_variable
 from dynchain.functions._elementwise import Elementwise
+from dynchain.functions._on_arrays import OnArrays
 from dynchain.functions.activation._softmax import softmax
-from dynchain.functions.array._take import WithoutGradient
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.connection._linear import linear
 from dynchain.functions.math._reduction import sum
@@ -20,25 +20,14 @@ from dynchain.utils._checks import invalid, require_floating, require_same_dtype
 from dynchain.utils._dtypes import Array, Shape, accumulator
 
 
-class _Normal(WithoutGradient):
-    name = "normal"
+def from_uniform(transform: Formula, like: Input, shape: Shape, dtype: Any, *numbers: float) -> Variable:
+    """A formula of uniform draws and `numbers`, on the device of `like`."""
 
-    def compute(self, like: Array) -> Array:
-        return _seeding.normal(like, like.shape, like.dtype)
-
-
-class Uniform(WithoutGradient):
-    """`Uniform(transform, shape, dtype, *numbers)(x)`: a formula of uniform draws and `numbers`, on x's device."""
-
-    name = "uniform"
-
-    def __init__(self, transform: Formula, shape: Shape, dtype: Any, *numbers: float) -> None:
-        self._transform, self.shape, self.dtype, self.numbers = transform, shape, numpy.dtype(dtype), numbers
-
-    def compute(self, like: Array) -> Array:
+    def draw(x: Array) -> Array:
         # Half precision is too coarse for a probability.
-        draws = _seeding.uniform(like, self.shape, accumulator(like.dtype))
-        return self._transform(draws, *self.numbers, dtype=self.dtype)
+        return transform(_seeding.uniform(x, shape, accumulator(x.dtype)), *numbers, dtype=numpy.dtype(dtype))
+
+    return OnArrays("uniform", draw)(like)
 
 
 @formula
@@ -55,7 +44,7 @@ def gaussian(mean: Input, ln_var: Input, *, eps: Array = None, return_eps: bool 
     require_same_dtype("gaussian", mean=mean, ln_var=ln_var)
     require_same_shape("gaussian", mean=mean, ln_var=ln_var)
     if eps is None:
-        eps = _Normal()(mean).array
+        eps = OnArrays("normal", lambda x: _seeding.normal(x, x.shape, x.dtype))(mean).array
     y = Elementwise(_gaussian)(mean, ln_var, cast(as_array(eps), mean.dtype))
     return (y, eps) if return_eps else y
 
@@ -75,12 +64,12 @@ def gumbel_softmax(log_pi: Input, tau: float | Variable = 0.1, axis: int = 1) ->
     """`softmax((log_pi + g) / tau)` along `axis`, with standard Gumbel noise g: a relaxed one-hot draw."""
     require_floating("gumbel_softmax", log_pi=log_pi)
     is_number = isinstance(tau, int | float | numpy.generic)
-    if is_number and not tau > 0:  # type: ignore[operator]
+    if is_number and not tau > 0:
         raise ValueError(f"gumbel_softmax: tau must be positive, got {tau!r}")
     if log_pi.ndim == 0:
         return reshape(softmax(reshape(log_pi, (1,)), 0), ())
     wide = cast(log_pi, accumulator(log_pi.dtype))
-    noise = Uniform(_gumbel, wide.shape, wide.dtype)(wide)
+    noise = from_uniform(_gumbel, wide, wide.shape, wide.dtype)
     if is_number:
         scores = Elementwise(_gumbel_softmax, float(tau))(wide, noise)  # type: ignore[arg-type]
     else:
@@ -109,7 +98,7 @@ def zoneout(h: Input, x: Input, ratio: float = 0.5) -> Variable:
         raise ValueError(f"zoneout: ratio must be in [0, 1], got {ratio!r}")
     if not config.train:
         return as_variable(x)
-    return Elementwise(_zoneout, integers=True)(h, x, Uniform(_survives, x.shape, bool, float(ratio))(x))
+    return Elementwise(_zoneout, integers=True)(h, x, from_uniform(_survives, x, x.shape, bool, float(ratio)))
 
 
 @formula
@@ -147,7 +136,7 @@ def simplified_dropconnect(
         return linear(x, W, b)
     shape = (len(x), *W.shape) if use_batchwise_mask else W.shape
     if mask is None:
-        mask = Uniform(_survives, shape, bool, float(ratio))(x)
+        mask = from_uniform(_survives, x, shape, bool, float(ratio))
     elif mask.shape != shape:
         raise invalid(name, f"a mask of shape {shape}", mask=mask)
     scale, mask = 1 / (1 - ratio) if train else 1.0, as_array(mask)
