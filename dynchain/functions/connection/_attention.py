@@ -14,8 +14,8 @@ from dynchain.core._function_node import Indexes
 from dynchain.core._operation import Arrays, FusedOperation
 from dynchain.core._variable import Input, Variable, as_array, as_variable
 from dynchain.functions._elementwise import Elementwise
+from dynchain.functions._on_arrays import OnArrays
 from dynchain.functions.activation._softmax import softmax
-from dynchain.functions.array._take import WithoutGradient
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.math._matmul import matmul
 from dynchain.functions.noise._dropout import dropout
@@ -47,20 +47,12 @@ def _unless_blind(y: Any, blind: Any) -> Any:
     return where(blind, 0, y)
 
 
-class _FromArray(WithoutGradient):
-    """A function of one array, run on that array's device."""
-
-    name = "attention_mask"
-
-    def __init__(self, routine: Any, *arguments: Any, **options: Any) -> None:
-        self._routine, self._arguments, self._options = routine, arguments, options
-
-    def compute(self, x: Array) -> Array:
-        return self._routine(x, *self._arguments, **self._options)
+def _from_array(x: Input, routine: Any, *arguments: Any, **options: Any) -> Variable:
+    return OnArrays("attention_mask", lambda array: routine(array, *arguments, **options))(x)
 
 
 def _causal_bias(q: Variable, k: Variable) -> Variable:
-    return _FromArray(_attention.causal_bias, q.shape[-2], k.shape[-2], accumulator(q.dtype))(q)
+    return _from_array(q, _attention.causal_bias, q.shape[-2], k.shape[-2], accumulator(q.dtype))
 
 
 def _bias_and_blind(mask: Input, q: Variable, k: Variable, causal: bool) -> tuple[Variable, Variable]:
@@ -69,12 +61,12 @@ def _bias_and_blind(mask: Input, q: Variable, k: Variable, causal: bool) -> tupl
     The bias lets those see every key, so that nothing is NaN; their results are to be zeroed.
     """
     wide = accumulator(q.dtype)
-    bias = cast(mask, wide) if is_floating(mask.dtype) else _FromArray(_bias_of, dtype=wide)(mask)
+    bias = cast(mask, wide) if is_floating(mask.dtype) else _from_array(mask, _bias_of, dtype=wide)
     bias = reshape(bias, (1,) * (q.ndim - bias.ndim) + bias.shape)
     if causal:
         bias = bias + _causal_bias(q, k)
-    peak = _FromArray(_arrays.reduce, "max", (bias.ndim - 1,), True)(bias)
-    return Elementwise(_lifted)(bias, peak), _FromArray(_is_blind, dtype=numpy.dtype(bool))(peak)
+    peak = _from_array(bias, _arrays.reduce, "max", (bias.ndim - 1,), True)
+    return Elementwise(_lifted)(bias, peak), _from_array(peak, _is_blind, dtype=numpy.dtype(bool))
 
 
 def _weights(q: Variable, k: Variable, bias: Variable | None, scale: float, causal: bool) -> Variable:
@@ -109,7 +101,7 @@ class _FusedAttention(FusedOperation):
     def composed(self, q: Variable, k: Variable, v: Variable, bias: Variable | None = None) -> Variable:
         weights = _weights(q, k, bias, self.scale, self.causal)
         if self.ratio:
-            weights = weights * _FromArray(self._call.dropout_factors, k.array, v.array)(q)
+            weights = weights * _from_array(q, self._call.dropout_factors, k.array, v.array)
         return _mix(weights, v)
 
 
