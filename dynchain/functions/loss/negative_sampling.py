@@ -8,7 +8,6 @@ import numpy
 from dynchain.backends import _arrays, _scatter
 from dynchain.backends._device import get_device_from_array, is_array
 from dynchain.backends._formula import formula
-from dynchain.backends._layout import array_module
 from dynchain.backends._scalar import equal, sigmoid, softplus, where
 from dynchain.core._function_node import Indexes
 from dynchain.core._operation import Arrays, FusedOperation
@@ -64,7 +63,7 @@ class _NegativeSampling(FusedOperation):
             raise invalid(self.name, "x of shape (batch, size), t of (batch,) and W of (labels, size)", x=x, t=t, W=W)
         self.retain_inputs((0, 1, 2))
         samples, wide = self._draw(x), accumulator(x.dtype)
-        self._columns = array_module(x).arange(self.sample_size + 1, dtype=numpy.int32)
+        self._columns = _scatter.constant(x, numpy.arange(self.sample_size + 1, dtype=numpy.int32))
         # The node has its own indices, as a sampler may hand out one array again before backward.
         self._rows = _rows_to_read(samples, t[:, None], self._columns, _NO_ROW, dtype=_INT64)
         self._scores = _arrays.reduce(_arrays.multiply(self._read(W), x[:, None], dtype=wide), "sum", (2,))
