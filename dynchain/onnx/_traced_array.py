@@ -1,0 +1,125 @@
+"""The arrays that depend on a model's inputs. What NumPy does to one is recorded or refused, never frozen."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy
+
+from dynchain import functions as F
+from dynchain.backends import _scalar
+from dynchain.backends._formula import Formula
+from dynchain.core._variable import as_variable
+from dynchain.functions._elementwise import Elementwise
+from dynchain.onnx._steps import ExportError, Value
+
+_UFUNCS: dict[Any, Callable[..., Any]] = {
+    **{
+        getattr(numpy, name): getattr(_scalar, name)
+        for name in (
+            *("add", "subtract", "multiply", "divide", "floor_divide", "negative", "power", "absolute", "sqrt", "exp"),
+            *("log", "tanh", "maximum", "minimum", "less", "less_equal", "equal", "not_equal"),
+            *("logical_and", "logical_or", "logical_not"),
+        )
+    },
+    numpy.greater: lambda a, b: a > b,
+    numpy.greater_equal: lambda a, b: a >= b,
+}
+_ON_BOOLEANS = {
+    numpy.bitwise_and: numpy.logical_and,
+    numpy.bitwise_or: numpy.logical_or,
+    numpy.invert: numpy.logical_not,
+}
+_READ_NO_VALUES = ("shape", "ndim", "size", "result_type", "empty_like", "zeros_like", "ones_like", "full_like")
+
+
+def refuse(what: str) -> NoReturn:
+    raise ExportError(what, "it works on values that depend on the inputs outside dynchain.functions")
+
+
+def plain(x: Any) -> Any:
+    return x.view(numpy.ndarray) if isinstance(x, TracedArray) else x
+
+
+@functools.cache
+def _formula_of(ufunc: Any) -> Formula:
+    operands = tuple(_scalar.operand(f"x{i}") for i in range(ufunc.nin))
+    return Formula(f"numpy.{ufunc.__name__}", operands, (_UFUNCS[ufunc](*operands),))
+
+
+class _Ufunc(Elementwise):
+    def __init__(self, ufunc: Any) -> None:
+        super().__init__(_formula_of(ufunc))
+        self._ufunc = ufunc
+
+    def compute(self, *xs: numpy.ndarray) -> numpy.ndarray:
+        return numpy.asarray(self._ufunc(*xs))
+
+
+def _promoted(operands: Sequence[Any]) -> list[numpy.ndarray]:
+    """Arrays of the dtype in which NumPy would combine the operands."""
+    dtype = numpy.result_type(*[x if type(x) in (int, float) else numpy.asarray(x) for x in operands])
+    return [x.astype(dtype) if isinstance(x, numpy.ndarray) else numpy.asarray(x, dtype) for x in operands]
+
+
+def _refused(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: refuse(f"ndarray.{name}")
+
+
+class TracedArray(numpy.ndarray):
+    """`value` is None in an array that NumPy derived unseen, such as a view. An operation refuses such an input."""
+
+    value: Value | None = None
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if all(numpy.asarray(x).dtype == bool for x in inputs):
+            ufunc = _ON_BOOLEANS.get(ufunc, ufunc)
+        if method != "__call__" or options or ufunc not in _UFUNCS:
+            name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+            refuse(f"numpy.{name} in place" if options.get("out") else f"numpy.{name}")
+        return _Ufunc(ufunc)(*_promoted(inputs)).array
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        name = function.__name__
+        if name in _READ_NO_VALUES:
+            return function(*map(plain, args), **kwargs)
+        if name in ("broadcast_to", "expand_dims", "squeeze", "swapaxes", "transpose", "reshape", "stack", "tile"):
+            return getattr(F, name)(*args, **kwargs).array
+        if name == "where" and len(args) == 3:
+            return F.where(numpy.asanyarray(args[0]).astype(bool), *_promoted(args[1:])).array
+        refuse(f"numpy.{name}")
+
+    def __getitem__(self, index: Any) -> Any:
+        return F.get_item(self, index).array
+
+    def __iter__(self) -> Any:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        return repr(plain(self))
+
+    def __str__(self) -> str:
+        return str(plain(self))
+
+    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
+        return F.cast(self, numpy.dtype(dtype)).array
+
+    def copy(self, order: Any = "C") -> Any:
+        return self
+
+    def reshape(self, *shape: Any) -> Any:  # type: ignore[override]
+        return as_variable(self).reshape(*shape).array
+
+    def transpose(self, *axes: Any) -> Any:
+        return as_variable(self).transpose(*axes).array
+
+    T = property(transpose)
+
+
+for _name in (
+    *("__bool__", "__int__", "__float__", "__index__", "__setitem__", "item", "tolist", "tobytes", "fill", "sort"),
+    *("nonzero", "argmax", "argmin", "argsort", "dot", "take"),
+):
+    setattr(TracedArray, _name, _refused(_name))
