@@ -1,24 +1,34 @@
 """Ending the whole job when one rank fails. Left alone, that rank would wait in MPI's shutdown for ranks that are
 waiting for it."""
 
+import atexit
 import contextlib
 import functools
+import os
+import signal
 import sys
 import threading
 import time
 from typing import Any, NoReturn
 
-from dynchain.utils._optional import require
-
 __all__ = ["add_hook"]
 
 
-def _abort(world: Any, status: int) -> None:
+def _world() -> Any:
+    """MPI's world communicator, if MPI is running. This does not start it."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi.COMM_WORLD if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() else None
+
+
+def _end_job(status: int) -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
     time.sleep(0.2)  # The launcher drops the output that it has not yet passed on.
-    world.Abort(status)
+    if (world := _world()) is not None:
+        world.Abort(status)
+    # Before MPI has started, MPICH's launcher overlooks a failing exit, but not a death by signal.
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 class _FailedExit(SystemExit):
@@ -26,28 +36,39 @@ class _FailedExit(SystemExit):
 
     @property
     def code(self) -> Any:  # type: ignore[override]
+        (status,) = self.args
         if sys._getframe().f_back is None:
-            require("mpi4py.run", "mpi", "add_hook").set_abort_status(self.args[0])
-        return self.args[0]
+            atexit.register(_end_job, status if isinstance(status, int) else 1)
+        return status
+
+
+def _rank_and_size() -> tuple[int, int]:
+    if (world := _world()) is not None:
+        return world.rank, world.size
+    prefix = "OMPI_COMM_WORLD" if "OMPI_COMM_WORLD_SIZE" in os.environ else "PMI"
+    return int(os.environ.get(f"{prefix}_RANK", 0)), int(os.environ.get(f"{prefix}_SIZE", 1))
+
+
+def add_hook() -> None:
+    """In a job of several ranks, make an uncaught exception, or `sys.exit` with a failure status, end them all.
+
+    Importing `dynchain.distributed` does this under `mpiexec`, and `create_communicator` under any launcher.
+    """
+    rank, size = _rank_and_size()
+    if size > 1:
+        _install(f"Rank {rank} of {size} failed, which ends the job.")
 
 
 @functools.cache
-def add_hook() -> None:
-    """Make an uncaught exception, or `sys.exit` with a failure status, end every rank.
-
-    `create_communicator` calls this. It does nothing in a job of one rank.
-    """
-    world = require("mpi4py.MPI", "mpi", "add_hook").COMM_WORLD
-    if world.size == 1:
-        return
-    show, leave, heading = sys.excepthook, sys.exit, f"Rank {world.rank} of {world.size} failed, which ends the job."
+def _install(heading: str) -> None:
+    show, leave = sys.excepthook, sys.exit
 
     def show_and_abort(*exception: Any) -> None:
         try:
             print(heading, file=sys.stderr)
             show(*exception)
         finally:
-            _abort(world, 1)
+            _end_job(1)
 
     def exit_or_abort(status: Any = None, /) -> NoReturn:
         if status in (None, 0) or threading.current_thread() is not threading.main_thread():
@@ -55,3 +76,6 @@ def add_hook() -> None:
         raise _FailedExit(status)
 
     sys.excepthook, sys.exit = show_and_abort, exit_or_abort
+
+
+add_hook()

@@ -1,13 +1,17 @@
-"""What each rank of the tests' jobs runs: `python -m tests.distributed.job NAME FOLDER [ARGUMENT]`."""
+"""What each rank of the tests' jobs runs: `python -m tests.distributed.job NAME [ARGUMENTS]`."""
 
 import contextlib
 import json
 import pathlib
 import sys
 
+import pytest
+
+import dynchain
 import dynchain.distributed as mn
 from tests.distributed import communication_checks, gpu_checks, loop_checks, training_checks
 from tests.distributed.launch import checks_in, run_checks
+from tests.host.runner import kernels_on_host
 
 CPU_CHECKS = checks_in(communication_checks, training_checks, loop_checks)
 GPU_CHECKS = checks_in(gpu_checks)
@@ -19,6 +23,18 @@ def cpu(folder):
 
 def gpu(folder, name):
     run_checks(mn.create_communicator(name), GPU_CHECKS, folder)
+
+
+def compiled_on_host_kernels():
+    """Over one rank a sum changes nothing, so with that left out, the rest of the NCCL path can run without a GPU."""
+    comm = mn.create_communicator("pure_nccl", bucket_bytes=100)
+    with kernels_on_host():
+        with pytest.warns(UserWarning, match="through the host"):
+            training_checks.train_beside_one_process(comm, wrap=dynchain.compile)
+        comm._uses_nccl, comm._start_sum = (lambda array: True), (lambda array, by_mpi=False: lambda: None)
+        for by_hand in (False, True):
+            step = training_checks.train_beside_one_process(comm, by_hand=by_hand, wrap=dynchain.compile(strict=True))
+            assert "3 replayed" in step.explain(), step.explain()
 
 
 def train(folder, failure=None):

@@ -25,6 +25,12 @@ def test_on_one_gpu(ranks, name, tmp_path):
     assert_passed(*mpiexec(ranks, *JOB, "gpu", tmp_path, name), GPU_CHECKS)
 
 
+@pytest.mark.host_kernels
+def test_a_compiled_step_replays_unless_it_goes_through_the_host():
+    status, output = mpiexec(1, *JOB, "compiled_on_host_kernels")
+    assert status == 0, output
+
+
 def test_an_exception_ends_the_job_and_a_restart_resumes_it(tmp_path):
     status, output = mpiexec(3, *JOB, "train", tmp_path, "raise")
     assert status != 0
@@ -39,9 +45,16 @@ def test_an_exception_ends_the_job_and_a_restart_resumes_it(tmp_path):
 
 def test_a_failing_exit_ends_the_job(tmp_path):
     status, output = mpiexec(2, *JOB, "train", tmp_path, "exit")
-    assert status != 0, output
+    assert status == 3, output
     assert (tmp_path / "job.1.4").exists()
     assert not (tmp_path / "result0").exists()
+
+
+def test_an_exception_before_mpi_has_started_ends_the_job():
+    script = "import os, dynchain.distributed as mn; 1 / int(os.environ['PMI_RANK']); mn.create_communicator()"
+    status, output = mpiexec(2, "-c", script)
+    assert status != 0
+    assert "Rank 0 of 2" in output and "ZeroDivisionError" in output
 
 
 def test_the_alias_gives_chainermns_paths_without_starting_mpi():

@@ -9,6 +9,7 @@ import numpy
 
 from dynchain.backends import _arrays
 from dynchain.backends._device import CPU, copyto, get_device_from_array, is_array, is_cupy_array
+from dynchain.backends._layout import empty
 from dynchain.backends.cuda._runtime import unavailable_reason
 from dynchain.backends.cuda._transfer import to_gpu
 from dynchain.core._link import Link
@@ -218,7 +219,10 @@ class CommunicatorBase:
     def _sum(self, x: Array, by_mpi: bool = False) -> Array:
         """`allreduce` without its checks."""
         with get_device_from_array(x).create_context():
-            total = _arrays.cast(x, accumulator(x.dtype)).copy("C")
+            if is_floating(x.dtype):
+                total = _arrays.copy_into(empty(x, x.shape, accumulator(x.dtype)), x)
+            else:
+                total = x.copy("C")
             self._start_sum(total, by_mpi)()
             return _arrays.cast(total, x.dtype)
 
