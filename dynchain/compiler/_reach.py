@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import io
 import pickle
 import random
 import types
@@ -27,7 +28,7 @@ DEPTH = 8
 WIDTH = 4096
 """Of a longer list or dict, only the length is guarded."""
 
-_OPAQUE = (*PLAIN, Device, Program, Reporter, GlobalConfig, LocalConfig)
+_OPAQUE = (*PLAIN, io.IOBase, Device, Program, Reporter, GlobalConfig, LocalConfig)
 _GENERATORS = (numpy.random.RandomState, numpy.random.Generator, random.Random)
 MISSING = object()
 

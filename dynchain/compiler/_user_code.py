@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 _LIBRARIES = {"dynchain", "numpy", "cupy", "cupyx", "cupy_backends", "cuda", "cudnn", "nvmath", "ml_dtypes", "scipy"}
+_LIBRARIES |= {"pytest", "_pytest"}  # An `assert` in a test's step names these.
 _HOST_EFFECTS = {"print", "open", "input", "time", "perf_counter", "monotonic", "urandom", "write", "send", "put"}
 
 

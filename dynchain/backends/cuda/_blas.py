@@ -57,6 +57,9 @@ def _set(setter: Any, target: int, attribute: int, value: Any) -> None:
 class _Plan:
     """The descriptors and algorithm of y = a @ b. cuBLASLt is column-major, so it is asked for y.T = b.T @ a.T."""
 
+    operation = 0
+    layouts: tuple[int, ...] = ()
+
     def __init__(self, device_id: int, matrices: tuple, alignment: int, has_bias: bool, tf32: bool) -> None:
         self.library = library = _library()
         self.handle = _handle(device_id)
@@ -65,7 +68,6 @@ class _Plan:
         self.zero, self.one = (ctypes.addressof(_SCALES[scale]) + i * scale.itemsize for i in (0, 1))
         compute = _COMPUTE_64F if source == float64 else _COMPUTE_TF32 if tf32 and source == float32 else _COMPUTE_32F
         self.operation = library.matmul_desc_create(compute, _DATA_TYPES[scale.name])
-        self.layouts: list[int] = []
         batch = shape[0] if len(shape) == 3 else 1
         transposed = [self._add_layout(batch, *matrix) for matrix in matrices]
         attribute, configure = library.MatmulDescAttribute, library.matmul_desc_set_attribute
@@ -86,7 +88,7 @@ class _Plan:
         by_columns, leading, batch_step = matrix_layout(shape, strides, dtype.itemsize)  # type: ignore[misc]
         rows, columns = shape[-2:] if by_columns else shape[:-3:-1]
         layout = library.matrix_layout_create(_DATA_TYPES[dtype.name], rows, columns, leading)
-        self.layouts.append(layout)
+        self.layouts += (layout,)
         if batch > 1:
             attribute, configure = library.MatrixLayoutAttribute, library.matrix_layout_set_attribute
             _set(configure, layout, attribute.BATCH_COUNT, ctypes.c_int32(batch))
@@ -131,7 +133,8 @@ class _Plan:
     def __del__(self) -> None:
         for layout in self.layouts:
             self.library.matrix_layout_destroy(layout)
-        self.library.matmul_desc_destroy(self.operation)
+        if self.operation:
+            self.library.matmul_desc_destroy(self.operation)
 
 
 @functools.lru_cache(2048)
