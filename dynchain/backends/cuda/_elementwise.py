@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from dynchain.backends._expression import Dtypes, Program, result_dtype
-from dynchain.backends._layout import dense_order, dense_strides, inverse
+from dynchain.backends._layout import channels_last, dense_order, dense_strides, inverse
 from dynchain.backends.cuda._kernel import THREADS, Kernel, blocks, by_value, c_type, generated
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cuda._scalar_source import device_function
@@ -88,9 +88,14 @@ def _plan(program: Program, descriptions: tuple[Description | None, ...], dtype:
 
 
 def _axis_order(shape: Shape, arrays: list[Description]) -> Shape:
-    """Results follow the first dense full-size array, which is how channels-last survives."""
-    orders = (dense_order(own, strides, dtype.itemsize) for own, strides, dtype in arrays if own == shape)
-    return next((order for order in orders if order is not None), tuple(range(len(shape))))
+    """Results follow the first dense full-size array, or a slice of a channels-last one, so that layout survives."""
+    full = [(strides, dtype.itemsize) for own, strides, dtype in arrays if own == shape]
+    for strides, itemsize in full:
+        if (order := dense_order(shape, strides, itemsize)) is not None:
+            return order
+    if len(shape) > 2 and shape[1] > 1 and any(strides[1] == itemsize < strides[-1] for strides, itemsize in full):
+        return channels_last(len(shape))
+    return tuple(range(len(shape)))
 
 
 def merge_axes(shape: Shape, order: Shape, arrays: list[Description]) -> Loop:

@@ -50,6 +50,7 @@ def test_elementwise_ends_in_part_of_a_vector(place, dtype):
 def test_channels_last_survives(place):
     x, bias = channels_last(place.send(uniform((2, 8, 3, 3)))), place.send(uniform((8, 1, 1)))
     assert is_channels_last(_arrays.add(x, bias)) and is_channels_last(_arrays.cast(x, as_dtype("float16")))
+    assert is_channels_last(_arrays.multiply(x[:, 2:6], 2.0))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
