@@ -4,6 +4,7 @@ A converter takes the graph, the applied node, its output `y` (a list if the nod
 writes plain lengths for the one batch size that it sees; `_batch.py` finds out which of them follow the batch.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from dynchain.backends import _arrays, _attention
 from dynchain.backends._formula import Formula
 from dynchain.core._operation import Cast, Identity
 from dynchain.functions._elementwise import Elementwise
+from dynchain.functions._on_arrays import OnArrays
 from dynchain.functions.activation._softmax import _Softmax
 from dynchain.functions.array._broadcast import _BroadcastTo
 from dynchain.functions.array._copy import _Copy
@@ -23,7 +25,6 @@ from dynchain.functions.array._resize import _Resize, _taps
 from dynchain.functions.array._slice import Slice
 from dynchain.functions.array._take import ConstantLike, FlatIndices, Take, _OneHot
 from dynchain.functions.array._views import _Reshape, _Transpose
-from dynchain.functions.connection._attention import _FromArray
 from dynchain.functions.connection._convolution import ConvolutionND, DeconvolutionND
 from dynchain.functions.connection._embed_id import _NO_LABEL, _EmbedID
 from dynchain.functions.connection._linear import _Linear
@@ -213,14 +214,21 @@ def _resize(g: Graph, node: _Resize, y: Value, x: Value) -> Any:
     return g.Gather(g.Gather(x, rows, axis=2), columns, axis=3)
 
 
-def _attention_mask(g: Graph, node: _FromArray, y: Value, x: Value) -> Any:
-    if isinstance(node._routine, Formula):
-        return convert_formula(g, node._routine, [x, *node._arguments], [y])[0]
-    if node._routine is _arrays.reduce:
-        return _reduce(g, node._arguments[0], x, *node._arguments[1:])
-    if node._routine is _attention.causal_bias:
-        return node.compute(numpy.empty(0))
-    raise ExportError(g.label, "it draws random numbers")
+def _is_full_like(node: OnArrays) -> bool:
+    return getattr(node.routine, "__qualname__", "").startswith("full_like.")
+
+
+def _on_arrays(g: Graph, node: OnArrays, y: Value, x: Value) -> Any:
+    """A constant, or a step of attention's masks, whose routine `_from_array` wraps in a closure."""
+    bound = inspect.getclosurevars(node.routine).nonlocals
+    if _is_full_like(node) or bound["routine"] is _attention.causal_bias:
+        return node.routine(numpy.empty(0))  # These read only their input's device.
+    routine, arguments = bound["routine"], bound["arguments"]
+    if isinstance(routine, Formula):
+        return convert_formula(g, routine, [x, *arguments], [y])[0]
+    if routine is _arrays.reduce:
+        return _reduce(g, arguments[0], x, *arguments[1:])
+    raise ExportError(g.label, f"there is no converter for {routine.__name__}")
 
 
 def _interleave(g: Graph, node: _Interleave, y: Value, x: Value) -> Any:
@@ -292,7 +300,7 @@ _CONVERTERS: dict[type, Callable[..., Any]] = {
     _FixedBatchNormalization: lambda g, node, y, *xs: g.BatchNormalization(*xs, epsilon=node.eps),
     _RowNormalization: lambda g, node, y, *xs: g.LayerNormalization(*xs, epsilon=node.eps),
     _NeighbourSum: _neighbour_sum,
-    _FromArray: _attention_mask,
+    OnArrays: _on_arrays,
     _Interleave: _interleave,
     _Reorder: lambda g, node, y, x: g.Gather(x, node.order, axis=node.axis),
     _Stack: _recurrent,
@@ -310,6 +318,7 @@ _LIMITS: dict[type, Callable[..., Any]] = {
     ConvolutionND: lambda node, xs: node.spec.window.ndim > 0,
     DeconvolutionND: lambda node, xs: node.spec.window.ndim > 0,
     Pooling: lambda node, xs: 0 not in node.window.out_size,
+    OnArrays: lambda node, xs: node.name == "attention_mask" or _is_full_like(node),
     Take: lambda node, xs: type(node) is Take,
     _Sum: lambda node, xs: node.name == "average" or (node.name == "sum" and node.scale == 1),
     _FixedBatchNormalization: lambda node, xs: node.axes.channel_axis == 1 and _one_dtype(xs),

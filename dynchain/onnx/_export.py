@@ -9,7 +9,6 @@ from typing import Any
 import numpy
 
 from dynchain.backends._device import CPU, is_array
-from dynchain.core._link import Link
 from dynchain.core._variable import Variable, as_array
 from dynchain.inspection._trial import named_leaves, trial
 from dynchain.onnx._batch import generalize, linear_rule
@@ -17,7 +16,7 @@ from dynchain.onnx._converters import convert
 from dynchain.onnx._file import Port, write
 from dynchain.onnx._graph import Graph
 from dynchain.onnx._steps import ExportError, Value
-from dynchain.onnx._trace import trace
+from dynchain.onnx._trace import link_of, trace
 from dynchain.utils._checks import normalize_axis
 from dynchain.utils._dtypes import is_floating
 from dynchain.utils._optional import require
@@ -99,10 +98,10 @@ def _port(name: str, sizes: Sequence[int], values: Sequence[Value]) -> Port:
 def export(model: Any, args: Any, filename: str | os.PathLike[str], *, batch_axes: Any = "auto") -> None:
     """Write what `model(*args)` computes in test mode as an ONNX file that takes any batch size.
 
-    `model` is a Link or a function. `args` is one example array or Variable, or a tuple of arguments, of which the
-    arrays become the file's inputs. The batch runs along axis 0 of every array that is as long as the first, unless
-    `batch_axes` gives an axis, or None, for all arguments or for each. Other lengths are fixed to the example's.
-    An `ExportError` names an operation that cannot be exported.
+    `model` is a Link, a method of one, or a function. `args` is one example array or Variable, or a tuple of
+    arguments, of which the arrays become the file's inputs. The batch runs along axis 0 of every array that is as long
+    as the first, unless `batch_axes` gives an axis, or None, for all arguments or for each. Other lengths are fixed to
+    the example's. An `ExportError` names an operation that cannot be exported.
     """
     onnx = require("onnx", "onnx", "ONNX export")
     args = args if isinstance(args, tuple) else (args,)
@@ -111,12 +110,13 @@ def export(model: Any, args: Any, filename: str | os.PathLike[str], *, batch_axe
     example_size = next((args[i].shape[axis] for i, axis in axes.items()), 1)
     if example_size == 0:
         raise ValueError(f"{_NAME}: the example's batch is empty")
-    if isinstance(model, Link):
-        if any(parameter.array is None for parameter in model.params()):
-            with trial(model):
+    if (link := link_of(model)) is not None:
+        if any(parameter.array is None for parameter in link.params()):
+            with trial(link):
                 model(*args)
-        if any(link.device != CPU for link in model.links()):
-            model = copy.deepcopy(model).to_device(CPU)
+        if any(each.device != CPU for each in link.links()):
+            model, link = copy.deepcopy((model, link))
+            link.to_device(CPU)
 
     # Never 1, at which operations take short cuts. Two sizes suggest a rule, and the third tests it.
     sizes = (example_size if example_size > 3 else 5, 3, 2) if axes else (1, 1)

@@ -1,6 +1,8 @@
 """Running a model, and noting each operation that it applies."""
 
 import functools
+import inspect
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,16 +20,20 @@ from dynchain.onnx._steps import ExportError, Step, Value
 from dynchain.onnx._traced_array import TracedArray, plain
 
 
-def _traced(array: numpy.ndarray, value: Value) -> TracedArray:
-    view = array.view(TracedArray).view()  # Twice, or NumPy would leave it out of the `base` of its plain views.
-    view.value, view.flags.writeable = value, False
-    return view
+class _Released(numpy.ndarray):
+    """What a traced array becomes when the trace ends, in case the model has kept it."""
 
 
-def _stored_arrays(model: Any) -> dict[int, Value]:
+def link_of(model: Any) -> Link | None:
+    """The link that `model` is, or is a method of."""
+    owner = model.__self__ if inspect.ismethod(model) else model
+    return owner if isinstance(owner, Link) else None
+
+
+def _stored_arrays(model: Link | None) -> dict[int, Value]:
     """The parameters and persistent arrays, by id, under the names that serializers give them."""
     stored = {}
-    for path, link in model.namedlinks() if isinstance(model, Link) else ():
+    for path, link in () if model is None else model.namedlinks():
         for name in sorted(link._params | link._persistent):
             if isinstance(array := as_array(getattr(link, name)), numpy.ndarray):
                 stored[id(array)] = Value(array.shape, array.dtype, None, array, f"{path}/{name}".lstrip("/"))
@@ -37,11 +43,23 @@ def _stored_arrays(model: Any) -> dict[int, Value]:
 class _Tracer(FunctionHook):
     name = "onnx.export"
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Link | None) -> None:
         self._stored = _stored_arrays(model)
         self._computed: dict[int, tuple[numpy.ndarray, Value]] = {}
         """Results that do not depend on the inputs, by id. They stay ordinary arrays, which NumPy may read."""
         self._composing: str | None = None
+        self._handed_out: list[weakref.ref] = []
+
+    def traced(self, array: numpy.ndarray, value: Value) -> TracedArray:
+        view = array.view(TracedArray).view()  # Twice, or NumPy would leave it out of the `base` of its plain views.
+        view.value, view.flags.writeable = value, False
+        self._handed_out.append(weakref.ref(view))
+        return view
+
+    def deleted(self, function: Any) -> None:
+        for reference in self._handed_out:
+            if (array := reference()) is not None:
+                array.__class__ = _Released
 
     def value_of(self, array: Any, user: str) -> Value:
         if isinstance(array, TracedArray) and array.value is not None:
@@ -83,7 +101,7 @@ class _Tracer(FunctionHook):
                 return self._compose(label, node, in_data)
         values = without_loop(step)
         if not is_constant:
-            return tuple(map(_traced, arrays, values))
+            return tuple(map(self.traced, arrays, values))
         arrays = tuple(y.view() for y in arrays)  # An output may be an input, and needs an id of its own.
         for y, value in zip(arrays, values):
             value.array = y.copy()
@@ -100,13 +118,14 @@ class _Tracer(FunctionHook):
 
 def trace(model: Any, args: Sequence[Any], names: dict[int, str]) -> tuple[list[Value], dict[str, Value]]:
     """The inputs, which are the arguments at the positions in `names`, and the named outputs of `model(*args)`."""
-    args, inputs = list(args), []
+    link = link_of(model)
+    args, inputs, tracer = list(args), [], _Tracer(link)
     for i, name in names.items():
         array = as_array(args[i])
         inputs.append(Value(array.shape, array.dtype, name=name))
-        traced = _traced(array, inputs[-1])
+        traced = tracer.traced(array, inputs[-1])
         args[i] = Variable(traced) if isinstance(args[i], Variable) else traced
-    with trial(model), using_config("debug", False), using_config("autocast", None), _Tracer(model) as tracer:
+    with trial(link), using_config("debug", False), using_config("autocast", None), tracer:
         result = model(*args)
         outputs = named_leaves(result, "" if isinstance(result, dict) else "output")
         return inputs, {name: tracer.value_of(as_array(y), f"the result {name!r}") for name, y in outputs}

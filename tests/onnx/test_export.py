@@ -195,6 +195,24 @@ def test_a_transformer_with_a_mask_made_from_its_ids(path):
     assert [tensor.name for tensor in onnx.load(path).graph.initializer if tensor.dims == [3, 8]] == ["embed/W"]
 
 
+def test_a_method_of_a_link(path):
+    model = L.LSTM(3, 4)
+    export(model.forward, normal(2, 3), path)
+    assert model.h is None
+    assert "upward/W" in {tensor.name for tensor in onnx.load(path).graph.initializer}
+
+
+def test_an_array_that_outlives_the_export_is_ordinary(path):
+    kept = []
+    export(lambda x: kept.append(x) or F.relu(x), numpy.ones((2, 3), numpy.float32), path)
+    assert F.sum(F.cast(kept[0], float) * 2).item() == 2 * kept[0].size
+
+
+def test_a_threshold_below_the_example_size_is_noticed(path):
+    with pytest.raises(ExportError, match="batch"):
+        export(lambda x: F.concat([F.relu(x[i : i + 8]) for i in range(0, len(x), 8)], 0), normal(9, 3), path)
+
+
 def test_an_argument_of_another_length_has_no_batch_axis(path):
     session = check_export(path, F.matmul, lambda n: (normal(n, 3), normal(3, 2)))
     assert [x.shape for x in session.get_inputs()] == [["batch", 3], [3, 2]]
