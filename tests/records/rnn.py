@@ -60,6 +60,11 @@ def changed(args, position, value):
     return args
 
 
+def clear_of_zero(args):
+    """Biases that keep each ReLU on one side of its kink, which rounding between steps could otherwise cross."""
+    return changed(args, -2, [[given([3.0, -3.0, 2.0, -4.0]), b] for _, b in args[-2]])
+
+
 def stack_record(kind, directions, more=(), bad=()):
     name = f"n_step_{'bi' * (directions - 1)}{kind}"
     good = arguments(kind, directions, 1, (2, 1))
@@ -103,7 +108,7 @@ RECORDS = [
         "rnn",
         1,
         [
-            Case(*arguments("rnn", 1, 2, (2, 2, 1)), activation="relu").on_cudnn(),
+            Case(*clear_of_zero(arguments("rnn", 1, 2, (2, 2, 1))), activation="relu").on_cudnn(),
             Case(*arguments("rnn", 1, 1, (2, 1), in_size=(3, 2)))
             .on_cudnn()
             .unlike_chainer("Chainer does not flatten steps"),
@@ -111,7 +116,7 @@ RECORDS = [
         ],
         [Bad(ValueError, "activation.*'sigmoid'", *arguments("rnn", 1, 1, (1,)), activation="sigmoid")],
     ),
-    stack_record("rnn", 2, [Case(*arguments("rnn", 2, 1, (2, 1)), activation="relu").on_cudnn()]),
+    stack_record("rnn", 2, [Case(*clear_of_zero(arguments("rnn", 2, 1, (2, 1))), activation="relu").on_cudnn()]),
     stack_record("gru", 1),
     stack_record("gru", 2),
     stack_record(
