@@ -90,7 +90,7 @@ def reshape(x: Array, shape: Shape) -> Array:
     return (x if same_axes else dense(x)).reshape(shape)
 
 
-def fill(target: Array, value: float) -> Array:
+def fill(target: Array, value: Any) -> Array:
     if on_gpu(target):
         return _assign(target, value, out=target)
     target.fill(value)

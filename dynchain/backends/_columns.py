@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy
 
 from dynchain.backends import _arrays
-from dynchain.backends._layout import channels_last, empty, inverse, is_channels_last
+from dynchain.backends._layout import channels_last, empty, image_order, inverse
 from dynchain.backends._specs import ConvolutionSpec
 from dynchain.utils._dtypes import Array, Shape, accumulator
 from dynchain.utils._geometry import Window
@@ -60,11 +60,6 @@ def _clip(start: int, stop: int, length: int) -> slice:
     """The part of a range that lies within `length`, or the nearest cell if none does."""
     start = min(max(start, 0), length - 1)
     return slice(start, min(max(stop, start + 1), length))
-
-
-def image_order(image: Array) -> Shape | None:
-    """The layout that results follow: channels-last if `image` is so, or else C order, which is written None."""
-    return channels_last(image.ndim) if is_channels_last(image) else None
 
 
 def converted(x: Array, dtype: numpy.dtype, order: Shape | None = None) -> Array:

@@ -50,6 +50,11 @@ def is_channels_last(array: Array) -> bool:
     return array.ndim > 2 and axis_order(array) == channels_last(array.ndim)
 
 
+def image_order(array: Array) -> Shape | None:
+    """Channels-last if `array` is so, or else C order, which is written None."""
+    return channels_last(array.ndim) if not array.flags.c_contiguous and is_channels_last(array) else None
+
+
 @functools.cache
 def inverse(order: Shape) -> Shape:
     """The permutation that undoes `order`; () if `order` changes nothing."""

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy
 
 from dynchain.backends import _arrays
-from dynchain.backends._columns import ColumnConvolution, converted, image_order
-from dynchain.backends._layout import empty, is_channels_last
+from dynchain.backends._columns import ColumnConvolution, converted
+from dynchain.backends._layout import empty, image_order, is_channels_last
 from dynchain.backends._specs import ConvolutionSpec
 from dynchain.backends.cuda._kernel import THREADS, Module, blocks, by_value, c_type, ceil_power_of_two, generated
 from dynchain.backends.cuda._runtime import runtime

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from dynchain.backends._columns import converted
-from dynchain.backends._layout import channels_last, empty
+from dynchain.backends._layout import channels_last, empty, image_order
 from dynchain.backends._specs import ConvolutionSpec
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cudnn import libcudnn
@@ -18,7 +18,6 @@ from dynchain.backends.cudnn._tensors import (
     CACHED_PLANS,
     Descriptor,
     data_type,
-    image_order,
     integers,
     math_type,
     one_and_zero,

@@ -93,7 +93,7 @@ def get_cudnn_dropout_states() -> DropoutStates:
     if states.seeded_with != seed:
         states.reseed(*seed)
         seeding, saved = _per_thread.restored.pop(device, (None, None))
-        if seeding == seed and saved.shape == states.states.shape:
+        if saved is not None and seeding == seed and saved.shape == states.states.shape:
             states.states.set(saved)
     return states
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy
 
-from dynchain.backends._layout import empty
+from dynchain.backends._layout import empty, image_order
 from dynchain.backends._specs import PoolingState
 from dynchain.backends.cuda._pooling import repair_gradient, repair_maxima
 from dynchain.backends.cudnn import libcudnn
@@ -13,7 +13,6 @@ from dynchain.backends.cudnn._library import calls
 from dynchain.backends.cudnn._tensors import (
     CACHED_PLANS,
     Descriptor,
-    image_order,
     integers,
     one_and_zero,
     prepared,

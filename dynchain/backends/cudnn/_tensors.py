@@ -11,7 +11,7 @@ from typing import Any
 import numpy
 
 from dynchain.backends._arrays import copy_into, dense
-from dynchain.backends._layout import axis_order, channels_last, dense_strides, empty, is_channels_last
+from dynchain.backends._layout import axis_order, channels_last, dense_strides, empty
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cudnn import libcudnn
 from dynchain.backends.cudnn._library import calls
@@ -99,11 +99,6 @@ def tensor_declines(dtype: numpy.dtype, *shapes: Shape) -> str | None:
 def memory_order(array: Array) -> Shape | None:
     """The layout to work in: that of `array` if it is dense, or else C order, which is written None."""
     return None if array.flags.c_contiguous else axis_order(array)
-
-
-def image_order(array: Array) -> Shape | None:
-    """Channels-last if `array` is so, or else C order, which is written None."""
-    return channels_last(array.ndim) if not array.flags.c_contiguous and is_channels_last(array) else None
 
 
 def around_axis(shape: Shape, order: Shape | None, axis: int) -> tuple[int, int, int]:

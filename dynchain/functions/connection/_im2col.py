@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from dynchain.backends import _arrays, _convolution
-from dynchain.backends._columns import image_order
+from dynchain.backends._layout import image_order
 from dynchain.core._operation import LinearOperation
 from dynchain.core._variable import Input, Variable
 from dynchain.functions.connection._windows import window_onto, window_over

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from dynchain.backends import _arrays
-from dynchain.backends._columns import image_order
+from dynchain.backends._layout import image_order
 from dynchain.core._operation import LinearOperation
 from dynchain.core._variable import Input, Variable
 from dynchain.utils._checks import invalid, require_floating, require_ndim
