@@ -14,7 +14,7 @@ from dynchain.backends._routes import recorder
 from dynchain.backends.cuda._runtime import runtime, unavailable_reason
 from dynchain.compiler._guards import NotCapturable
 from dynchain.compiler._recording import Recording
-from dynchain.compiler._trees import fingerprint, flatten
+from dynchain.compiler._trees import fingerprint, flatten, host_arrays_in, repeats_in
 from dynchain.compiler._user_code import UserCode
 from dynchain.configuration import config, global_config
 from dynchain.core._reporter import current_reporter_or_none
@@ -65,6 +65,8 @@ class Compiled:
         self._misses = 0
         self._last_values: list[Any] = []
         self._last_settings: frozenset[Any] = frozenset()
+        self._last_observers: dict[int, str] = {}
+        self._last_names: frozenset[Any] = frozenset()
         self._changed = "the arguments or the settings"
         self._lock = threading.Lock()
 
@@ -102,9 +104,9 @@ class Compiled:
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves: list[Any] = []
         arguments = flatten((args, kwargs), leaves)
-        identities = list(map(id, leaves))
-        repeats = () if len(set(identities)) == len(leaves) else tuple(map(identities.index, identities))
-        key = arguments, repeats, self._settings(), current_reporter_or_none(), runtime.device_id()
+        # Batches on the host are never replayed, so they need not be told apart.
+        kind = None if not leaves and host_arrays_in(arguments) else arguments
+        key = kind, repeats_in(leaves), self._settings(), self._report_names(), runtime.device_id()
         signature = self._signatures.get(key)
         if signature is not None:
             self._signatures.move_to_end(key)
@@ -114,7 +116,12 @@ class Compiled:
                 for recording in signature.recordings:
                     if changed := recording.guards.failure():
                         self._changed = changed
-                    elif outcome := self._run(signature, recording, leaves):
+                    elif (inputs := recording.inputs(leaves)) is None:
+                        self._changed = "which stored arrays are one object"
+                    elif path := recording.guards.shared_by(inputs):
+                        self._complain(f"an argument or a stored array shares memory with {path}; use a copy")
+                        return self._eagerly(args, kwargs)
+                    elif outcome := self._run(signature, recording, leaves, inputs):
                         self._misses = 0
                         return outcome[0]
                     else:
@@ -122,7 +129,15 @@ class Compiled:
             if signature.eager_because is not None:
                 self._complain(signature.eager_because)
                 return self._eagerly(args, kwargs)
-        return self._learn(key, signature, leaves, args, kwargs)
+        return self._learn(key, arguments, leaves, args, kwargs)
+
+    def _report_names(self) -> frozenset[Any] | None:
+        """All that a step can tell of the reporter. An Evaluator makes a new one each time it runs."""
+        if (reporter := current_reporter_or_none()) is None:
+            return None
+        if (observers := reporter._observer_names) != self._last_observers:
+            self._last_observers, self._last_names = dict(observers), frozenset(observers.items())
+        return self._last_names
 
     def _settings(self) -> tuple[Any, ...]:
         values = [*vars(global_config).values(), *vars(config).values()]
@@ -131,18 +146,20 @@ class Compiled:
             self._last_values, self._last_settings = values, frozenset(enumerate(map(fingerprint, values)))
         return self._last_settings, *vars(config)
 
-    def _run(self, signature: _Signature, recording: Recording, leaves: list[Any]) -> tuple[Any] | None:
+    def _run(
+        self, signature: _Signature, recording: Recording, leaves: list[Any], inputs: list[Any]
+    ) -> tuple[Any] | None:
         """The result in a tuple; or None, with nothing done, after dropping the recording."""
         replays = recording.replays
         if recording.graph is not None and replays not in _RECHECKS and (replays % _RECHECK_EVERY or not replays):
-            if outcome := recording.replay(leaves):
+            if outcome := recording.replay(leaves, inputs):
                 self._calls["replayed"] += 1
             else:
                 signature.recordings.remove(recording)
             return outcome
         outcome = None
         try:
-            outcome = (recording.capture(leaves),)
+            outcome = (recording.capture(leaves, inputs),)
             self._calls["captured"] += 1
             recording.replays += bool(replays)
         except NotCapturable as reason:
@@ -155,10 +172,11 @@ class Compiled:
             signature.recordings.clear()
         return outcome
 
-    def _learn(
-        self, key: Any, signature: _Signature | None, leaves: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def _learn(self, key: Any, arguments: Any, leaves: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call that fits no recording."""
+        if sys.getprofile() is not None:  # Tracing would unseat the profiler.
+            self._complain("it cannot be recorded while a Python profiler runs")
+            return self._eagerly(args, kwargs)
         self._misses += 1
         if self._misses > _MAX_MISSES:
             self._complain(
@@ -167,10 +185,8 @@ class Compiled:
             # Try again now and then, in case it has settled.
             if self._misses % 64 > 2:
                 return self._eagerly(args, kwargs)
-        if sys.getprofile() is not None:  # Tracing would unseat the profiler.
-            return self._eagerly(args, kwargs)
         self._calls["eager"] += 1
-        if signature is None:
+        if (signature := self._signatures.get(key)) is None:
             self._changed = "an argument or a setting"
             signature = self._signatures[key] = _Signature()
             if len(self._signatures) > _MAX_SIGNATURES:
@@ -178,7 +194,7 @@ class Compiled:
             with signature.code.tracing():
                 return self._call(*args, **kwargs)
 
-        recording = Recording(self._compiled_function, self._call, key[0])
+        recording = Recording(self._compiled_function, self._call, arguments)
         result = recording.record(signature.code, leaves, args, kwargs)
         if not (recording.tape.used_gpu or leaves):
             signature.is_cpu, self._misses = True, 0

@@ -2,11 +2,11 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dynchain.compiler._reach import Reach, Slot, contents_of
-from dynchain.compiler._trees import Tensor, fingerprint, flatten, leaves_of, objects_in
+from dynchain.compiler._trees import Tensor, allocation, array_of, fingerprint, flatten, leaves_of, objects_in
 from dynchain.core._parameter import Parameter
 from dynchain.core._variable import Variable
 
@@ -16,7 +16,7 @@ class NotCapturable(Exception):
 
 
 class _NotingCell(list):
-    """Stands in for a Variable's cell, to see whether anything reads the array."""
+    """Stands in for a Variable's cell, to see whether anything reads or replaces the array."""
 
     was_read = False
 
@@ -24,12 +24,17 @@ class _NotingCell(list):
         self.was_read = True
         return super().__getitem__(index)
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.was_read = True
+        super().__setitem__(index, value)
+
 
 @contextlib.contextmanager
 def noting_unread(reach: Reach) -> Iterator[set[int]]:
-    """Gives a set that gets, on exit, the ids of the reachable Variables whose arrays the block did not read."""
+    """Gives a set that gets, on exit, the ids of reachable Variables that the block neither read nor changed."""
     variables = {id(slot.value): slot.value for slot in reach.slots if type(slot.value) is Variable}
     cells = {key: (variable._data, _NotingCell(variable._data)) for key, variable in variables.items()}
+    gradients = {key: variable._grad_var for key, variable in variables.items()}
     unread: set[int] = set()
     for key, variable in variables.items():
         variable._data = cells[key][1]
@@ -37,7 +42,11 @@ def noting_unread(reach: Reach) -> Iterator[set[int]]:
         yield unread
     finally:
         for key, (own, noting) in cells.items():
-            if not noting.was_read:
+            gradient = gradients[key]
+            used_gradient = variables[key]._grad_var is not gradient or (
+                id(gradient) in cells and cells[id(gradient)][1].was_read
+            )
+            if not (noting.was_read or used_gradient):
                 unread.add(key)
             own[0] = noting[0]
             if variables[key]._data is noting:
@@ -63,10 +72,11 @@ class Guards:
     """Made from the state before an eager call, right after that call.
 
     A slot that the call left alone must keep its value. One that it gave new arrays is `written` by a replay too, and
-    is `carried` if the call read the old ones, as with a recurrent state.
+    is `carried` if the call read the old ones, as with a recurrent state. `rewritten` tells the slots that
+    the call may have given the value that they had.
     """
 
-    def __init__(self, reach: Reach, unread: set[int]) -> None:
+    def __init__(self, reach: Reach, unread: set[int], rewritten: Callable[[Slot], bool]) -> None:
         self.written: list[Slot] = []
         self.carried: list[tuple[Slot, Any]] = []
         """Each with the description that its value must have."""
@@ -74,22 +84,24 @@ class Guards:
         self._kinds: list[Slot] = []
         replaced: set[int] = set()
         for number, slot in enumerate(reach.slots):
-            if slot.parent in replaced or not self._classify(slot, unread, reach.variables):
+            if slot.parent in replaced or not self._classify(slot, unread, reach.variables, rewritten(slot)):
                 replaced.add(number)
         self._lengths = [slot for slot in reach.lengths if slot.parent not in replaced]
         self._contents = [slot for slot in reach.contents if slot.parent not in replaced]
+        self._memory = {allocation(slot.value): slot.path for slot in reach.gpu_arrays if slot.parent not in replaced}
+        self._memory.pop(0, None)  # Empty arrays share nothing.
         if path := self._changed_container():
             raise NotCapturable(f"it changes {path} on the host")
         self._index()
 
-    def _classify(self, slot: Slot, unread: set[int], earlier: dict[int, Any]) -> bool:
+    def _classify(self, slot: Slot, unread: set[int], earlier: dict[int, Any], rewritten: bool) -> bool:
         """File the slot. False if what lies behind its present value no longer matters."""
         before, after = slot.value, current(slot)
         is_unread = id(before) in unread
-        if _same(before, after) and not is_unread:
+        if _same(before, after) and not (is_unread or rewritten):
             self._fixed.append(slot)
             return True
-        if after is not before:
+        if after is not before or rewritten:
             old, new = flatten(before, [], earlier), flatten(after, [])
             has_arrays = any(type(leaf) is Tensor for each in (old, new) for leaf in leaves_of(each))
             if not has_arrays or objects_in(old) or objects_in(new) or isinstance(after, Parameter):
@@ -111,6 +123,13 @@ class Guards:
         changed = [slot.path for slot in self._lengths if len(slot.container) != slot.value]
         changed += [slot.path for slot in self._contents if contents_of(slot.container) != slot.value]
         return changed[0] if changed else None
+
+    def shared_by(self, leaves: list[Any]) -> str | None:
+        """The GPU array, read in place by a graph, that one of `leaves` is a view of. Its copy would miss writes."""
+        for leaf in leaves:
+            if path := self._memory.get(allocation(array_of(leaf))):
+                return path
+        return None
 
     def failure(self) -> str | None:
         """What has changed, or None if the recording still stands."""

@@ -5,6 +5,7 @@ import functools
 import io
 import pickle
 import random
+import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from dynchain.backends._device import Device, is_array
 from dynchain.backends._expression import Program
 from dynchain.backends.cuda._runtime import on_gpu
 from dynchain.compiler._trees import PLAIN, SMALL_HOST_BYTES, flatten
-from dynchain.compiler._user_code import UserCode, is_library
+from dynchain.compiler._user_code import LOOP_PACKAGES, UserCode, is_library
 from dynchain.configuration import GlobalConfig, LocalConfig
 from dynchain.core._link import Link
 from dynchain.core._parameter import Parameter
@@ -30,6 +31,19 @@ WIDTH = 4096
 
 _OPAQUE = (*PLAIN, io.IOBase, Device, Program, Reporter, GlobalConfig, LocalConfig)
 _GENERATORS = (numpy.random.RandomState, numpy.random.Generator, random.Random)
+_HOLDERS = ("dynchain", "collections", "queue")
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    type(numpy.random.rand): ("__self__",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+    functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
+}
+"""Where each kind of callable keeps what it calls."""
 MISSING = object()
 
 
@@ -47,6 +61,16 @@ class Attributes:
 
     def __setitem__(self, name: str, value: Any) -> None:
         setattr(self.owner, name, value)
+
+
+class Members:
+    """What a class itself defines, with MISSING for what it inherits."""
+
+    def __init__(self, owner: type) -> None:
+        self._members = vars(owner)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._members.get(name, MISSING)
 
 
 class Slot(NamedTuple):
@@ -69,23 +93,33 @@ class Reach:
         """Sets, small NumPy arrays and random generators, each with `contents_of` it as the value."""
         self.variables: dict[int, Any] = {}
         """The description of each Variable that is no Parameter, by id."""
+        self.gpu_arrays: list[Slot] = []
         self.iterator: str | None = None
         self._code = code
         self._seen: dict[int, Any] = {}
         # Breadth first, so that each object is met at its least depth.
         self._pending = collections.deque((value, path, -1, 0) for path, value in roots)
+        self._pending.extend((sys.modules.get(name), name, -1, 0) for name in sorted(code.imports))
         for scope, names in code.global_names.values():
             self._watch(scope, [name for name in sorted(names) if name in scope], "{1}", "", -1, 0)
         while self._pending:
             self._visit(*self._pending.popleft())
 
+    def __contains__(self, value: Any) -> bool:
+        return id(value) in self._seen
+
     def _watch(self, container: Any, keys: Iterable[Any], form: str, path: str, parent: int, depth: int) -> None:
         for key in keys:
-            slot = Slot(container, key, container[key], form.format(path, key), parent)
+            slot = Slot(container, key, container[key], form.format(path, _label(key)), parent)
             self._pending.append((slot.value, slot.path, len(self.slots), depth + 1))
             self.slots.append(slot)
 
     def _visit(self, value: Any, path: str, parent: int, depth: int) -> None:
+        if isinstance(value, Hyperparameter) and self._may_hold(parent):
+            holder: Any = value
+            while holder is not None:
+                self._watch(vars(holder), self._named(vars(holder)), "{}.{}", path, parent, DEPTH)
+                holder = holder.parent
         if isinstance(value, _OPAQUE) or value is MISSING or depth > DEPTH or id(value) in self._seen:
             return
         if isinstance(value, Variable) and not isinstance(value, Parameter):
@@ -95,32 +129,54 @@ class Reach:
         if isinstance(value, tuple):
             self._pending.extend((item, f"{path}[{i}]", parent, depth + 1) for i, item in enumerate(value[:WIDTH]))
             return
+        if is_array(value) and on_gpu(value):
+            self.gpu_arrays.append(Slot(None, None, value, path, parent))
+            return
         self._seen[id(value)] = value
         if isinstance(value, Parameter):
             self._visit_variable(value, path, parent)
             self._watch(Attributes(value), ("update_rule",), "{}.{}", path, parent, 0)
-        elif isinstance(value, (set, bytearray, *_GENERATORS)) or is_array(value):
-            if not is_array(value) or (not on_gpu(value) and value.nbytes <= SMALL_HOST_BYTES):
+        elif isinstance(value, (bytearray, *_GENERATORS)) or is_array(value):
+            if not is_array(value) or value.nbytes <= SMALL_HOST_BYTES:
                 self.contents.append(Slot(value, None, contents_of(value), path, parent))
-        elif isinstance(value, (dict, list, collections.deque)):
-            self.lengths.append(Slot(value, None, len(value), path, parent))
-            keys = value if isinstance(value, dict) else range(len(value))
-            self._watch(value, keys if len(value) <= WIDTH else (), "{}[{!r}]", path, parent, depth)
+        elif isinstance(value, (dict, list, collections.deque, set, frozenset)):
+            self._visit_container(value, path, parent, depth)
         elif isinstance(value, types.FunctionType):
             self._visit_function(value, path, parent, depth)
-        elif isinstance(value, types.MethodType):
-            self._pending.extend((part, path, parent, depth) for part in (value.__self__, value.__func__))
-        elif isinstance(value, functools.partial):
-            self._pending.extend((part, path, parent, depth) for part in (value.func, value.args, value.keywords))
+        elif parts := next((parts for kind, parts in _WRAPPERS.items() if isinstance(value, kind)), None):
+            self._pending.extend((getattr(value, part, None), path, parent, depth) for part in parts)
+        elif isinstance(value, (type, types.ModuleType)):
+            self._visit_namespace(value, path, parent, depth)
         elif isinstance(value, Iterator):
             self.iterator = path
         else:
             self._visit_object(value, path, parent, 0 if isinstance(value, (Link, Optimizer)) else depth)
 
+    def _may_hold(self, parent: int) -> bool:
+        """Whether the step's own code can get at the Hyperparameter in that slot, and so read it unnoticed."""
+        key = self.slots[parent].key if parent >= 0 else None
+        return key not in ("hyperparam", "_parent") or key in self._code.attribute_names
+
+    def _visit_container(self, value: Any, path: str, parent: int, depth: int) -> None:
+        if isinstance(value, set):
+            self.contents.append(Slot(value, None, contents_of(value), path, parent))
+        else:
+            self.lengths.append(Slot(value, None, len(value), path, parent))
+        if len(value) <= WIDTH:
+            if isinstance(value, (dict, set, frozenset)):
+                self._pending.extend((key, f"a member of {path}", parent, depth + 1) for key in value)
+            if not isinstance(value, (set, frozenset)):
+                keys = value if isinstance(value, dict) else range(len(value))
+                self._watch(value, keys, "{}[{!r}]", path, parent, depth)
+        if hasattr(value, "__dict__"):
+            self._visit_object(value, path, parent, depth)
+
     def _visit_variable(self, variable: Variable, path: str, parent: int) -> None:
+        own = [name for name in self._named(vars(variable)) if name[0] != "_" and name != "update_rule"]
+        self._watch(vars(variable), ("_requires_grad", *own), "{}.{}", path, parent, 0)
         self._watch(vars(variable), ("_data",), "{}.array", path, parent, DEPTH)
         self._watch(variable._data, (0,), "{}.array", path, parent, 0)
-        self._watch(Attributes(variable), ("_grad_var",), "{}.grad", path, parent, DEPTH)
+        self._watch(Attributes(variable), ("_grad_var",), "{}.grad", path, parent, 0)
 
     def _visit_function(self, function: types.FunctionType, path: str, parent: int, depth: int) -> None:
         code = function.__code__
@@ -137,20 +193,25 @@ class Reach:
         code = self._code
         return [name for name in attributes if name in code.attribute_names or code.reads_any_attribute]
 
-    def _visit_object(self, value: Any, path: str, parent: int, depth: int) -> None:
-        if isinstance(value, (type, types.ModuleType)):
-            if not is_library(value.__module__ if isinstance(value, type) else value.__name__):
-                names = [*self._named(vars(value)), *[name for name in ("__call__", "forward") if name in vars(value)]]
-                self._watch(
-                    vars(value),
-                    [name for name in names if name == "__call__" or name[:2] != "__"],
-                    "{}.{}",
-                    path,
-                    parent,
-                    depth,
-                )
-                self._pending.extend((base, path, parent, depth) for base in getattr(value, "__bases__", ()))
+    def _visit_namespace(self, value: type | types.ModuleType, path: str, parent: int, depth: int) -> None:
+        if is_library(value.__module__ if isinstance(value, type) else value.__name__):
             return
+        members = vars(value)
+        # Python and Link call some methods without the step's naming them.
+        run = [name for name, member in members.items() if self._has_run(member)]
+        named = [name for name in self._named(members) if name[:2] != "__"]
+        self._watch(members, dict.fromkeys(run + named), "{}.{}", path, parent, depth)
+        if isinstance(value, type):
+            self._pending.extend((base, path, parent, depth) for base in value.__bases__)
+            inherited = {name for base in value.__mro__[1:] for name in vars(base) if name[:2] != "__"} - members.keys()
+            self._watch(Members(value), self._named(sorted(inherited)), "{}.{}", path, parent, DEPTH)
+
+    def _has_run(self, member: Any) -> bool:
+        if not isinstance(member, types.FunctionType):
+            return False
+        return member.__code__ in self._code.functions or member.__name__ in ("__call__", "forward")
+
+    def _visit_object(self, value: Any, path: str, parent: int, depth: int) -> None:
         kind = type(value)
         self._pending.append((kind, kind.__name__, parent, depth))
         if hasattr(kind, "_compiled_function"):
@@ -165,17 +226,22 @@ class Reach:
 
     def _guarded_names(self, value: Any, attributes: dict[str, Any]) -> list[str]:
         named = self._code.attribute_names
-        # A replay reads hyperparameters anew and advances `t` itself, so they matter only if the step names them.
+        # A replay reads hyperparameters anew and advances `t` itself, so they matter only if the step reads them.
         if isinstance(value, Hyperparameter):
-            return [name for name in attributes if name == "_parent" or name in named]
+            return [name for name in attributes if name == "_parent" or name in self._code.read_rates]
         if isinstance(value, (Optimizer, UpdateRule)):
-            return [name for name in attributes if name not in ("t", "epoch", "_prepared_for") or name in named]
-        # dynchain's code is not traced, so it may read anything of its own objects, the training loop's aside.
-        packages = [base.__module__.split(".")[:2] for base in type(value).__mro__]
-        is_ours = any(
-            parts[0] == "dynchain" and parts[-1] not in ("training", "dataset", "datasets") for parts in packages
-        )
-        return list(attributes) if is_ours else self._named(attributes)
+            unguarded = ({"t"} - self._code.read_rates) | ({"epoch", "_prepared_for"} - named)
+            return [name for name in attributes if name not in unguarded]
+        # Code that is not traced may read anything of its own objects.
+        modules = [base.__module__ for base in type(value).__mro__]
+        if any(module.partition(".")[0] in _HOLDERS and not module.startswith(LOOP_PACKAGES) for module in modules):
+            return list(attributes)
+        return self._named(attributes)
+
+
+def _label(key: Any) -> Any:
+    """The `repr` of an object, such as a Parameter, may be long or wait for the GPU."""
+    return key if isinstance(key, PLAIN) else ...
 
 
 def contents_of(value: Any) -> Any:

@@ -15,7 +15,18 @@ from dynchain.backends.cuda import _graph
 from dynchain.compiler._guards import Guards, NotCapturable, current, is_gradient, noting_unread
 from dynchain.compiler._reach import Reach
 from dynchain.compiler._tape import Tape
-from dynchain.compiler._trees import Tensor, array_of, flatten, leaves_of, objects_in, unflatten
+from dynchain.compiler._trees import (
+    SMALL_HOST_BYTES,
+    Tensor,
+    allocation,
+    array_of,
+    flatten,
+    host_arrays_in,
+    leaves_of,
+    objects_in,
+    repeats_in,
+    unflatten,
+)
 from dynchain.compiler._user_code import UserCode, collector_paused, user_line
 from dynchain.core._function_node import FunctionNode, Gradients, Indexes
 from dynchain.core._parameter import Parameter
@@ -92,25 +103,42 @@ class Recording:
             result = self._function(*args, **kwargs)
         self.is_complete = len(code.functions) == functions
         try:
-            self.guards = Guards(reach, unread)
+            given = set(map(id, leaves))
+            self.guards = Guards(
+                reach, unread, lambda slot: id(slot.value) in given and slot.key in code.assigned_names
+            )
             if _host_random_state() != randomness:
                 raise NotCapturable("it draws random numbers on the host")
             if reach.iterator:
                 raise NotCapturable(f"it reaches the iterator {reach.iterator}; pass batches as arguments")
             if any(_arrays.differ(a, b) for a, b in zip(arrays, originals)):
                 raise NotCapturable("it writes to an argument")
+            if not self._holds((args, kwargs), leaves) or any(array_of(x) is not a for x, a in zip(leaves, arrays)):
+                raise NotCapturable("it changes an argument's items or array; return the new value instead")
+            if not all(optimizer in reach for optimizer in tape.counters):
+                raise NotCapturable("it uses an optimizer that no guard can reach; pass it as an argument")
+            if not tape.updates_still_fit():
+                raise NotCapturable("it changes a hyperparameter after an update")
             self._check_arguments_and_result(result)
             carried = {(id(slot.container), slot.key) for slot, _ in self.guards.carried}
             state: list[Any] = []
             flatten([slot.value for slot in reach.slots if (id(slot.container), slot.key) in carried], state)
+            self._repeats = repeats_in(leaves + state)
             tape.forget_addresses_in(arrays + [array_of(leaf) for leaf in state])
             self.refusal = tape.refusal or code.host_effect
         except NotCapturable as reason:
             self.refusal = str(reason)
         return result
 
+    def _holds(self, arguments: Any, leaves: list[Any]) -> bool:
+        """Whether the lists and dicts in `arguments` still hold what they were given with."""
+        earlier, now = dict(zip(map(id, leaves), _tensors(self._arguments))), list[Any]()
+        flatten(arguments, now)
+        return flatten(arguments, [], earlier) == self._arguments and list(map(id, now)) == list(map(id, leaves))
+
     def _check_arguments_and_result(self, result: Any) -> None:
-        if any(isinstance(x, numpy.ndarray) and x.ndim and x.nbytes > 4096 for x in objects_in(self._arguments)):
+        is_all_on_host = not _tensors(self._arguments)
+        if any(is_all_on_host or x.nbytes > SMALL_HOST_BYTES for x in host_arrays_in(self._arguments)):
             raise NotCapturable("an argument is a NumPy array; send it to the GPU before the step")
         if any(tensor.flags and tensor.flags[2] for tensor in _tensors(self._arguments)):
             raise NotCapturable("an argument is a Variable that already has a gradient")
@@ -120,23 +148,25 @@ class Recording:
         if not self.tape.ran_backward and any(tensor.flags and all(tensor.flags[:2]) for tensor in _tensors(outputs)):
             raise NotCapturable("its results have a graph; call backward inside the step, or use no_backprop_mode")
 
-    def _inputs(self, leaves: list[Any]) -> list[Any]:
+    def inputs(self, leaves: list[Any]) -> list[Any] | None:
+        """What is copied in: the arguments, then the carried state. None if other ones of them are one object now."""
+        if not self.guards.carried:
+            return leaves
         inputs = list(leaves)
         for slot, _ in self.guards.carried:
             flatten(current(slot), inputs)
-        return inputs
+        return inputs if repeats_in(inputs) == self._repeats else None
 
-    def capture(self, leaves: list[Any]) -> Any:
+    def capture(self, leaves: list[Any], inputs: list[Any]) -> Any:
         """Run the step's Python once more, into a graph, and launch that. Afterwards `refusal` says if the graph is
         good for this call only. If capturing fails, nothing has happened, and NotCapturable says why."""
-        guards, inputs = self.guards, self._inputs(leaves)
+        guards = self.guards
         sources = [_dense(array_of(leaf)) for leaf in inputs]
         self._buffers = [empty_like(source) for source in sources]
         descriptions = [self._arguments, *(description for _, description in guards.carried)]
         tensors = [tensor for description in descriptions for tensor in _tensors(description)]
         stand_ins = [_rebuilt(tensor, buffer) for tensor, buffer in zip(tensors, self._buffers)]
-        identities = list(map(id, inputs))
-        stand_ins = [stand_ins[identities.index(identity)] for identity in identities]  # One object stays one.
+        stand_ins = [stand_ins[i] for i in self._repeats] or stand_ins  # One object stays one.
         remaining = iter(stand_ins)
         (args, kwargs), *state = [unflatten(description, remaining) for description in descriptions]
         self._outputs: list[Array] = []
@@ -149,7 +179,7 @@ class Recording:
                 slot.container[slot.key] = value
             with collector_paused(), _collecting_reports() as reports, graph.capturing() as new, tape.recording(new):
                 result = self._function(*args, **kwargs)
-                self._note_outputs(result, reports, stand_ins[: len(leaves)])
+                self._note_outputs(result, reports, stand_ins[: len(leaves)], new)
         except BaseException as error:
             tape.take_back()
             for slot, value in before:
@@ -164,16 +194,20 @@ class Recording:
         self.graph, self.tape = graph, tape
         return self._launch(leaves, sources, tape.values)
 
-    def _note_outputs(self, result: Any, reports: dict[str, Any], arguments: list[Any]) -> None:
+    def _note_outputs(self, result: Any, reports: dict[str, Any], arguments: list[Any], is_new: Function) -> None:
         written = [slot for slot in self.guards.written if not is_gradient(slot)]
-        gradients = [x._grad_var if isinstance(x, Variable) else None for x in arguments]
         leaves: list[Any] = []
-        self._result = flatten([result, reports, [current(slot) for slot in written], gradients], leaves)
+        outputs = flatten([result, reports, [current(slot) for slot in written]], leaves)
+        gradients = [x._grad_var if isinstance(x, Variable) else None for x in (*arguments, *leaves)]
+        self._result = tuple, None, outputs, flatten(gradients, leaves)
         # An object that comes out twice, such as a loss that is returned and stored, is one object afterwards too.
         unique = {id(leaf): (tensor, leaf) for tensor, leaf in zip(_tensors(self._result), leaves)}
         self._positions = [list(unique).index(id(leaf)) for leaf in leaves]
         self._tensors = [tensor for tensor, _ in unique.values()]
-        self._outputs = [_dense(array_of(leaf)) for _, leaf in unique.values()]
+        # An array from before the step, or a view of one, comes out as it is, so that writes to it still count.
+        arrays, buffers = [array_of(leaf) for _, leaf in unique.values()], set(map(allocation, self._buffers))
+        self._lasting = {i: x for i, x in enumerate(arrays) if not (is_new(x) or allocation(x) in buffers)}
+        self._outputs = [_dense(x) for i, x in enumerate(arrays) if i not in self._lasting]
         self._written = written
         for slot in filter(is_gradient, self.guards.written):
             owner, gradient = slot.container.owner, current(slot)
@@ -182,9 +216,9 @@ class Recording:
                 gradient._is_borrowed = True
             self._gradients.append((owner, gradient, owner._loss_scale))
 
-    def replay(self, leaves: list[Any]) -> tuple[Any] | None:
+    def replay(self, leaves: list[Any], inputs: list[Any]) -> tuple[Any] | None:
         """The step's result in a tuple, or None with nothing done if the optimizers no longer fit the graph."""
-        sources = [_dense(array_of(leaf)) for leaf in (self._inputs(leaves) if self.guards.carried else leaves)]
+        sources = [_dense(array_of(leaf)) for leaf in inputs]
         if (values := self.tape.advance()) is None:
             return None
         self.replays += 1
@@ -197,15 +231,18 @@ class Recording:
         self.graph.launch()
         copies = [empty_like(array) for array in self._outputs]
         _graph.transfer(copies, self._outputs, self._numbers)
+        for position, array in self._lasting.items():
+            copies.insert(position, array)
 
         outputs = list(map(_rebuilt, self._tensors, copies))
-        result, reports, state, gradients = unflatten(self._result, map(outputs.__getitem__, self._positions))
+        outputs = list(map(outputs.__getitem__, self._positions))
+        (result, reports, state), gradients = unflatten(self._result, iter(outputs))
         for slot, value in zip(self._written, state):
             slot.container[slot.key] = value
         # Gradients are as large as the model, and seldom looked at, so each is copied out only when it is read.
         for owner, gradient, loss_scale in self._gradients:
             owner._grad_var, owner._loss_scale = gradient, loss_scale
-        for leaf, gradient in zip(leaves, gradients):
+        for leaf, gradient in zip(leaves + outputs, gradients):
             if gradient is not None:
                 leaf._grad_var = gradient
         if reports and (reporter := current_reporter_or_none()):

@@ -74,7 +74,7 @@ class Tape:
         described: list[tuple[Any, ...]] = []
         for x, array in zip(inputs, arrays):
             creator = x._node and x._node._creator_node
-            if creator and node._wanted and creator not in self._nodes:
+            if creator and node._wanted and x._requires_grad and creator not in self._nodes:
                 self.refuse(f"{node.label} extends a graph from before the step (unchain it first)")
             if array is None:
                 continue
@@ -152,10 +152,21 @@ class Tape:
             counter.t += 1
         return values
 
+    def updates_still_fit(self) -> bool:
+        """Whether a replay, which reads hyperparameters between calls, would give the updates this call's numbers."""
+        self.take_back()
+        values = self.advance()
+        if values is None:
+            self._count(1)
+        return values == self.values
+
     def take_back(self) -> None:
         """Undo the counting of a call whose GPU work never ran."""
+        self._count(-1)
+
+    def _count(self, steps: int) -> None:
         for counter in (*self.counters, *(rule for update in self.updates for rule in update.rules)):
-            counter.t -= 1
+            counter.t += steps
 
 
 def _span(array: Array) -> tuple[int, int]:

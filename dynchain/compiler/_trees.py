@@ -1,5 +1,6 @@
 """Nested tuples, lists and dicts, taken apart into their GPU arrays and a hashable description of the rest."""
 
+import collections
 import enum
 import types
 from collections.abc import Iterator
@@ -61,6 +62,19 @@ def array_of(leaf: Any) -> Array:
     return list.__getitem__(leaf._data, 0) if isinstance(leaf, Variable) else leaf
 
 
+def repeats_in(leaves: list[Any]) -> tuple[int, ...]:
+    """Where each leaf first occurs; () if all are different objects."""
+    identities = list(map(id, leaves))
+    return () if len(set(identities)) == len(leaves) else tuple(map(identities.index, identities))
+
+
+def allocation(array: Array) -> int:
+    """What an array has in common with its views."""
+    if isinstance(array, numpy.ndarray):
+        return id(array if array.base is None else array.base)
+    return array.data.mem.ptr
+
+
 def flatten(value: Any, leaves: list[Any], earlier: dict[int, Any] | None = None) -> Any:
     """The description of `value`. Its GPU arrays and their Variables, Parameters aside, are added to `leaves`.
 
@@ -71,7 +85,7 @@ def flatten(value: Any, leaves: list[Any], earlier: dict[int, Any] | None = None
     kind = type(value)
     if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(value, "_fields")):
         return (kind, None, *[flatten(item, leaves, earlier) for item in value])
-    if kind is dict:
+    if kind is dict or kind is collections.OrderedDict:
         return (kind, tuple(value), *[flatten(item, leaves, earlier) for item in value.values()])
     array: Any = value if isinstance(value, Parameter) else array_of(value)
     if not (is_array(array) and on_gpu(array)):
@@ -91,7 +105,7 @@ def unflatten(description: Any, leaves: Iterator[Any]) -> Any:
         return description.value
     kind, keys, *parts = description
     items = [unflatten(part, leaves) for part in parts]
-    return dict(zip(keys, items)) if kind is dict else kind(items) if kind in (tuple, list) else kind(*items)
+    return kind(zip(keys, items)) if keys is not None else kind(items) if kind in (tuple, list) else kind(*items)
 
 
 def leaves_of(description: Any) -> Iterator[Tensor | Constant]:
@@ -100,6 +114,10 @@ def leaves_of(description: Any) -> Iterator[Tensor | Constant]:
     else:
         for part in description[2:]:
             yield from leaves_of(part)
+
+
+def host_arrays_in(description: Any) -> list[numpy.ndarray]:
+    return [x for x in map(array_of, objects_in(description)) if isinstance(x, numpy.ndarray) and x.ndim]
 
 
 def objects_in(description: Any) -> list[Any]:

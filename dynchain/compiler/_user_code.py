@@ -3,14 +3,20 @@
 import contextlib
 import dis
 import gc
+import importlib.util
 import sys
 import traceback
 import types
 from collections.abc import Iterator
 from typing import Any
 
+from dynchain.optimizers import HyperparameterProxy, Optimizer, UpdateRule
+
 _LIBRARIES = {"dynchain", "numpy", "cupy", "cupyx", "cupy_backends", "cuda", "cudnn", "nvmath", "ml_dtypes", "scipy"}
-_LIBRARIES |= {"pytest", "_pytest"}  # An `assert` in a test's step names these.
+_LIBRARIES |= {"mpi4py", "pytest", "_pytest"}  # An `assert` in a test's step names the last two.
+LOOP_PACKAGES = ("dynchain.training", "dynchain.dataset", "dynchain.iterators")
+"""Their objects lead to much that is no part of a step, so their code is traced, as the user's is."""
+_DERIVED_RATES = {"lr", "alpha_t", "bounds", "get_dict"}
 _HOST_EFFECTS = {"print", "open", "input", "time", "perf_counter", "monotonic", "urandom", "write", "send", "put"}
 
 
@@ -50,7 +56,12 @@ class UserCode:
         self.functions: set[types.CodeType] = set()
         self.global_names: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self.attribute_names: set[str] = set()
+        self.assigned_names: set[str] = set()
+        self.imports: set[str] = set()
+        """The modules that its import statements may give."""
         self.reads_any_attribute = False
+        self.read_rates: set[str] = set()
+        """The hyperparameters that it reads or sets through an optimizer or a rule, and `t` if it may read theirs."""
         self.host_effect: str | None = None
         """What the latest call did on the host that a replay would leave out."""
 
@@ -66,17 +77,41 @@ class UserCode:
 
     def _on_event(self, frame: types.FrameType, event: str, arg: Any) -> None:
         if event == "call":
-            if frame.f_code not in self.functions and not is_library(frame.f_globals.get("__name__")):
-                self._add(frame.f_code, frame.f_globals)
+            module = frame.f_globals.get("__name__") or ""
+            if frame.f_code not in self.functions and (not is_library(module) or module.startswith(LOOP_PACKAGES)):
+                self._add(frame.f_code, frame.f_globals, frame.f_locals.get("self"))
+            elif module == "logging" and frame.f_code.co_name == "callHandlers":
+                self.host_effect = f"it logs at {user_line()}"
+            elif module.startswith("dynchain.optimizers.") and frame.f_back and frame.f_back.f_code in self.functions:
+                self._note_rates(frame)
         elif event == "c_call" and frame.f_code in self.functions and arg.__name__ in _HOST_EFFECTS:
             self.host_effect = f"it calls {arg.__name__} at {_line(frame, frame.f_lineno)}"
 
-    def _add(self, code: types.CodeType, scope: dict[str, Any]) -> None:
+    def _note_rates(self, frame: types.FrameType) -> None:
+        owner: Any = frame.f_locals.get("self")
+        if isinstance(owner, HyperparameterProxy):
+            self.read_rates.add(owner._name)
+        elif frame.f_code.co_name in _DERIVED_RATES:
+            self.read_rates |= {"t", *getattr(owner, "hyperparam", owner).get_dict()}
+
+    def _add(self, code: types.CodeType, scope: dict[str, Any], owner: Any) -> None:
         self.functions.add(code)
         global_names = self.global_names.setdefault(id(scope), (scope, set()))[1]
-        for instruction in dis.get_instructions(code):
-            if instruction.opname.endswith(("_GLOBAL", "_NAME")) and instruction.opname != "IMPORT_NAME":
+        instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        for i, instruction in enumerate(instructions):
+            if instruction.opname in ("STORE_ATTR", "STORE_GLOBAL"):
+                self.assigned_names.add(instruction.argval)
+            if instruction.opname == "IMPORT_NAME":
+                name = "." * instructions[i - 2].argval + instruction.argval
+                with contextlib.suppress(ImportError):
+                    name = importlib.util.resolve_name(name, scope.get("__package__"))
+                    self.imports |= {name, name.partition(".")[0]}
+            elif instruction.opname.endswith(("_GLOBAL", "_NAME")):
                 global_names.add(instruction.argval)
             elif instruction.opname.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")):
                 self.attribute_names.add(instruction.argval)
+                # Many a model has a `self.t` of its own.
+                is_own = owner is not None and instructions[i - 1].argval == "self"
+                if instruction.argval == "t" and (not is_own or isinstance(owner, (Optimizer, UpdateRule))):
+                    self.read_rates.add("t")
         self.reads_any_attribute |= "__dict__" in code.co_names or not global_names.isdisjoint(("getattr", "vars"))

@@ -187,14 +187,15 @@ def _accumulate(
     given = [y.grad for y in outputs if y.grad is not None]  # Kept alive, so that no new array takes their addresses.
     for array in given:
         claims.claim(array)
+    # What other intermediate Variables hold is left over from an earlier backward, and must not count again.
+    seeded = {reference() for y in outputs if y.creator_node is not None for reference in y.creator_node.outputs or ()}
 
     def take(node: VariableNode) -> Variable | None:
         if progress is not None:
             progress(node._rank - 1, store)
         gradient = table.pop(node, None)
-        variable = node._variable()
-        if variable is not None and (retain_grad or variable._grad_var is not None):
-            if variable._grad_var is not None:
+        if (retain_grad or node in seeded) and (variable := node._variable()) is not None:
+            if node in seeded and variable._grad_var is not None:
                 gradient = variable._grad_var if gradient is None else gradient + variable._grad_var
             variable._grad_var = _settled(gradient) if retain_grad else None
         return gradient

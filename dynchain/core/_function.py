@@ -136,7 +136,7 @@ class FunctionAdapter(FunctionNode):
         retained = dict(zip(self._input_indexes_to_retain, self._retained_inputs))
         in_data = tuple(_contiguous(retained.get(i)) for i in range(len(self.inputs)))
         arrays = self._function.backward(in_data, tuple(_contiguous(g if g is None else g.array) for g in grad_outputs))
-        if not isinstance(arrays, tuple | list) or len(arrays) != len(in_data):
+        if not isinstance(arrays, tuple | list) or not max(target_input_indexes) < len(arrays) <= len(in_data):
             raise ValueError(f"{self.label}: backward must return a tuple with one entry for each input")
         arrays = tuple(arrays[i] for i in target_input_indexes)
         if config.enable_backprop or state.tangent_levels:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import traceback
 import weakref
 from collections.abc import Iterable, Sequence
@@ -28,7 +29,7 @@ Gradients = Sequence[Any]
 
 
 class FunctionNode:
-    """Base of differentiable functions. An instance is applied once, by `apply`.
+    """Base of differentiable functions. An instance is applied by `apply`.
 
     Define `forward` (or `forward_cpu` and `forward_gpu`) on a tuple of C-contiguous arrays, and `backward` on
     Variables. `jvp` is optional.
@@ -69,6 +70,8 @@ class FunctionNode:
 
     def apply(self, inputs: Iterable[Input]) -> tuple[Variable, ...]:
         """Compute the outputs from Variables or arrays, and add the node to the graph."""
+        if self.outputs is not None:
+            self._hand_over()
         if config.autocast is not None:
             inputs = self._under_autocast(inputs)
         if state.postponed is not None and (fused := state.postponed.offer(self, inputs := tuple(inputs))):
@@ -115,6 +118,15 @@ class FunctionNode:
                 level.propagate(self, variables, outputs)
         return outputs
 
+    def _hand_over(self) -> None:
+        """Leave the earlier application, with what its forward stored, to a copy, so that its graph stays right."""
+        twin = copy.copy(self)
+        for reference in self.outputs:
+            if (node := reference()) is not None and node._creator_node is self:
+                node._creator_node = twin
+        self.inputs = self.outputs = None
+        self._wanted = self._retained_inputs = self._retained_outputs = ()
+
     def _under_autocast(self, inputs: Iterable[Input]) -> Iterable[Input]:
         """Users' nodes know nothing of half precision, so they get float32."""
         from dynchain.core._operation import Cast
@@ -139,8 +151,6 @@ class FunctionNode:
         return places.pop() if places else None
 
     def _run(self, in_data: tuple[Array, ...]) -> tuple[Array, ...]:
-        if self.outputs is not None and any(reference() for reference in self.outputs):
-            raise RuntimeError(f"{self.label} is already part of a graph; make a new node for each application")
         if config.type_check and type(self).check_type_forward is not FunctionNode.check_type_forward:
             check_node(self.label, self.check_type_forward, in_data)
         outputs = self.forward(tuple([None if x is None else _arrays.dense(x) for x in in_data]))

@@ -80,6 +80,8 @@ class Variable:
     @array.setter
     def array(self, array: Array) -> None:
         settle()
+        if isinstance(array, numpy.generic):  # What NumPy's arithmetic makes of a 0-d array.
+            array = numpy.asarray(array)
         self._data[0] = array
         if (node := self._node) is not None and array is not None:
             node._last_seen = array.shape, array.dtype

@@ -113,7 +113,8 @@ class VariableNode:
 
     def unchain(self) -> None:
         """Make this node a leaf."""
-        self._creator_node = None
+        # Ranks set the order in which gradients are summed, which must not depend on a history that was cut off.
+        self._creator_node, self._rank = None, 0
         for level in state.tangent_levels:
             level.tangents.pop(self, None)
 

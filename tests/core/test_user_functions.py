@@ -164,3 +164,32 @@ def test_forward_mode_keeps_the_results_structure():
     assert (product.array.tolist(), zero.array.tolist()) == ([1, -2], [0, 0])
     with pytest.raises(type_check.InvalidType, match=r"tangent is float64 \(3,\)"):
         dynchain.jvp(cube, (X,), (numpy.ones(3),))
+
+
+def test_one_node_can_be_applied_again_and_again():
+    class Square(dynchain.FunctionNode):
+        def forward(self, inputs):
+            self.x = inputs[0]
+            return (self.x**2,)
+
+        def backward(self, indexes, gys):
+            return (gys[0] * 2 * self.x,)
+
+    node, x = Square(), dynchain.Variable(numpy.array([3.0]))
+    node.apply(node.apply((x,)))[0].backward()
+    assert x.grad == 4 * 3**3
+
+
+def test_a_function_may_leave_out_the_gradients_of_trailing_constants():
+    class Scale(dynchain.Function):
+        def forward(self, inputs):
+            return (inputs[0] * inputs[1],)
+
+        def backward(self, inputs, gys):
+            return (gys[0] * inputs[1],)
+
+    x = dynchain.Variable(numpy.array([3.0]))
+    Scale()(x, numpy.array([2.0])).backward()
+    assert x.grad == 2
+    with pytest.raises(ValueError, match="one entry for each input"):
+        Scale()(x, x).backward()

@@ -255,3 +255,20 @@ def test_transfers():
     lazy.to_device(0)
     lazy.initialize((2,))
     assert isinstance(lazy.array, cupy.ndarray)
+
+
+def test_a_retained_gradient_does_not_count_in_the_next_backward():
+    x = dynchain.Variable(numpy.array([1, 2], "f"))
+    h = x * 2
+    y = F.sum(h * h)
+    y.backward(retain_grad=True)
+    y.backward(retain_grad=True)
+    assert (x.grad.tolist(), h.grad.tolist()) == ([16, 32], [4, 8])
+    y.backward()
+    assert (x.grad.tolist(), h.grad.tolist()) == ([24, 48], [4, 8])
+
+
+def test_a_scalar_parameter_takes_the_result_of_numpy_arithmetic():
+    p = dynchain.Parameter(1.0, ())
+    p.array = p.array * 2
+    assert dynchain.grad([p * p], [p])[0].item() == 4

@@ -1,0 +1,523 @@
+"""Whole programs, ordinary and awkward, with their step compiled and not. The two must agree."""
+
+import collections
+import copy
+import dataclasses
+import functools
+import itertools
+import logging
+import queue
+import sys
+import types
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy
+import pytest
+
+import dynchain
+import dynchain.functions as F
+import dynchain.links as L
+from dynchain import iterators, optimizers, serializers, training
+from dynchain.backends import _arrays
+from dynchain.compiler import CompileWarning
+from tests.places import KERNEL_PLACES
+
+
+@pytest.fixture(params=KERNEL_PLACES)
+def place(request):
+    with request.param.active() as active, warnings.catch_warnings():
+        warnings.simplefilter("error", CompileWarning)
+        yield active
+
+
+class Run:
+    """One run of a program, which is a generator of the values to compare."""
+
+    def __init__(self, place, compiles):
+        self.place, self.compiles, self.steps, self.rng = place, compiles, [], numpy.random.RandomState(0)
+
+    def values(self, program):
+        dynchain.seed(1)
+        return [numpy.array(self.place.fetch(value)) for value in program(self)]
+
+    def compile(self, step):
+        self.steps += [dynchain.compile(step)] if self.compiles else []
+        return self.steps[-1] if self.compiles else step
+
+    def array(self):
+        return self.place.send(self.rng.rand(8, 8).astype("f"))
+
+    def batches(self, count=12):
+        return ((i, self.array()) for i in range(count))
+
+    def trained(self, model=None, optimizer=optimizers.SGD):
+        model = (L.Linear(8, 8) if model is None else model).to_device(self.place.device)
+        return model, optimizer().setup(model)
+
+
+def replays(place, program):
+    """The fewest replays of any of the program's steps, after checking what it gave."""
+    runs = Run(place, False), Run(place, True)
+    expected, actual = (run.values(program) for run in runs)
+    for a, b in zip(actual, expected, strict=True):
+        numpy.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
+    return min(step._calls["replayed"] for step in runs[1].steps)
+
+
+def loss_of(model, x):
+    return F.mean(model(x) ** 2)
+
+
+def adversaries(run):
+    (generator, first), (critic, second) = run.trained(), run.trained()
+
+    class Updater(training.StandardUpdater):
+        @run.compile
+        def step(self, x):
+            fake = generator(x)
+            self.get_optimizer("critic").update(lambda: loss_of(critic, fake) - loss_of(critic, x))
+            self.get_optimizer("main").update(loss_of, critic, fake)
+
+    updater = Updater(iterators.SerialIterator([0], 1), {"main": first, "critic": second})
+    for i, x in run.batches():
+        if i == 6:
+            updater._optimizers["main"] = optimizers.SGD(0.5).setup(generator)
+        updater.step(x)
+        yield from (generator.W, critic.W, critic.b.grad)
+
+
+def truncated_backprop(run):
+    model, optimizer = run.trained(L.LSTM(8, 8))
+
+    @run.compile
+    def step(xs):
+        loss = sum(loss_of(model, x) for x in xs)
+        model.cleargrads()
+        loss.backward()
+        loss.unchain_backward()
+        optimizer.update()
+        return loss
+
+    for i, x in run.batches(14):
+        if i % 5 == 0:
+            model.reset_state()
+        yield from (step([x, run.array()]), model.h, model.c)
+
+
+def averaged_and_rebound_weights(run):
+    model, optimizer = run.trained()
+    average = copy.deepcopy(model)
+
+    @run.compile
+    def step(x):
+        optimizer.update(loss_of, model, x)
+        for param, mean in zip(model.params(), average.params()):
+            param.array = (param * 0.9).array
+            _arrays.copy_into(mean.array, (mean * 0.5 + param * 0.5).array)
+
+    for _, x in run.batches():
+        step(x)
+        yield from (model.W, average.W)
+
+
+def snapshot_loaded_between_calls(run):
+    model, optimizer = run.trained(optimizer=optimizers.Adam)
+    step = run.compile(functools.partial(optimizer.update, loss_of, model))
+    for i, x in run.batches():
+        step(x)
+        if i == 4:
+            saved = [copy.deepcopy(serializers.serialize(each)) for each in (model, optimizer)]
+        for each, arrays in zip((model, optimizer), saved) if i == 7 else ():
+            serializers.NpzDeserializer(arrays).load(each)
+        yield from (model.W, numpy.array(optimizer.t))
+
+
+def gradients_edited_between_two_steps(run):
+    model, optimizer = run.trained()
+    differentiate = run.compile(lambda x: (model.cleargrads(), loss_of(model, x).backward()))
+    for i, x in run.batches():
+        differentiate(x)
+        if i % 2:
+            model.W.grad[:4] = 0
+        optimizer.update()
+        yield model.W
+
+
+def exception_and_threads(run):
+    (model, optimizer), settings = run.trained(), types.SimpleNamespace(fails=False)
+
+    @run.compile
+    def step(x):
+        optimizer.update(loss_of, model, x)
+        if settings.fails:
+            raise KeyError("on purpose")
+
+    for i, x in run.batches():
+        settings.fails = i in (2, 6)
+        with ThreadPoolExecutor(1) as pool:
+            yield from (numpy.array(bool(pool.submit(step, x).exception())), model.W)
+
+
+def write_only_variable(run):
+    latest = dynchain.Variable(run.array())
+
+    @run.compile
+    def step(x):
+        latest.array = F.relu(x).array
+
+    for _, x in run.batches():
+        step(x)
+        yield latest
+
+
+def reads_only_a_gradient(run):
+    holder = dynchain.Variable(run.array(), grad=run.array())
+    step = run.compile(lambda x: F.add(x, holder.grad))
+    step(run.array())
+    for i, x in run.batches(14):
+        if i == 4:
+            holder.grad = run.array()
+        if i == 9:
+            holder.grad_var.array = run.array()
+        yield step(x)
+
+
+def stores_its_argument(run):
+    seen, same = types.SimpleNamespace(x=None), run.array()
+
+    @run.compile
+    def step(x):
+        seen.x = x
+        return F.relu(x)
+
+    for i, x in run.batches():
+        yield from (step(x if i % 2 and i > 5 else same), seen.x)
+
+
+def two_states_that_start_as_one(run):
+    state = types.SimpleNamespace()
+
+    @run.compile
+    def step(x):
+        state.a, state.b = F.add(state.a, x).array, F.add(state.b, state.b).array
+
+    for i, x in run.batches(14):
+        if i < 6:
+            state.a = state.b = run.array()
+        step(x)
+        yield from (state.a, state.b)
+
+
+def returns_a_view_of_state(run):
+    model, optimizer = run.trained()
+    step = run.compile(lambda x: (optimizer.update(loss_of, model, x), model.W.array[:4])[1])
+    for _, x in run.batches():
+        step(x)[...] = 1
+        yield model.W
+
+
+def returns_a_variable_with_its_gradient(run):
+    model, _ = run.trained()
+
+    @run.compile
+    def saliency(batch):
+        x = dynchain.Variable(batch["x"])
+        model.cleargrads()
+        loss_of(model, x).backward()
+        return x
+
+    yield from (saliency(collections.OrderedDict(x=x)).grad for _, x in run.batches())
+
+
+def attributes_named_like_the_optimizers(run):
+    class Scaled(L.Linear):
+        t = alpha = 2.0
+
+        def forward(self, x):
+            return super().forward(x) * self.t + self.alpha
+
+    model, optimizer = run.trained(Scaled(8, 8), optimizers.Adam)
+    step = run.compile(lambda x: optimizer.update(loss_of, model, x))
+    for i, x in run.batches():
+        optimizer.alpha = 0.1 / (i + 1)
+        step(x)
+        yield model.W
+
+
+def sets_its_learning_rate(run):
+    model, optimizer = run.trained()
+
+    @run.compile
+    def step(x):
+        optimizer.lr = 0.1
+        optimizer.update(loss_of, model, x)
+
+    for i, x in run.batches():
+        if i == 6:
+            optimizer.lr = 5.0
+        step(x)
+        yield model.W
+
+
+def frozen_by_hand(run):
+    model, optimizer = run.trained()
+    step = run.compile(lambda x: optimizer.update(loss_of, model, x))
+    for i, x in run.batches():
+        model.W._requires_grad = i < 6
+        step(x)
+        yield model.W
+
+
+def argument_with_a_constant_graph(run):
+    model, optimizer = run.trained()
+    step = run.compile(lambda x: optimizer.update(loss_of, model, x))
+    for _, x in run.batches():
+        step(F.relu(x))
+        yield model.W
+
+
+def a_new_reporter_for_each_call(run):
+    model, _ = run.trained()
+
+    @run.compile
+    def evaluate(x):
+        with dynchain.no_backprop_mode():
+            dynchain.report({"loss": loss_of(model, x)}, model)
+
+    for i, x in run.batches():
+        with dynchain.Reporter() as reporter:
+            reporter.add_observer(name := "early" if i < 6 else "late", model)
+            evaluate(x)
+        yield reporter.observation[f"{name}/loss"]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        adversaries,
+        truncated_backprop,
+        averaged_and_rebound_weights,
+        snapshot_loaded_between_calls,
+        gradients_edited_between_two_steps,
+        exception_and_threads,
+        write_only_variable,
+        reads_only_a_gradient,
+        stores_its_argument,
+        two_states_that_start_as_one,
+        returns_a_view_of_state,
+        returns_a_variable_with_its_gradient,
+        attributes_named_like_the_optimizers,
+        sets_its_learning_rate,
+        frozen_by_hand,
+        argument_with_a_constant_graph,
+        a_new_reporter_for_each_call,
+    ],
+)
+def test_ordinary_programs_replay(place, program):
+    assert replays(place, program) >= 5
+
+
+def through_a_descriptor(decorator, call):
+    value = 1.0
+
+    def change(new):
+        nonlocal value
+        value = new
+
+    owner = type("Owner", (), {"scale": decorator(lambda *_: value)})()
+    return lambda: call(owner.scale), change
+
+
+def through_a_special_method():
+    cell = [1.0]
+    owner = type("Owner", (), {"__getitem__": lambda self, i: cell[i]})()
+    return lambda: owner[0], functools.partial(cell.__setitem__, 0)
+
+
+def through_an_attribute(owner):
+    owner.scale = 1.0
+    return lambda: owner.scale, functools.partial(setattr, owner, "scale")
+
+
+def through_an_item(owner):
+    owner["scale"] = 1.0
+    return lambda: owner["scale"], functools.partial(owner.__setitem__, "scale")
+
+
+def through_a_bound_method():
+    table = {"scale": 1.0}
+    get = table.get
+    return lambda: get("scale"), functools.partial(table.__setitem__, "scale")
+
+
+def through_a_member(kind):
+    owner = type("Owner", (), {"scale": 1.0})()
+    members = kind([owner])
+    return lambda: max(member.scale for member in members), functools.partial(setattr, owner, "scale")
+
+
+def through_an_import():
+    module = sys.modules["settings_of_a_step"] = types.ModuleType("settings_of_a_step")
+    module.scale = 1.0
+
+    def read():
+        from settings_of_a_step import scale
+
+        return scale
+
+    return read, functools.partial(setattr, module, "scale")
+
+
+def through_a_new_class_attribute():
+    kind = type("Derived", (type("Base", (), {"scale": 1.0}),), {})
+    owner = kind()
+    return lambda: owner.scale, functools.partial(setattr, kind, "scale")
+
+
+def through_a_derived_rate():
+    optimizer = optimizers.Adam().setup(L.Linear(1, 1))
+    optimizer.t = 1
+    return lambda: optimizer.alpha_t * 1000, functools.partial(setattr, optimizer, "alpha")
+
+
+def through_getattr():
+    optimizer = optimizers.SGD(1.0)
+    return lambda: getattr(optimizer, "LR".lower()), functools.partial(setattr, optimizer, "lr")
+
+
+def through_hyperparameters(is_held):
+    optimizer = optimizers.SGD(1.0).setup(L.Linear(1, 1))
+    held = optimizer.target.W.update_rule.hyperparam
+    read = (lambda: held.lr) if is_held else (lambda: optimizer.hyperparam.lr)
+    return read, functools.partial(setattr, optimizer, "lr")
+
+
+PATHS = {
+    "hyperparam": lambda: through_hyperparameters(False),
+    "held hyperparam": lambda: through_hyperparameters(True),
+    "property": lambda: through_a_descriptor(property, lambda value: value),
+    "staticmethod": lambda: through_a_descriptor(staticmethod, lambda method: method()),
+    "classmethod": lambda: through_a_descriptor(classmethod, lambda method: method()),
+    "special method": through_a_special_method,
+    "slots": lambda: through_an_attribute(dataclasses.make_dataclass("Owner", ["scale"], slots=True)(0)),
+    "parameter": lambda: through_an_attribute(dynchain.Parameter()),
+    "dict subclass": lambda: through_an_attribute(type("Owner", (dict,), {})()),
+    "UserDict": lambda: through_an_item(collections.UserDict()),
+    "ChainMap": lambda: through_an_item(collections.ChainMap()),
+    "bound method": through_a_bound_method,
+    "set": lambda: through_a_member(set),
+    "dict key": lambda: through_a_member(dict.fromkeys),
+    "import": through_an_import,
+    "new class attribute": through_a_new_class_attribute,
+    "derived rate": through_a_derived_rate,
+    "getattr": through_getattr,
+}
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_value_is_guarded_however_it_is_reached(place, path):
+    def program(run):
+        read, change = PATHS[path]()
+        step = run.compile(lambda x: dynchain.as_variable(x) * read())
+        for i, x in run.batches():
+            if i == 6:
+                change(3.0)
+            yield step(x)
+
+    assert replays(place, program) >= 6
+
+
+def two_learning_rates(run):
+    model, optimizer = run.trained()
+
+    @run.compile
+    def step(x):
+        for optimizer.lr in (0.3, 0.01):
+            optimizer.update(loss_of, model, x)
+
+    for _, x in run.batches():
+        step(x)
+        yield model.W
+
+
+def state_in_an_argument(run):
+    state = {"sum": run.array()}
+    step = run.compile(lambda x, state: state.update(sum=F.add(x, state["sum"]).array))
+    for _, x in run.batches():
+        step(x, state)
+        yield state["sum"]
+
+
+def argument_that_is_state(run):
+    model, optimizer = run.trained()
+    step = run.compile(lambda x: (optimizer.update(loss_of, model, x), F.relu(x))[1])
+    for i, x in run.batches():
+        yield step(model.W.array[...] if i in (6, 7) else x)
+
+
+def batches_from_the_updater(run):
+    model, optimizer = run.trained()
+    batches = iterators.SerialIterator([x for _, x in run.batches()], 1, shuffle=False)
+    updater = training.StandardUpdater(
+        batches, optimizer, lambda batch, device: batch[0], loss_func=lambda x: loss_of(model, x)
+    )
+    step = run.compile(updater.update_core)
+    for _ in range(9):
+        step()
+        yield model.W
+
+
+def drawing(make):
+    def program(run):
+        draw = make()
+        step = run.compile(lambda x: dynchain.as_variable(x) * (draw() // 7))
+        yield from (step(x) for _, x in run.batches())
+
+    return program
+
+
+def filled_queue():
+    numbers = queue.Queue()
+    for i in range(12):
+        numbers.put(i)
+    return numbers.get
+
+
+def logs(run):
+    step = run.compile(lambda x: (logging.getLogger(__name__).error("a step"), F.relu(x))[1])
+    yield from (step(x) for _, x in run.batches())
+
+
+def finetunes(run):
+    model, _ = run.trained(L.BatchNormalization(8))
+    step = run.compile(lambda x: model(x, finetune=True).array)
+    for _, x in run.batches():
+        yield from (step(x), model.avg_mean)
+
+
+@pytest.mark.parametrize(
+    ("program", "reason"),
+    [
+        (two_learning_rates, "hyperparameter"),
+        (state_in_an_argument, "changes an argument"),
+        (argument_that_is_state, r"shares memory with model\.W"),
+        (batches_from_the_updater, "iterator"),
+        (drawing(lambda: itertools.count().__next__), "iterator"),
+        (drawing(filled_queue), "queue"),
+        (logs, r"logs at .*test_programs"),
+        (finetunes, r"changes model\.N"),
+    ],
+)
+def test_awkward_programs_run_eagerly_with_a_warning(place, program, reason):
+    with pytest.warns(CompileWarning, match=reason) as caught:
+        replays(place, program)
+    assert len(caught) == 1
+
+
+@pytest.mark.gpu
+def test_a_step_on_the_cpu_just_runs_beside_a_gpu():
+    dynchain.get_device(0).send(numpy.ones(1))
+    step = dynchain.compile(F.sum, strict=True)
+    assert [step(numpy.full(2, i, "f")).item() for i in range(20)] == list(range(0, 40, 2))
+    assert "CPU" in step.explain()
