@@ -1,6 +1,8 @@
 """Define-by-run autograd with Chainer's API, on NumPy, CuPy and cuDNN."""
 
-from dynchain import _module_paths, backends, functions, initializers, links, optimizers, utils
+from typing import TYPE_CHECKING
+
+from dynchain import _module_paths, backends, distributions, functions, initializers, links, optimizers, utils
 from dynchain._runtime_info import print_runtime_info
 from dynchain._version import __version__
 from dynchain.backends._device import get_array_types, get_device, is_arrays_compatible, using_device
@@ -22,6 +24,7 @@ from dynchain.core._autocast import autocast
 from dynchain.core._backprop import backward, grad
 from dynchain.core._chain import Chain, ChainList
 from dynchain.core._device_resident import DeviceResident
+from dynchain.core._dlpack import from_dlpack
 from dynchain.core._forward_mode import jvp
 from dynchain.core._function import Function, FunctionAdapter
 from dynchain.core._function_hook import FunctionHook
@@ -32,10 +35,113 @@ from dynchain.core._parameter import Parameter
 from dynchain.core._reporter import DictSummary, Reporter, Summary, get_current_reporter, report, report_scope
 from dynchain.core._sequential import Sequential
 from dynchain.core._serializer import AbstractSerializer, Deserializer, Serializer
+from dynchain.core._static_graph import static_code, static_graph
 from dynchain.core._variable import Variable, as_array, as_variable
+from dynchain.distributions import Distribution, cross_entropy, kl_divergence, register_kl
 from dynchain.initializers import Initializer
 from dynchain.optimizers import GradientMethod, Optimizer, UpdateRule
 from dynchain.utils._dtypes import mixed16
+
+if TYPE_CHECKING:
+    # These are imported when they are first read.
+    from dynchain import (
+        compat,
+        computational_graph,
+        dataset,
+        datasets,
+        distributed,
+        function_hooks,
+        gradient_check,
+        inspection,
+        iterators,
+        link_hooks,
+        models,
+        onnx,
+        optimizer_hooks,
+        serializers,
+        testing,
+        training,
+    )
+
+__all__ = [
+    "AbstractSerializer",
+    "Chain",
+    "ChainList",
+    "Deserializer",
+    "DeviceResident",
+    "DictSummary",
+    "Distribution",
+    "Function",
+    "FunctionAdapter",
+    "FunctionHook",
+    "FunctionNode",
+    "GradientMethod",
+    "Initializer",
+    "Link",
+    "LinkHook",
+    "Optimizer",
+    "Parameter",
+    "Reporter",
+    "Sequential",
+    "Serializer",
+    "Summary",
+    "UpdateRule",
+    "Variable",
+    "__version__",
+    "as_array",
+    "as_variable",
+    "autocast",
+    "backends",
+    "backward",
+    "compat",
+    "compile",
+    "computational_graph",
+    "config",
+    "cross_entropy",
+    "dataset",
+    "datasets",
+    "distributions",
+    "force_backprop_mode",
+    "from_dlpack",
+    "function_hooks",
+    "functions",
+    "get_array_types",
+    "get_current_reporter",
+    "get_device",
+    "get_dtype",
+    "global_config",
+    "grad",
+    "gradient_check",
+    "initializers",
+    "inspection",
+    "is_arrays_compatible",
+    "is_debug",
+    "iterators",
+    "jvp",
+    "kl_divergence",
+    "link_hooks",
+    "links",
+    "mixed16",
+    "models",
+    "no_backprop_mode",
+    "optimizer_hooks",
+    "optimizers",
+    "print_runtime_info",
+    "register_kl",
+    "report",
+    "report_scope",
+    "seed",
+    "serializers",
+    "set_debug",
+    "should_use_cudnn",
+    "should_use_cudnn_tensor_core",
+    "static_code",
+    "static_graph",
+    "training",
+    "using_config",
+    "using_device",
+    "utils",
+]
 
 disable_experimental_feature_warning = False
 

@@ -18,7 +18,11 @@ from typing import Any
 
 from dynchain import _imports, _out_of_scope
 
-_ALIASES = {"dynchain.backend": "dynchain.backends", "dynchain.cuda": "dynchain.backends.cuda"}
+_ALIASES = {
+    "dynchain._backend": "dynchain.backends",
+    "dynchain.backend": "dynchain.backends",
+    "dynchain.cuda": "dynchain.backends.cuda",
+}
 
 _FAMILIES = {
     "functions": "activation array connection evaluation loss math noise normalization pooling rnn util",
@@ -173,6 +177,9 @@ _NAMES = {
 _RENAMED = {
     "_backend": "dynchain.backends",
     "_get_link_hooks": "dynchain.compat._private_names:get_link_hooks",
+    "get_cpu_array_types": "dynchain.compat._private_names:get_cpu_array_types",
+    "get_function_hooks": "dynchain.compat._private_names:get_function_hooks",
+    "training.extensions.util.ProgressBar": "dynchain.training.extensions._console:LinesBar",
     "dataset.convert._concat_arrays": "dynchain.compat._private_names:concat_arrays",
     "dataset.convert._concat_arrays_with_padding": "dynchain.compat._private_names:concat_arrays",
     "link_hook._ForwardPostprocessCallbackArgs": "dynchain.core._link_hook:ForwardPostprocessArgs",

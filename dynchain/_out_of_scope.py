@@ -4,6 +4,7 @@ A program may import them and probe for them, and is told no. Using one raises a
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 _FEATURES = {
@@ -43,14 +44,31 @@ def _no(*args: Any, **kwargs: Any) -> bool:
     return False
 
 
-@functools.cache
-def _refusal(feature: str, name: str) -> type:
-    """A class, so that `isinstance` takes it, which raises when it is called."""
+def refusing(feature: str, name: str) -> Callable[..., NoReturn]:
+    """A function or method that raises."""
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(f"{name} is not supported: {feature} is out of scope for dynchain")
 
-    return type(name, (), {"__new__": refuse, "__doc__": f"Not supported: {feature} is out of scope for dynchain."})
+    refuse.__doc__ = f"Not supported: {feature} is out of scope for dynchain."
+    return refuse
+
+
+@functools.cache
+def _refusal(feature: str, name: str) -> type:
+    """A class, so that `isinstance` takes it, which raises when it is called."""
+    refuse = refusing(feature, name)
+    return type(name, (), {"__new__": refuse, "__doc__": refuse.__doc__})
+
+
+class OtherDevices:
+    """Base of whatever Chainer can move to ChainerX or iDeep."""
+
+    __slots__ = ()
+
+    to_chx = refusing("ChainerX", "to_chx")
+    from_chx = refusing("ChainerX", "from_chx")
+    to_intel64 = refusing("iDeep", "to_intel64")
 
 
 def lookup(path: str, name: str) -> Any:

@@ -102,6 +102,9 @@ def test_a_patch_through_a_view_reaches_the_callers_and_is_undone(monkeypatch):
         "links.TheanoFunction",
         "exporters.caffe.export",
         "iterators.DaliIterator",
+        "Link.to_intel64",
+        "Chain.to_chx",
+        "links.VGG16Layers.convert_caffemodel_to_npz",
     ],
 )
 def test_what_is_out_of_scope_says_so(path):
@@ -133,6 +136,20 @@ def test_the_private_names_that_libraries_import():
 
     assert issubclass(_ForwardPostprocessCallbackArgs, _ForwardPreprocessCallbackArgs)
     assert isinstance([], dynchain.utils.collections_abc.Iterable)
-    assert isinstance(dynchain.get_device(-1), dynchain._backend.Device)
+    assert isinstance(dynchain.get_device(-1), importlib.import_module("dynchain._backend").Device)
+    assert dynchain._backend is dynchain.backends and dynchain.Link()._device_id is None
+    assert dynchain.get_cpu_array_types() == (numpy.ndarray,)
+    with dynchain.FunctionHook() as hook:
+        assert list(dynchain.get_function_hooks().values()) == [hook]
     with dynchain.LinkHook() as hook:
         assert list(dynchain._get_link_hooks().values()) == [hook]
+
+
+def test_a_star_import_needs_nothing_optional():
+    script = """
+import sys
+from dynchain import *
+assert training.Trainer and Distribution and static_graph and from_dlpack
+assert not {"cupy", "pytest", "onnx", "mpi4py", "matplotlib", "PIL"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

@@ -1,10 +1,22 @@
-"""Private helpers of Chainer's that third-party libraries import. The table of module paths offers them."""
+"""Undocumented helpers of Chainer's that third-party libraries import. The table of module paths offers them."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
+
 from dynchain.core._state import state
 from dynchain.utils._dtypes import Array
+
+
+def get_cpu_array_types() -> tuple[type, ...]:
+    """The classes of arrays that a Variable can hold on the host."""
+    return (numpy.ndarray,)
+
+
+def get_function_hooks() -> dict[str, Any]:
+    """This thread's global function hooks by name. Changing the dict adds or removes one."""
+    return state.function_hooks
 
 
 def get_link_hooks() -> dict[str, Any]:

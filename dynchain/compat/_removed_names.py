@@ -6,6 +6,7 @@ import fractions
 import functools
 import inspect
 import math
+import sys
 import time
 from types import ModuleType
 from typing import Any
@@ -13,6 +14,8 @@ from typing import Any
 import numpy
 
 from dynchain import _imports
+from dynchain.compat._removed_methods import supply_removed_methods
+from dynchain.compat._removed_modules import RemovedModuleFinder
 
 _BUILTINS = {"bool": bool, "complex": complex, "float": float, "int": int, "object": object, "str": str}
 _RENAMED = {
@@ -52,3 +55,5 @@ def supply_removed_names() -> None:
     _supply(inspect, {"getargspec": lambda func: _ArgSpec(*inspect.getfullargspec(func)[:4])})
     _supply(fractions, {"gcd": math.gcd})
     _supply(time, {"clock": time.process_time})
+    sys.meta_path.append(RemovedModuleFinder())
+    supply_removed_methods()

@@ -11,7 +11,7 @@ from dynchain.compat._alias import install
 def run_script(path: str | os.PathLike[str], args: Sequence[str] = ()) -> None:
     """Run a script as `python path *args` would, with `chainer` aliased to dynchain.
 
-    Names that NumPy and Python have removed (`numpy.int`, `collections.Iterable`) are supplied, in workers too.
+    Removed names (`numpy.int`, `collections.Iterable`, `pkg_resources.get_distribution`) are supplied, in workers too.
     """
     path = os.fspath(path)
     if not os.path.exists(path):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 from typing import Any, Self
 
-from dynchain.backends._device import CpuDevice, Device, get_device
+from dynchain._out_of_scope import OtherDevices
+from dynchain.backends._device import CpuDevice, Device, GpuDevice, get_device
 from dynchain.backends.cuda._transfer import gpu
 from dynchain.utils._dtypes import Array
 
@@ -26,7 +27,7 @@ class DeviceResidentsVisitor:
         raise NotImplementedError
 
 
-class DeviceResident:
+class DeviceResident(OtherDevices):
     """Base of objects with arrays on one device. A subclass lists its arrays in `device_resident_accept`."""
 
     _device: Device = CpuDevice()
@@ -42,6 +43,11 @@ class DeviceResident:
     def device(self) -> Device:
         """The device that this object was last sent to."""
         return self._device
+
+    @property
+    def _device_id(self) -> int | None:
+        """The GPU's number, or None on the host. Chainer's libraries read it."""
+        return self._device.device.id if isinstance(self._device, GpuDevice) else None
 
     @property
     def xp(self) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy
 
+from dynchain._out_of_scope import refusing
 from dynchain.configuration import get_dtype, no_backprop_mode, using_config
 from dynchain.core._chain import Chain
 from dynchain.core._variable import Input, Variable
@@ -65,6 +66,8 @@ class VisionNetwork(Chain):
     _feature_layer: str
     _side_layers: dict[str, str] = {}
     """For each layer that is off the main path, the layer whose output it takes."""
+
+    convert_caffemodel_to_npz = refusing("the Caffe bridge", "convert_caffemodel_to_npz")
 
     @property
     def functions(self) -> Layers:

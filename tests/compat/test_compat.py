@@ -1,12 +1,16 @@
 """The alias changes the whole process, so each test has a process of its own."""
 
+import json
 import os
 import pathlib
 import subprocess
 import sys
 import textwrap
 
+import numpy
 import pytest
+
+from dynchain.compat._removed_modules import select_boxes
 
 ROOT = pathlib.Path(__file__).parents[2]
 RUN_SCRIPT = "-c", "import sys, dynchain.compat; dynchain.compat.run_script(sys.argv[1], sys.argv[2:])"
@@ -96,3 +100,75 @@ def test_cupy_gets_its_cudnn_modules_back(run):
         print(cupy.cudnn.__name__, cudnn.__name__, cupy.cuda.cudnn is cudnn, hasattr(cupy, "nothing"))
     """
     assert run(source, *RUN_SCRIPT) == "dynchain.backends.cudnn dynchain.backends.cudnn.libcudnn True False"
+
+
+@pytest.mark.parametrize("flags", [(), ("--compile",), ("--autocast",), ("--compile", "--autocast")])
+def test_dynchain_run_switches_on_what_the_script_knows_nothing_of(run, flags):
+    source = """
+        import sys, chainer, numpy
+        from unittest import mock
+
+        x = numpy.random.RandomState(0).randn(32, 4).astype("f")
+        model = chainer.links.Classifier(chainer.links.Linear(4, 2, initialW=0))
+        data = chainer.iterators.SerialIterator(list(zip(x, (x[:, 0] > 0).astype("i"))), 32)
+        with mock.patch("dynchain.compiler.compile", wraps=chainer.compile) as compile:
+            updater = chainer.training.StandardUpdater(data, chainer.optimizers.SGD(1).setup(model))
+        chainer.training.Trainer(updater, (20, "iteration"), out=sys.path[0]).run()
+        assert float(model.loss.array) < 0.25 and sys.argv[1:] == ["--flag"]
+        print(compile.called, model.y.dtype, model.predictor.W.dtype)
+    """
+    dtype = "bfloat16" if "--autocast" in flags else "float32"
+    assert run(source, "-m", "dynchain", "run", *flags) == f"{'--compile' in flags} {dtype} float32"
+
+
+def test_removed_modules_are_supplied(run):
+    source = """
+        import sys, numpy
+        # Hide the installed ones, as on a Python without them.
+        sys.path.clear()
+        sys.meta_path[:] = [finder for finder in sys.meta_path if "distutils" not in type(finder).__name__.lower()]
+        import pkg_resources
+        from distutils.util import strtobool
+        from distutils.version import LooseVersion, StrictVersion
+
+        sys.path.append(numpy.__path__[0] + "/..")
+        assert pkg_resources.get_distribution("numpy").version == numpy.__version__
+        assert StrictVersion("1.9") < StrictVersion("1.10rc1") < "1.10" == LooseVersion("1.10.0") < "1.10.1"
+        print(strtobool("Yes"), strtobool("off"), LooseVersion("7.8.1").version)
+    """
+    assert run(source, *RUN_SCRIPT) == "1 0 (7, 8, 1)"
+
+
+def test_an_array_of_one_element_converts_to_a_number(run):
+    source = """
+        import math, numpy, pytest
+
+        one = numpy.full((1, 1), 2.5, "f")
+        with pytest.raises(TypeError):
+            float(numpy.ones(2))
+        with pytest.raises(TypeError, match="immutable"):
+            numpy.ndarray.anything = 1
+        assert one.tostring() == one.tobytes()
+        print(float(one), int(one), "%.1f" % one, math.sqrt(one * 10), float(one.view(numpy.matrix)), int(one[0]))
+    """
+    assert run(source, *RUN_SCRIPT) == "2.5 2 2.5 5.0 2.5 2"
+
+
+def test_ordinary_programs_give_chainers_losses(tmp_path):
+    command = [sys.executable, "-m", "dynchain", "run", "tests/compat/programs.py", str(tmp_path)]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=300)
+    losses = json.loads((tmp_path / "losses.json").read_text())
+    expected = json.loads((ROOT / "tests/data/programs.json").read_text())
+    assert losses.keys() == expected.keys()
+    for name, values in expected.items():
+        assert losses[name] == pytest.approx(values, rel=5e-3 if name == "mixed16" else 1e-4), name
+
+
+def test_boxes_are_selected_greedily():
+    suppresses = numpy.triu(numpy.random.RandomState(0).rand(128, 128) < 0.05, 1)
+    expected = []
+    for box in range(100):
+        expected += [] if suppresses[expected, box].any() else [box]
+    mask = numpy.packbits(suppresses[:100], axis=1, bitorder="little").view("<u8").ravel()
+    selection, count = select_boxes(mask, 100, 64, numpy.int32(2))
+    assert selection[:count].tolist() == expected

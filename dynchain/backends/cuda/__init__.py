@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from dynchain.backends._device import DummyDevice, DummyDeviceType, GpuDevice, get_array_module
+from dynchain.backends._tensor_core import should_use_cudnn_tensor_core
 from dynchain.backends.cuda._memo import clear_memo, elementwise, fuse, memoize, raw, reduce
 from dynchain.backends.cuda._runtime import check_cuda_available, unavailable_reason
 from dynchain.backends.cuda._transfer import (
@@ -32,6 +33,7 @@ __all__ = [
     "memoize",
     "raw",
     "reduce",
+    "should_use_cudnn_tensor_core",
     "to_cpu",
     "to_gpu",
 ]

@@ -93,6 +93,49 @@ def _bar(fraction: float, length: int) -> str:
     return f"[{'#' * int(fraction * length):.<{length}}] {fraction:6.2%}"
 
 
+class LinesBar:
+    """Base of a bar of the user's own, offered as `extensions.util.ProgressBar`. A subclass defines `get_lines`."""
+
+    def __init__(self, bar_length: int | None = None, out: Any = None) -> None:
+        self._bar_length, self._out = 50 if bar_length is None else bar_length, stream(out)
+        self._history: collections.deque[tuple[float, int, float]] = collections.deque(maxlen=100)
+
+    def get_lines(self) -> list[str]:
+        """The text to show, each line with its newline."""
+        raise NotImplementedError(f"{type(self).__name__} must define get_lines")
+
+    def update_speed(self, iteration: int, epoch_detail: float) -> tuple[float, float]:
+        """Note a position, and return the recent iterations and epochs per second: infinite at first."""
+        now = time.perf_counter()
+        self._history.append((now, iteration, epoch_detail))
+        then, first_iteration, first_epoch = self._history[0]
+        if now == then:
+            return math.inf, math.inf
+        return (iteration - first_iteration) / (now - then), (epoch_detail - first_epoch) / (now - then)
+
+    def update(self) -> None:
+        """Draw the lines, in a terminal over the last ones."""
+        lines = self.get_lines()
+        self.erase_console()
+        self._out.write("".join(lines))
+        self.move_cursor_up(len(lines))
+        self.flush()
+
+    def close(self) -> None:
+        self.erase_console()
+        self.flush()
+
+    def erase_console(self) -> None:
+        erase_bar(self._out)
+
+    def move_cursor_up(self, n: int) -> None:
+        if n and _is_terminal(self._out):
+            self._out.write(f"\033[{n}A")
+
+    def flush(self) -> None:
+        flush(self._out)
+
+
 class ProgressBar(Extension):
     """Shows progress, speed and the time left, every `update_interval` iterations.
 
