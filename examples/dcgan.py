@@ -69,9 +69,9 @@ def save_samples(generator, path):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="-1", help="a GPU's number, or -1 for the CPU")
-    parser.add_argument("--steps", type=int, default=10000)
-    parser.add_argument("--batch-size", type=int, default=64)
-    parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--width", type=int, default=16)
     parser.add_argument("--out", type=Path, default="result/dcgan.png")
     args = parser.parse_args(argv)
     dynchain.seed(0)
@@ -81,8 +81,8 @@ def main(argv=None):
     images, _ = dynchain.datasets.get_fashion_mnist(withlabel=False, ndim=3)
     batches = dynchain.iterators.SerialIterator(images, args.batch_size)
     generator, critic = Generator(args.width).to_device(device), make_critic(args.width).to_device(device)
-    for_generator = dynchain.optimizers.Adam(2e-4, beta1=0.5, beta2=0.9).setup(generator)
-    for_critic = dynchain.optimizers.Adam(6e-4, beta1=0.5, beta2=0.9).setup(critic)
+    for_generator = dynchain.optimizers.Adam(1e-3, beta1=0.0, beta2=0.9).setup(generator)
+    for_critic = dynchain.optimizers.Adam(2e-3, beta1=0.0, beta2=0.9).setup(critic)
 
     for step in range(1, args.steps + 1):
         real = concat_examples(batches.next(), device)
