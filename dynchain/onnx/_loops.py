@@ -7,13 +7,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
+
 from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.array._join import Join, Split
 from dynchain.functions.array._slice import Slice, along
+from dynchain.functions.array._take import Take
 from dynchain.functions.array._views import _Reshape, _Transpose
 from dynchain.functions.connection._embed_id import _EmbedID
 from dynchain.functions.connection._linear import _Linear
 from dynchain.functions.math._reduction import _Extreme, _Sum
+from dynchain.functions.rnn._packing import _Interleave
 from dynchain.onnx._steps import Step, Value
 from dynchain.utils._dtypes import Shape
 
@@ -108,9 +112,22 @@ def _stacked(pieces: Sequence[Value], depth: int = 0) -> Value | None:
     return _apply(lifted[0][0], (len(pieces), *first.shape), *wholes, dtype=first.dtype)
 
 
+def _as_interleaving(node: Take, x: Value, indices: Value) -> Value | None:
+    """`transpose_sequence` picks rows by a table, which for sequences of one length is a transposition."""
+    table = getattr(indices.step and indices.step.node, "values", None)
+    if node.name != "transpose_sequence" or table is None or len(table) < 2 or len(table) % table[1]:
+        return None
+    runs, length = len(table) // int(table[1]), int(table[1])
+    if not numpy.array_equal(table, numpy.arange(len(table)).reshape(runs, length).T.ravel()):
+        return None
+    return _apply(_Interleave(runs, length), x.shape, x)
+
+
 def without_loop(step: Step) -> list[Value]:
-    """The step's outputs; or for a join of the results of a loop, an equal value that needs no loop."""
+    """The step's outputs; or for a join or a reordering of the results of a loop, an equal value that needs no loop."""
     node, pieces = step.node, step.inputs
+    if isinstance(node, Take):
+        return [_as_interleaving(node, *pieces) or step.outputs[0]]
     if (
         not isinstance(node, Join)
         or len(pieces) < 2

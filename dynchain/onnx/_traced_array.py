@@ -87,6 +87,8 @@ class TracedArray(numpy.ndarray):
             return function(*map(plain, args), **kwargs)
         if name in ("broadcast_to", "expand_dims", "squeeze", "swapaxes", "transpose", "reshape", "stack", "tile"):
             return getattr(F, name)(*args, **kwargs).array
+        if name == "concatenate":
+            return F.concat(_promoted(args[0]), args[1] if len(args) > 1 else kwargs.get("axis", 0)).array
         if name == "where" and len(args) == 3:
             return F.where(numpy.asanyarray(args[0]).astype(bool), *_promoted(args[1:])).array
         refuse(f"numpy.{name}")
@@ -105,6 +107,10 @@ class TracedArray(numpy.ndarray):
 
     def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
         return F.cast(self, numpy.dtype(dtype)).array
+
+    def sum(self, axis: Any = None, *, keepdims: bool = False) -> Any:  # type: ignore[override]
+        dtype = numpy.zeros(1, self.dtype).sum().dtype
+        return F.sum(self if dtype.kind == "f" else self.astype(float), axis, keepdims).array.astype(dtype)
 
     def copy(self, order: Any = "C") -> Any:
         return self

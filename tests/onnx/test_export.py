@@ -107,6 +107,8 @@ FOLLOWING_THE_BATCH = {
     "indexed by a result": lambda x: x[numpy.arange(len(x)), F.argmax(x[:, :, 0], 1).array],
     "similarities": lambda x: x[:, 0] @ x[:, 1].T,
     "stack of rows": lambda x: F.stack([F.tanh(row[-1]) * 2 for row in x], 1),
+    "steps of rows": lambda x: F.stack(F.transpose_sequence(F.separate(x))),
+    "rows of steps": lambda x: F.stack(F.transpose_sequence(F.separate(x, 1))),
     "group norm": lambda x: F.group_normalization(x, 3, numpy.float32([1, 2, 3]), numpy.float32([3, 1, 2])),
     "forget": lambda x: F.forget(F.sin, x),
     "the input": lambda x: (x, x),
@@ -127,6 +129,7 @@ def test_lengths_follow_the_batch(path, name):
         lambda x: F.cast(numpy.asarray(x), "f") * (x != 0),
         lambda x: F.identity(x.T.reshape(3, -1) // 3 - 1),
         lambda x: TOKEN[0, 0][x // 3],
+        lambda x: F.identity(numpy.concatenate([x, (x > 3).sum(1, keepdims=True)], axis=1)),
     ],
 )
 def test_numpy_on_inputs_is_recorded(path, function):
