@@ -20,6 +20,7 @@ from dynchain.compiler._trees import (
     Tensor,
     allocation,
     array_of,
+    fingerprint,
     flatten,
     host_arrays_in,
     leaves_of,
@@ -28,6 +29,7 @@ from dynchain.compiler._trees import (
     unflatten,
 )
 from dynchain.compiler._user_code import UserCode, collector_paused, user_line
+from dynchain.configuration import config, global_config
 from dynchain.core._function_node import FunctionNode, Gradients, Indexes
 from dynchain.core._parameter import Parameter
 from dynchain.core._reporter import current_reporter_or_none
@@ -65,6 +67,10 @@ def _tensors(description: Any) -> list[Tensor]:
     return [leaf for leaf in leaves_of(description) if type(leaf) is Tensor]
 
 
+def _settings() -> list[dict[str, Any]]:
+    return [{name: fingerprint(value) for name, value in vars(each).items()} for each in (config, global_config)]
+
+
 def _host_random_state() -> tuple[Any, ...]:
     return pickle.dumps(numpy.random.get_state()), random.getstate()
 
@@ -96,7 +102,7 @@ class Recording:
         """Run the step eagerly, and work out its guards. `refusal` then says if it cannot be captured."""
         roots = [("the step", self._root), *(("an argument", value) for value in objects_in(self._arguments))]
         reach, functions, randomness = Reach(roots, code), len(code.functions), _host_random_state()
-        arrays = [array_of(leaf) for leaf in leaves]
+        settings, arrays = _settings(), [array_of(leaf) for leaf in leaves]
         originals = [_arrays.copy(array) for array in arrays]
         self.tape = tape = Tape(lambda: self._numbers, deferred=False)
         with noting_unread(reach) as unread, _graph.watching_allocations() as new, tape.recording(new), code.tracing():
@@ -109,6 +115,8 @@ class Recording:
             )
             if _host_random_state() != randomness:
                 raise NotCapturable("it draws random numbers on the host")
+            if _settings() != settings:
+                raise NotCapturable("it leaves config changed; use using_config")
             if reach.iterator:
                 raise NotCapturable(f"it reaches the iterator {reach.iterator}; pass batches as arguments")
             if any(_arrays.differ(a, b) for a, b in zip(arrays, originals)):

@@ -17,7 +17,20 @@ _LIBRARIES |= {"mpi4py", "pytest", "_pytest"}  # An `assert` in a test's step na
 LOOP_PACKAGES = ("dynchain.training", "dynchain.dataset", "dynchain.iterators")
 """Their objects lead to much that is no part of a step, so their code is traced, as the user's is."""
 _DERIVED_RATES = {"lr", "alpha_t", "bounds", "get_dict"}
-_HOST_EFFECTS = {"print", "open", "input", "time", "perf_counter", "monotonic", "urandom", "write", "send", "put"}
+_HOST_EFFECTS = {
+    "print",
+    "open",
+    "input",
+    "time",
+    "perf_counter",
+    "monotonic",
+    "now",
+    "urandom",
+    "write",
+    "send",
+    "put",
+}
+_LIBRARY_EFFECTS = {("logging", "callHandlers"): "logs", ("dynchain.backends._seeding", "seed"): "sets the seed"}
 
 
 def is_library(module: str | None) -> bool:
@@ -80,8 +93,8 @@ class UserCode:
             module = frame.f_globals.get("__name__") or ""
             if frame.f_code not in self.functions and (not is_library(module) or module.startswith(LOOP_PACKAGES)):
                 self._add(frame.f_code, frame.f_globals, frame.f_locals.get("self"))
-            elif module == "logging" and frame.f_code.co_name == "callHandlers":
-                self.host_effect = f"it logs at {user_line()}"
+            elif effect := _LIBRARY_EFFECTS.get((module, frame.f_code.co_name)):
+                self.host_effect = f"it {effect} at {user_line()}"
             elif module.startswith("dynchain.optimizers.") and frame.f_back and frame.f_back.f_code in self.functions:
                 self._note_rates(frame)
         elif event == "c_call" and frame.f_code in self.functions and arg.__name__ in _HOST_EFFECTS:

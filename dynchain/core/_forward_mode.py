@@ -81,6 +81,8 @@ def jvp(fn: Callable[..., Any], primals: Sequence[Input], tangents: Sequence[Inp
             primal = Identity()(primal)
             if not is_floating(primal.dtype):
                 raise invalid("jvp", "a floating-point primal, or None as its tangent", primal=primal)
+            if not primal.requires_grad:
+                primal.unchain()  # A leaf, so that a `backward` inside `fn` leaves its gradient there.
             primal._requires_grad = primal.node._requires_grad = True
             level.tangents[primal.node] = _fitting("jvp", primal, tangent)
         arguments.append(as_variable(primal))

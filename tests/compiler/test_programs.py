@@ -8,6 +8,7 @@ import itertools
 import logging
 import queue
 import sys
+import tempfile
 import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ import dynchain.links as L
 from dynchain import iterators, optimizers, serializers, training
 from dynchain.backends import _arrays
 from dynchain.compiler import CompileWarning
+from dynchain.training import extensions
 from tests.places import KERNEL_PLACES
 
 
@@ -260,6 +262,33 @@ def sets_its_learning_rate(run):
         yield model.W
 
 
+def reads_running_statistics(run):
+    norm, _ = run.trained(L.BatchNormalization(8))
+    step = run.compile(lambda x: (norm(x), _arrays.copy(norm.avg_mean))[1])
+    for _, x in run.batches():
+        with dynchain.no_backprop_mode():
+            yield step(x)
+
+
+def trainer_with_an_evaluator(run):
+    layers = L.Linear(None, 8), L.BatchNormalization(8), F.relu, lambda h: F.dropout(h, 0.25), L.Linear(4)
+    model, optimizer = run.trained(L.Classifier(dynchain.Sequential(*layers)), optimizers.Adam)
+    model.compute_accuracy, device = run.place.on_gpu, run.place.device
+    data = dynchain.datasets.TupleDataset(run.rng.rand(32, 8).astype("f"), run.rng.randint(0, 4, 32).astype("i"))
+    updater = training.StandardUpdater(
+        iterators.SerialIterator(data, 8), optimizer, device=device, compile=run.compiles
+    )
+    run.steps.append(updater._update)
+    batches = iterators.SerialIterator(data, 8, repeat=False, shuffle=False)
+    with tempfile.TemporaryDirectory() as out:
+        trainer = training.Trainer(updater, (3, "epoch"), out)
+        trainer.extend(extensions.Evaluator(batches, model, device=device, eval_func=run.compile(model)))
+        trainer.extend(extensions.ExponentialShift("alpha", 0.9))
+        trainer.extend(report := extensions.LogReport())
+        trainer.run()
+    return [numpy.array([entry["main/loss"], entry["validation/main/loss"]]) for entry in report.log]
+
+
 def frozen_by_hand(run):
     model, optimizer = run.trained()
     step = run.compile(lambda x: optimizer.update(loss_of, model, x))
@@ -309,6 +338,8 @@ def a_new_reporter_for_each_call(run):
         returns_a_variable_with_its_gradient,
         attributes_named_like_the_optimizers,
         sets_its_learning_rate,
+        reads_running_statistics,
+        trainer_with_an_evaluator,
         frozen_by_hand,
         argument_with_a_constant_graph,
         a_new_reporter_for_each_call,
@@ -489,6 +520,13 @@ def logs(run):
     yield from (step(x) for _, x in run.batches())
 
 
+def sets_config(run):
+    step = run.compile(lambda x: (setattr(dynchain.config, "train", False), F.relu(x))[1])
+    for _, x in run.batches():
+        with dynchain.using_config("train", True):
+            yield from (step(x), F.dropout(x))
+
+
 def finetunes(run):
     model, _ = run.trained(L.BatchNormalization(8))
     step = run.compile(lambda x: model(x, finetune=True).array)
@@ -506,6 +544,7 @@ def finetunes(run):
         (drawing(lambda: itertools.count().__next__), "iterator"),
         (drawing(filled_queue), "queue"),
         (logs, r"logs at .*test_programs"),
+        (sets_config, "leaves config changed"),
         (finetunes, r"changes model\.N"),
     ],
 )

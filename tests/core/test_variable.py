@@ -272,3 +272,11 @@ def test_a_scalar_parameter_takes_the_result_of_numpy_arithmetic():
     p = dynchain.Parameter(1.0, ())
     p.array = p.array * 2
     assert dynchain.grad([p * p], [p])[0].item() == 4
+
+
+def test_backward_inside_jvp_gives_a_hessian_vector_product():
+    def gradient(x):
+        F.sum(x**3).backward()
+        return x.grad_var
+
+    assert dynchain.jvp(gradient, (numpy.array([1.0, 2.0]),), (numpy.ones(2),))[1].array.tolist() == [6, 12]

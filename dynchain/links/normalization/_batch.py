@@ -8,6 +8,7 @@ import numpy
 from dynchain.configuration import config, get_dtype
 from dynchain.core._link import Link
 from dynchain.core._parameter import Parameter
+from dynchain.core._state import settle
 from dynchain.core._variable import Input, Variable
 from dynchain.functions._on_arrays import full_like
 from dynchain.functions.normalization._batch import batch_axes, batch_normalization, fixed_batch_normalization
@@ -43,6 +44,19 @@ class RunningStatistics(Link):
         return y
 
 
+def _running_average(name: str) -> Any:
+    """In a compiled step, the operation that moves the average on may still be waiting to be fused."""
+
+    def get(link: Link) -> Any:
+        settle()
+        try:
+            return vars(link)[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    return property(get, lambda link, value: vars(link).update({name: value}), lambda link: vars(link).pop(name))
+
+
 class BatchNormalization(RunningStatistics):
     """`F.batch_normalization` with parameters `gamma` and `beta`, and running averages `avg_mean` and `avg_var`.
 
@@ -52,6 +66,8 @@ class BatchNormalization(RunningStatistics):
 
     gamma: Any = None
     beta: Any = None
+    avg_mean: Any = _running_average("avg_mean")
+    avg_var: Any = _running_average("avg_var")
 
     def __init__(
         self,
@@ -73,8 +89,7 @@ class BatchNormalization(RunningStatistics):
         self.axis = (axis,) if isinstance(axis, int | numpy.integer) else axis
         self._dtype = dtype = get_dtype(dtype, map_mixed16=float32)
         self._initial_averages = initializer_of(initial_avg_mean, 0, dtype), initializer_of(initial_avg_var, 1, dtype)
-        self.avg_mean: Any = None
-        self.avg_var: Any = None
+        self.avg_mean = self.avg_var = None
         self.register_persistent("avg_mean")
         self.register_persistent("avg_var")
         with self.init_scope():
