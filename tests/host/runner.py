@@ -37,9 +37,19 @@ class KernelError(AssertionError):
     pass
 
 
-def compile_with_nvrtc(source):
+@functools.cache
+def _nvrtc():
     from cuda.bindings import nvrtc
+    from cuda.pathfinder import load_nvidia_dynamic_lib
 
+    # Under the address sanitizer, NVRTC cannot find this by its own search path.
+    for builtins in Path(load_nvidia_dynamic_lib("nvrtc").abs_path).parent.glob("libnvrtc-builtins.so.*"):
+        ctypes.CDLL(str(builtins))
+    return nvrtc
+
+
+def compile_with_nvrtc(source):
+    nvrtc = _nvrtc()
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     options = [option.encode() for option in (*COMPILER_OPTIONS, "-arch=sm_90")]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
