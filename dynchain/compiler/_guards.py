@@ -53,6 +53,18 @@ def noting_unread(reach: Reach) -> Iterator[set[int]]:
                 variables[key]._data = own
 
 
+def note_passed_on(reach: Reach, result: Any) -> None:
+    """Under `noting_unread`: a Variable that the step returned, or stored somewhere else, is as good as read."""
+    values = [result]
+    for slot in reach.slots:
+        with contextlib.suppress(NotCapturable):
+            values += [] if (value := current(slot)) is slot.value else [value]
+    flatten(values, leaves := list[Any]())
+    for leaf in leaves:
+        if isinstance(leaf, Variable) and type(leaf._data) is _NotingCell:
+            leaf._data.was_read = True
+
+
 def current(slot: Slot) -> Any:
     try:
         return slot.container[slot.key]

@@ -31,6 +31,7 @@ WIDTH = 4096
 
 _OPAQUE = (*PLAIN, io.IOBase, Device, Program, Reporter, GlobalConfig, LocalConfig)
 _GENERATORS = (numpy.random.RandomState, numpy.random.Generator, random.Random)
+_MAPPINGS = (dict, types.MappingProxyType)
 _HOLDERS = ("dynchain", "collections", "queue")
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -139,7 +140,7 @@ class Reach:
         elif isinstance(value, (bytearray, *_GENERATORS)) or is_array(value):
             if not is_array(value) or value.nbytes <= SMALL_HOST_BYTES:
                 self.contents.append(Slot(value, None, contents_of(value), path, parent))
-        elif isinstance(value, (dict, list, collections.deque, set, frozenset)):
+        elif isinstance(value, (*_MAPPINGS, list, collections.deque, set, frozenset)):
             self._visit_container(value, path, parent, depth)
         elif isinstance(value, types.FunctionType):
             self._visit_function(value, path, parent, depth)
@@ -163,10 +164,10 @@ class Reach:
         else:
             self.lengths.append(Slot(value, None, len(value), path, parent))
         if len(value) <= WIDTH:
-            if isinstance(value, (dict, set, frozenset)):
+            if isinstance(value, (*_MAPPINGS, set, frozenset)):
                 self._pending.extend((key, f"a member of {path}", parent, depth + 1) for key in value)
             if not isinstance(value, (set, frozenset)):
-                keys = value if isinstance(value, dict) else range(len(value))
+                keys = value if isinstance(value, _MAPPINGS) else range(len(value))
                 self._watch(value, keys, "{}[{!r}]", path, parent, depth)
         if hasattr(value, "__dict__"):
             self._visit_object(value, path, parent, depth)

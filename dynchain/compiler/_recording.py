@@ -12,7 +12,7 @@ import numpy
 from dynchain.backends import _arrays, cudnn
 from dynchain.backends._layout import axis_order, empty_like
 from dynchain.backends.cuda import _graph
-from dynchain.compiler._guards import Guards, NotCapturable, current, is_gradient, noting_unread
+from dynchain.compiler._guards import Guards, NotCapturable, current, is_gradient, note_passed_on, noting_unread
 from dynchain.compiler._reach import Reach
 from dynchain.compiler._tape import Tape
 from dynchain.compiler._trees import (
@@ -54,7 +54,7 @@ def _rebuilt(tensor: Tensor, array: Array) -> Any:
         return array
     requires_grad, has_creator, _ = tensor.flags
     variable = wrap(array, requires_grad)
-    if has_creator and requires_grad:
+    if has_creator:
         _Replayed()._connect([], (variable,), (), (), True)
     return variable
 
@@ -107,6 +107,7 @@ class Recording:
         self.tape = tape = Tape(lambda: self._numbers, deferred=False)
         with noting_unread(reach) as unread, _graph.watching_allocations() as new, tape.recording(new), code.tracing():
             result = self._function(*args, **kwargs)
+            note_passed_on(reach, result)
         self.is_complete = len(code.functions) == functions
         try:
             given = set(map(id, leaves))

@@ -93,7 +93,7 @@ def flatten(value: Any, leaves: list[Any], earlier: dict[int, Any] | None = None
     leaves.append(value)
     flags = None
     if array is not value:
-        has_creator = value._node is not None and value._node._creator_node is not None
+        has_creator = value._requires_grad and value._node is not None and value._node._creator_node is not None
         flags = value._requires_grad, has_creator, value._grad_var is not None
     return Tensor(array.shape, array.strides, array.dtype, flags)
 

@@ -16,6 +16,7 @@ _LIBRARIES = {"dynchain", "numpy", "cupy", "cupyx", "cupy_backends", "cuda", "cu
 _LIBRARIES |= {"mpi4py", "pytest", "_pytest"}  # An `assert` in a test's step names the last two.
 LOOP_PACKAGES = ("dynchain.training", "dynchain.dataset", "dynchain.iterators")
 """Their objects lead to much that is no part of a step, so their code is traced, as the user's is."""
+_REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 _DERIVED_RATES = {"lr", "alpha_t", "bounds", "get_dict"}
 _HOST_EFFECTS = {
     "print",
@@ -127,4 +128,4 @@ class UserCode:
                 is_own = owner is not None and instructions[i - 1].argval == "self"
                 if instruction.argval == "t" and (not is_own or isinstance(owner, (Optimizer, UpdateRule))):
                     self.read_rates.add("t")
-        self.reads_any_attribute |= "__dict__" in code.co_names or not global_names.isdisjoint(("getattr", "vars"))
+        self.reads_any_attribute |= not _REFLECTION.isdisjoint(code.co_names)

@@ -289,6 +289,19 @@ def trainer_with_an_evaluator(run):
     return [numpy.array([entry["main/loss"], entry["validation/main/loss"]]) for entry in report.log]
 
 
+def passes_state_on_without_reading_it(run):
+    recent = collections.deque([dynchain.as_variable(run.array()) for _ in range(3)], 3)
+
+    @run.compile
+    def step(x):
+        oldest = recent[0]
+        recent.append(F.relu(x))
+        return oldest
+
+    for _, x in run.batches():
+        yield from (step(x), *recent)
+
+
 def frozen_by_hand(run):
     model, optimizer = run.trained()
     step = run.compile(lambda x: optimizer.update(loss_of, model, x))
@@ -340,6 +353,7 @@ def a_new_reporter_for_each_call(run):
         sets_its_learning_rate,
         reads_running_statistics,
         trainer_with_an_evaluator,
+        passes_state_on_without_reading_it,
         frozen_by_hand,
         argument_with_a_constant_graph,
         a_new_reporter_for_each_call,
@@ -424,7 +438,20 @@ def through_hyperparameters(is_held):
     return read, functools.partial(setattr, optimizer, "lr")
 
 
+def through_asdict():
+    owner = dataclasses.make_dataclass("Owner", ["scale"])(1.0)
+    return lambda: dataclasses.asdict(owner)["scale"], functools.partial(setattr, owner, "scale")
+
+
+def through_a_proxy():
+    table = {"scale": 1.0}
+    proxy = types.MappingProxyType(table)
+    return lambda: proxy["scale"], functools.partial(table.__setitem__, "scale")
+
+
 PATHS = {
+    "asdict": through_asdict,
+    "mapping proxy": through_a_proxy,
     "hyperparam": lambda: through_hyperparameters(False),
     "held hyperparam": lambda: through_hyperparameters(True),
     "property": lambda: through_a_descriptor(property, lambda value: value),
