@@ -307,7 +307,9 @@ class Variable:
         return gpu(None).send(self.array) if isinstance(self.array, numpy.ndarray) else self.array
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.array.__dlpack__(**options)
+        from dynchain.core._dlpack import to_capsule
+
+        return to_capsule(self.array, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.array.__dlpack_device__()

@@ -57,7 +57,8 @@ class Elementwise(Operation):
         floats = {x.dtype for x in xs if is_floating(x.dtype)}
         if len(floats) > 1 and (self._is_derivative or autocast_joins(floats)):
             self._dtypes, floats = [x.dtype for x in xs], {float32}
-        if len(floats) > 1 or not (self._integers or all(is_floating(x.dtype) for x in xs)):
+        others = "biu" if self._integers else ""
+        if len(floats) > 1 or not all(is_floating(x.dtype) or x.dtype.kind in others for x in xs):
             raise invalid(self.name, "inputs of one floating-point dtype", **self._named(xs))
         shapes = [x.shape for x in xs]
         if len(set(shapes)) > 1:

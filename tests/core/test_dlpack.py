@@ -6,7 +6,6 @@ import pytest
 import dynchain
 import dynchain.functions as F
 from dynchain import from_dlpack
-from dynchain.core._dlpack import to_capsule
 from dynchain.utils._dtypes import as_dtype
 
 torch = pytest.importorskip("torch")
@@ -32,7 +31,7 @@ def test_memory_is_shared_both_ways(where, dtype):
     x = from_dlpack(tensor)
     assert (x.dtype, x.shape, address(x.array)) == (as_dtype(dtype), (3, 3), tensor.data_ptr())
     numpy.testing.assert_array_equal(values(x), tensor.cpu().double())
-    back = torch.from_dlpack(to_capsule(x.array))
+    back = torch.from_dlpack(x)
     assert (back.dtype, back.stride(), back.data_ptr()) == (tensor.dtype, tensor.stride(), tensor.data_ptr())
 
 
@@ -54,12 +53,12 @@ def test_views_that_operations_give(where):
     tensor = torch.arange(6.0, device=where).reshape(2, 3)
     x = from_dlpack(tensor, requires_grad=False)
     assert not x.requires_grad
-    assert torch.equal(torch.from_dlpack(to_capsule(F.flip(x, 1).array)), tensor.flip(1))
+    assert torch.equal(torch.from_dlpack(F.flip(x, 1)), tensor.flip(1))
     assert torch.equal(torch.from_dlpack(F.broadcast_to(x, (2, 2, 3))), tensor.expand(2, 2, 3))
     assert torch.from_dlpack(x[1, 2]).item() == 5
     assert from_dlpack(tensor[:0]).shape == (0, 3)
     with pytest.raises(BufferError, match="negative strides"):
-        to_capsule(F.flip(x, 1).array, copy=False)
+        F.flip(x, 1).__dlpack__(copy=False)
 
 
 def test_numpy_and_cupy_take_a_variable(where):

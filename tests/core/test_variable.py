@@ -280,3 +280,8 @@ def test_backward_inside_jvp_gives_a_hessian_vector_product():
         return x.grad_var
 
     assert dynchain.jvp(gradient, (numpy.array([1.0, 2.0]),), (numpy.ones(2),))[1].array.tolist() == [6, 12]
+
+
+def test_complex_arithmetic_is_refused_because_it_would_have_no_gradient():
+    with pytest.raises(dynchain.utils.type_check.InvalidType, match="complex64"):
+        dynchain.Variable(numpy.ones(1, "complex64")) * 2

@@ -15,7 +15,7 @@ from dynchain.utils._checks import require_same_dtype
 from dynchain.utils._dtypes import is_floating
 
 Operator = Callable[[Variable, Any], Variable]
-_NUMBERS = (float, int, numpy.number, numpy.bool_)
+_NUMBERS = (float, int, numpy.generic)
 
 
 def _operators(name: str, definition: Callable[[Any, Any], Any], integers: bool) -> tuple[Operator, Operator]:
