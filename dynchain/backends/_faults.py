@@ -1,5 +1,6 @@
-"""Indices out of range. The CPU raises at once. A kernel cannot, and waiting for it would stall the GPU: it writes NaN
-and leaves word in host memory, and the error is raised when dynchain next waits for the device."""
+"""Faults in an array's values, such as an index out of range. The CPU raises at once. A kernel cannot, and waiting for
+it would stall the GPU: it writes NaN and leaves word in host memory, and the error is raised when dynchain next waits
+for the device."""
 
 import numpy
 
@@ -12,6 +13,8 @@ class IndexOutOfRange(IndexError, ValueError):
 
 
 _mailboxes: dict[tuple[str, str], numpy.ndarray] = {}
+_devices: set[int] = set()
+"""The GPUs whose kernels have been given a mailbox."""
 
 
 def _error(operation: str, what: str, value: int, limit: int) -> IndexOutOfRange:
@@ -30,15 +33,27 @@ def check_indices(
 
 def mailbox(operation: str, what: str) -> int:
     """The address that a kernel of `operation` passes to `report_index`."""
+    _devices.add(runtime.device_id())
     if (cells := _mailboxes.get((operation, what))) is None:
         cells = _mailboxes.setdefault((operation, what), runtime.shared_with_host(3))
     return cells.__array_interface__["data"][0]
 
 
 def raise_pending() -> None:
-    """Raise, once, for what finished kernels have reported."""
-    reported = [(key, cells) for key, cells in list(_mailboxes.items()) if cells[0]]
-    for _, cells in reported:
-        cells[0] = 0
-    for key, cells in reported:
-        raise _error(*key, int(cells[1]), int(cells[2]))
+    """Raise for what kernels have reported: once, however many of those launched so far meet a fault."""
+    if not any(cells[0] for cells in list(_mailboxes.values())):
+        return
+    # Kernels that are still to run would report again, into a later step.
+    _wait_for_devices()
+    errors = []
+    for key, cells in list(_mailboxes.items()):
+        if cells[0]:
+            errors.append(_error(*key, int(cells[1]), int(cells[2])))
+            cells[0] = 0
+    if errors:
+        raise errors[0]
+
+
+def _wait_for_devices() -> None:
+    for device_id in list(_devices):
+        runtime.using_device(device_id).synchronize()

@@ -12,6 +12,7 @@ from dynchain.configuration import config, no_backprop_mode
 from dynchain.core._link_hook import LinkHook
 from dynchain.core._parameter import Parameter
 from dynchain.core._variable import Variable
+from dynchain.functions._first_run import as_in_first_run
 from dynchain.functions.array._views import cast
 from dynchain.functions.math import _reduction
 from dynchain.initializers import NaN
@@ -149,11 +150,11 @@ class SpectralNormalization(_WeightHook):
         weight, stored = getattr(link, self.weight_name), getattr(link, self.vector_name)
         wide = cast(weight, accumulator(weight.dtype))
         matrix = self.reshape_W(wide)
-        u = _arrays.cast(stored, wide.dtype).reshape(1, -1)
+        u = _arrays.cast(as_in_first_run(stored), wide.dtype).reshape(1, -1)
         for _ in range(self.n_power_iteration):
             v = _unit_vector(_arrays.matmul(u, matrix.array), self.eps)
             u = _unit_vector(_arrays.matmul(v, matrix.array.T), self.eps)
-        if config.train:
+        if config.train and not config.in_recomputing:
             _arrays.copy_into(stored, u.reshape(-1))
         normalised = wide / _reduction.sum((matrix @ v.T) * u.T)
         if self.factor is not None:

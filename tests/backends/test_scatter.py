@@ -94,3 +94,20 @@ def test_a_language_model_s_table_is_repeatable(dtype):
     expected = added(rows, indices, 50304)
     for y in (first, _scatter.add_rows(send(rows), send(indices), 50304, "test").get()):
         numpy.testing.assert_allclose(y.astype(float), expected, rtol=1e-5 if dtype == "float32" else 1e-2, atol=2e-3)
+
+
+@pytest.mark.gpu
+def test_a_fault_is_raised_once_while_its_kernels_still_run():
+    import cupy
+
+    x, bad, busy = cupy.ones((3, 4), "f"), cupy.array([3]), cupy.zeros(1 << 26, "f")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        _scatter.take_rows(x, bad, "embed", "id")
+        stream.synchronize()
+        for _ in range(200):
+            busy += 1
+        _scatter.take_rows(x, bad, "embed", "id")
+    with pytest.raises(_faults.IndexOutOfRange):
+        _faults.raise_pending()
+    stream.synchronize()
+    _faults.raise_pending()

@@ -11,6 +11,7 @@ import dynchain
 import dynchain.functions as F
 import dynchain.links as L
 from tests.operations.harness import channels_last
+from tests.places import PLACES
 
 PAD_MODES = [
     *[(mode, {}) for mode in ("constant", "edge", "wrap", "reflect", "symmetric", "linear_ramp", "mean", "median")],
@@ -179,3 +180,66 @@ def test_forget_updates_running_statistics_once():
     link = L.BatchNormalization(1)
     F.sum(F.forget(link, dynchain.Variable(numpy.array([[0], [2]], "float32")))).backward()
     numpy.testing.assert_allclose(link.avg_mean, 0.1)
+
+
+class Counting(dynchain.Link):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+class RenormalizingFunction(dynchain.Link):
+    def __init__(self):
+        super().__init__(gamma=4, beta=4)
+        self.gamma.array[...] = self.beta.array[...] = 1
+        self.add_persistent("averages", numpy.ones((2, 4), "f"))
+
+    def forward(self, x):
+        return F.batch_renormalization(x, self.gamma, self.beta, 3, 5, 1e-5, *self.averages, 0.5, True)
+
+
+STATEFUL = {
+    "renormalization": lambda: L.BatchRenormalization(4, 3, 5, decay=0.5),
+    "renormalizing function": RenormalizingFunction,
+    "whitening": lambda: L.DecorrelatedBatchNormalization(4, groups=2),
+    "spectral norm": lambda: L.Linear(4, 4).add_hook(dynchain.link_hooks.SpectralNormalization()),
+    "lstm": lambda: L.LSTM(4, 4),
+    "gru": lambda: L.GRU(4, 4),
+    "counter": Counting,
+}
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+@pytest.mark.parametrize("at", [PLACES[0], *PLACES[2:]])
+def test_forget_recomputes_from_the_state_of_the_first_run(name, at):
+    def run(wrap):
+        dynchain.seed(0)
+        link = STATEFUL[name]().to_device(at.device)
+        x = h = dynchain.Variable(at.send(numpy.random.randn(6, 4).astype("f")))
+        for _ in range(2):
+            h = wrap(lambda h: wrap(link, F.tanh(link(h))) + h, h)
+        link.cleargrads()
+        F.sum(F.sin(h)).backward()
+        values = [h, x.grad, *[param.grad for param in link.params()], link(x)]
+        return [*map(at.fetch, values), *dynchain.serializers.serialize(link).values()]
+
+    with at.active():
+        for forgotten, kept in zip(run(F.forget), run(lambda f, x: f(x)), strict=True):
+            numpy.testing.assert_allclose(forgotten, kept, rtol=1e-4, atol=1e-5)
+
+
+def test_forget_notices_a_name_that_was_bound_again():
+    h = dynchain.Variable(numpy.ones((1, 2), "f"))
+    for layer in (L.Linear(2, 2), L.Linear(2, 2)):
+        h = F.forget(lambda h: layer(h), h)  # noqa: B023
+    with pytest.raises(RuntimeError, match=r"first read [Wb] of shape"):
+        F.sum(h).backward()
+
+
+def test_forget_keeps_the_graph_if_func_drops_what_it_read():
+    w = dynchain.Variable(numpy.array(3.0))
+    memory = [w * w]
+    F.forget(lambda x: x * memory.pop(), numpy.array(2.0)).backward()
+    assert w.grad == 12

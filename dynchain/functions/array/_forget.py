@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from dynchain.backends._device import get_device_from_array
@@ -12,11 +12,12 @@ from dynchain.configuration import config, global_config, using_config
 from dynchain.core._backprop import Table, _add, _walk
 from dynchain.core._function_hook import FunctionHook
 from dynchain.core._function_node import FunctionNode, Gradients, Indexes
-from dynchain.core._link_hook import LinkHook
 from dynchain.core._operation import Identity, Operation
+from dynchain.core._parameter import Parameter
 from dynchain.core._state import state
 from dynchain.core._variable import Input, Variable, as_variable
 from dynchain.core._variable_node import VariableNode
+from dynchain.functions._first_run import FirstRun
 from dynchain.utils._dtypes import Array
 
 
@@ -38,30 +39,20 @@ class _Watcher(FunctionHook):
     def forward_preprocess(self, function: Any, in_data: Any) -> None:
         self.applied.add(function)
 
-    def sources(self, outputs: Sequence[Variable]) -> list[VariableNode]:
-        """The nodes from outside the block that `outputs` depend on."""
-        found: dict[VariableNode, None] = {}
-        pending, seen = [y.node for y in outputs], set()
-        while pending:
-            node = pending.pop()
-            function = node.creator_node
-            if function is None or function not in self.applied:
-                found[node] = None
-            elif function not in seen:
-                seen.add(function)
-                pending += [function.inputs[i] for i in function._wanted]
-        return list(found)
 
-
-class _LazyParameters(LinkHook):
-    """Notes the parameters that have no array when their link is called inside its block."""
-
-    def __init__(self) -> None:
-        self.name = f"forget-{id(self)}"
-        self.parameters: list[Variable] = []
-
-    def forward_preprocess(self, args: Any) -> None:
-        self.parameters += [parameter for parameter in args.link.params() if parameter.array is None]
+def _sources(outputs: Sequence[Variable], is_outside: Callable[[VariableNode], bool]) -> dict[VariableNode, None]:
+    """The leaves, and the nodes from outside, that `outputs` depend on."""
+    found: dict[VariableNode, None] = {}
+    pending, seen = [y.node for y in outputs], set()
+    while pending:
+        node = pending.pop()
+        function = node.creator_node
+        if function is None or is_outside(node):
+            found[node] = None
+        elif function not in seen:
+            seen.add(function)
+            pending += [function.inputs[i] for i in function._wanted]
+    return found
 
 
 class _Forget(Operation):
@@ -70,8 +61,8 @@ class _Forget(Operation):
     name = "forget"
     lowered_by_autocast = ()
 
-    def __init__(self, func: Callable[..., Any], arguments: int, outputs: int, mark: RandomMark) -> None:
-        self.func, self.n_arguments, self.n_outputs, self.mark = func, arguments, outputs, mark
+    def __init__(self, func: Callable[..., Any], arguments: int, outputs: int, *earlier: Any) -> None:
+        self.func, self.n_arguments, self.n_outputs, self.earlier = func, arguments, outputs, earlier
         self.settings = vars(global_config) | vars(config) | {"in_recomputing": True}
 
     def compute(self, *arrays: Array) -> tuple[Array, ...]:
@@ -82,11 +73,13 @@ class _Forget(Operation):
         with contextlib.ExitStack() as stack:
             for name, value in self.settings.items():
                 stack.enter_context(using_config(name, value))
-            stack.enter_context(self.mark.replay())
+            for each in self.earlier:
+                stack.enter_context(each.replay())
             arguments = _copies(self.get_retained_inputs())
             outputs = _outputs(self.func(*arguments))
         sources = [*[x.node for x in arguments], *self.inputs[self.n_arguments :]]
         ends = set(sources)
+        self._require_read(_sources(outputs, ends.__contains__))
         table: Table = {}
         for y, gy in zip(outputs, grad_outputs, strict=True):
             if gy is not None:
@@ -95,6 +88,14 @@ class _Forget(Operation):
                 _add(table, y.node, gy)
         _walk(list(table), table, lambda node: None if node in ends else table.pop(node, None))
         return [table.get(sources[i]) for i in target_input_indexes]
+
+    def _require_read(self, read: Container[VariableNode]) -> None:
+        for node in self.inputs[self.n_arguments : len(self.inputs) - self.n_outputs]:
+            if node not in read and (node.creator_node or isinstance(node.get_variable_or_none(), Parameter)):
+                raise RuntimeError(
+                    f"forget: func first read {node.name or 'a Variable'} of shape {node.shape}, and now does not. "
+                    "Has a name that it uses been bound to something else, such as a loop's variable?"
+                )
 
 
 def _copies(xs: Sequence[Variable]) -> list[Variable]:
@@ -106,8 +107,9 @@ def forget(func: Callable[..., Any], *xs: Input) -> Any:
     """`func(*xs)`, a Variable or a tuple of them, without keeping what `func` computes on the way.
 
     Backward calls `func` again, with the same settings and with `config.in_recomputing` set, and it must then compute
-    the same. Random functions repeat their draws; `cupy.random` does not. Parameters and other Variables that `func`
-    reads get their gradients as usual.
+    the same. Random functions repeat their draws; `cupy.random` does not. Links start from the attributes and
+    running statistics that they first had, and move on only once. Parameters and other Variables that `func` reads get
+    their gradients as usual.
     """
     if not callable(func):
         raise TypeError(f"forget: func must be callable, got {type(func).__name__}")
@@ -119,14 +121,16 @@ def forget(func: Callable[..., Any], *xs: Input) -> Any:
     with get_device_from_array(*[x.array for x in variables]).create_context():
         mark = RandomMark(any(on_gpu(x.array) for x in variables) or (not xs and unavailable_reason() is None))
     arguments = _copies(variables)
-    with _Watcher() as watcher, _LazyParameters() as lazy:
+    with _Watcher() as watcher, FirstRun() as first_run:
         result = func(*arguments)
     outputs = _outputs(result)
-    if any(parameter.array is not None for parameter in lazy.parameters):
+    if first_run.initialized_parameters:
         return result  # Initialisers drew numbers that a second call would not, so this once the graph is kept.
     given = {x.node for x in arguments}
-    others = [node.get_variable_or_none() for node in watcher.sources(outputs) if node not in given]
-    others = [x for x in others if x is not None and x.array is not None]
-    node = _Forget(func, len(xs), len(outputs), mark)
+    sources = [node for node in _sources(outputs, lambda n: n.creator_node not in watcher.applied) if node not in given]
+    if any(node.creator_node and node.get_variable_or_none() is None for node in sources):
+        return result  # It has let go of a Variable that it read, so a second call could not read that.
+    others = [x for node in sources if (x := node.get_variable_or_none()) is not None and x.array is not None]
+    node = _Forget(func, len(xs), len(outputs), mark, first_run)
     ys = node.apply([*variables, *others, *[y.array for y in outputs]])
     return ys if isinstance(result, tuple) else ys[0]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy
+
 from dynchain.backends import _arrays
 from dynchain.backends._device import get_device_from_array
 from dynchain.backends._layout import channels_last, empty
@@ -33,8 +35,16 @@ class Slice(LinearOperation):
         self.order = kept_order(x)
         try:
             return x[self.place]
-        except IndexError as error:
-            raise IndexError(f"{self.name}: {error}; x has shape {x.shape}") from None
+        except (IndexError, TypeError, ValueError, OverflowError):
+            self._raise_as_numpy(x.shape)
+            raise
+
+    def _raise_as_numpy(self, shape: Shape) -> None:
+        """CuPy words these errors otherwise."""
+        try:
+            numpy.broadcast_to(0, shape)[self.place]
+        except (IndexError, TypeError, ValueError, OverflowError) as error:
+            raise type(error)(f"{self.name}: {error}; x has shape {shape}") from None
 
     def compute_adjoint(self, gy: Array) -> Array:
         gx = _arrays.zeros(gy, self.x_shape, self.x_dtype, self.order)

@@ -7,6 +7,7 @@ from dynchain.backends._formula import formula
 from dynchain.backends._scalar import maximum, minimum, sqrt
 from dynchain.configuration import no_backprop_mode
 from dynchain.core._variable import Input, Variable, as_array
+from dynchain.functions._first_run import as_in_first_run
 from dynchain.functions._on_arrays import OnArrays
 from dynchain.functions.math._reduction import mean as mean_over
 from dynchain.functions.normalization._batch import batch_axes, batch_normalization, fixed_batch_normalization
@@ -53,7 +54,7 @@ def batch_renormalization(
             statistics = mean_over(cells, axes.reduced), mean_over(centred(cells, axes.reduced) ** 2, axes.reduced)
         gamma, beta = widened(gamma), widened(beta)
         corrections = OnArrays(name, lambda *arrays: _corrections(*arrays, eps, rmax, dmax, dtype=gamma.dtype))
-        r, d = corrections(*statistics, running_mean, running_var)
+        r, d = corrections(*statistics, as_in_first_run(running_mean), as_in_first_run(running_var))
         gamma, beta = gamma * r, beta + gamma * d
     if not update_statistics:
         running_mean = running_var = None

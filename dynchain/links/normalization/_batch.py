@@ -159,14 +159,14 @@ class BatchRenormalization(BatchNormalization):
         self.rmax, self.dmax = rmax, dmax
 
     def forward(self, x: Input, finetune: bool = False) -> Variable:
-        """As `BatchNormalization.forward`. Under `F.forget`, call the link only once before each backward."""
+        """As `BatchNormalization.forward`."""
         if not config.train:
             return super().forward(x)
         mean, var = self.avg_mean, self.avg_var
         if not config.in_recomputing:
             self._corrected_towards = mean.copy(), var.copy()
         elif self._corrected_towards is not None:
-            # The first run has moved the averages since it used them.
+            # The first run has moved the averages since it used them. This serves recomputation other than F.forget's.
             mean, var = self._corrected_towards
         gamma, beta = self._gamma_and_beta()
         y = batch_renormalization(
