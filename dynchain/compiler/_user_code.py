@@ -78,10 +78,11 @@ class UserCode:
         """The hyperparameters that it reads or sets through an optimizer or a rule, and `t` if it may read theirs."""
         self.host_effect: str | None = None
         """What the latest call did on the host that a replay would leave out."""
+        self._import: types.FrameType | None = None
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        self.host_effect = None
+        self.host_effect = self._import = None
         with collector_paused():
             sys.setprofile(self._on_event)
             try:
@@ -90,9 +91,14 @@ class UserCode:
                 sys.setprofile(None)
 
     def _on_event(self, frame: types.FrameType, event: str, arg: Any) -> None:
-        if event == "call":
+        if self._import is not None:
+            if event == "return" and frame is self._import:
+                self._import = None
+        elif event == "call":
             module = frame.f_globals.get("__name__") or ""
-            if frame.f_code not in self.functions and (not is_library(module) or module.startswith(LOOP_PACKAGES)):
+            if module.startswith(("importlib.", "_frozen_importlib")):  # It runs other packages' hooks, and only once.
+                self._import = frame
+            elif frame.f_code not in self.functions and (not is_library(module) or module.startswith(LOOP_PACKAGES)):
                 self._add(frame.f_code, frame.f_globals, frame.f_locals.get("self"))
             elif effect := _LIBRARY_EFFECTS.get((module, frame.f_code.co_name)):
                 self.host_effect = f"it {effect} at {user_line()}"
