@@ -148,7 +148,11 @@ def matmul(
         if _matmul_on_cublas(a, b, bias, y, accumulate):
             return cast(y, dtype)
     wide = accumulator(a.dtype)
-    y = array_module(a).matmul(cast(a, wide), cast(b, wide))
+    a, b = cast(a, wide), cast(b, wide)
+    if a.shape[-1] == 1 == b.shape[-2] and not on_gpu(a):
+        y = numpy.multiply(a, b, order="C")  # NumPy's matmul does an outer product without BLAS, many times slower.
+    else:
+        y = array_module(a).matmul(a, b)
     if bias is not None:
         add(y, bias, out=y) if on_gpu(y) else numpy.add(y, cast(bias, wide), out=y)
     if out is None:

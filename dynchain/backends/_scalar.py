@@ -174,6 +174,20 @@ def _numpy_keep(condition: Any, value: Any) -> Any:
     return (value.view(f"i{value.itemsize}") * condition).view(value.dtype)
 
 
+def _in_long_runs(ufunc: numpy.ufunc) -> Callable[[Any, Any], Any]:
+    """NumPy's maximum and minimum are vectorised for two runs of memory, but not for a run and a number."""
+
+    def bound(a: Any, b: Any) -> Any:
+        if getattr(a, "size", 0) > 4096 and len(a) > 3 and a.strides[0] // a.itemsize > 64 and not numpy.ndim(b):
+            b = numpy.full_like(a[:1], b, numpy.result_type(a, b))
+        return ufunc(a, b)
+
+    return bound
+
+
+numpy_maximum, numpy_minimum = _in_long_runs(numpy.maximum), _in_long_runs(numpy.minimum)
+
+
 def _numpy_sigmoid(x: Any) -> Any:
     with numpy.errstate(over="ignore"):
         return numpy.reciprocal(numpy.exp(-x) + 1)
@@ -231,6 +245,6 @@ tanh = math_function("tanh", numpy.tanh, lambda g, y, x: g * (1 - y * y))
 sigmoid = math_function("sigmoid", _numpy_sigmoid, lambda g, y, x: g * y * (1 - y))
 floor = math_function("floor", numpy.floor)
 softplus = math_function(
-    "softplus", lambda x: numpy.maximum(x, 0) + numpy.log1p(numpy.exp(-numpy.abs(x))), lambda g, y, x: g * sigmoid(x)
+    "softplus", lambda x: numpy_maximum(x, 0) + numpy.log1p(numpy.exp(-numpy.abs(x))), lambda g, y, x: g * sigmoid(x)
 )
 """log(1 + exp(x)), without overflow."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import heapq
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from heapq import heappop, heappush
 from typing import Any
 
 import numpy
@@ -17,7 +17,7 @@ from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cuda._side_stream import side_stream
 from dynchain.configuration import config, using_config
 from dynchain.core._function_node import FunctionNode, Gradients, Indexes, has_nan
-from dynchain.core._state import is_observed, settle, state
+from dynchain.core._state import arrays_suffice, is_observed, settle, state
 from dynchain.core._variable import Variable, check_gradient, wrap
 from dynchain.core._variable_node import VariableNode
 from dynchain.utils._dtypes import Array
@@ -54,39 +54,38 @@ def _walk(
     """Run each function's backward, latest first. `take` gives an output's gradient; leaves' stay in `table`."""
     pending: list[tuple[int, int, FunctionNode]] = []
     seen: set[int] = set()
-
-    def schedule(function: FunctionNode | None) -> None:
-        if function is not None and id(function) not in seen:
-            seen.add(id(function))
-            heapq.heappush(pending, (-function.rank, len(seen), function))
-
-    for node in starts:
-        schedule(node._creator_node)
-    observed = is_observed()
+    for start in starts:
+        if (creator := start._creator_node) is not None and id(creator) not in seen:
+            seen.add(id(creator))
+            heappush(pending, (-creator.rank, len(seen), creator))
+    observed, on_arrays, has_side_stream = is_observed(), arrays_suffice(), side_stream.stream is not None
     if state.tape is not None:
         state.tape.ran_backward = True
     while pending:
-        function = heapq.heappop(pending)[2]
+        function = heappop(pending)[2]
         grad_outputs = []
         reached = False
         for reference in function.outputs:
             node = reference()
             # An output that was unchained is a leaf now, and keeps its gradient.
             gradient = take(node) if node is not None and node._creator_node is function else None
-            reached = reached or gradient is not None
+            if gradient is not None:
+                reached = True
             grad_outputs.append(gradient)
         indexes = function._wanted if targets is None else targets(function)
         if not (indexes and reached):
             continue
         is_plain = function._is_built_in and not (observed or function._local_function_hooks)
+        gpu: Any = function._gpu
+        on_current_device = gpu is None or gpu == runtime.device_id()
         try:
             run = type(function).backward if is_plain else _checked_backward
-            if is_plain and function._splits_backward and side_stream.stream is not None:
+            if has_side_stream and is_plain and function._splits_backward:
                 gradients = _backward_on_two_streams(function, indexes, grad_outputs[0], table)
-            elif function._gpu is None or function._gpu == runtime.device_id():
+            elif on_current_device:
                 gradients = run(function, indexes, tuple(grad_outputs))
             else:
-                with runtime.using_device(function._gpu):
+                with runtime.using_device(gpu):
                     gradients = run(function, indexes, tuple(grad_outputs))
         except Exception as error:
             error.add_note(_where(function))
@@ -95,17 +94,30 @@ def _walk(
         if len(gradients) != len(indexes):
             gradients = function._select(gradients, indexes)
         for i, gradient in zip(indexes, gradients):
-            if gradient is not None:
-                node = inputs[i]
-                if node in table:
-                    if node._creator_node is None:
-                        side_stream.join()
-                    gradient = table[node] + gradient
-                table[node] = gradient
-                schedule(node._creator_node)
+            if gradient is None:
+                continue
+            node = inputs[i]
+            creator = node._creator_node
+            if (earlier := table.get(node)) is not None:
+                if has_side_stream and creator is None:
+                    side_stream.join()
+                gradient = _sum(earlier, gradient) if on_arrays and on_current_device else earlier + gradient
+            table[node] = gradient
+            if creator is not None and id(creator) not in seen:
+                seen.add(id(creator))
+                heappush(pending, (-creator.rank, len(seen), creator))
         # Dropped now, so that these arrays do not outlive the next function's work.
-        gradients = gradient = None  # type: ignore[assignment]
+        gradients = gradient = earlier = None  # type: ignore[assignment]
     side_stream.join()
+
+
+def _sum(a: Variable, b: Variable) -> Variable:
+    """`a + b` with no node, where nothing observes or differentiates it."""
+    if type(a) is Variable is type(b):
+        x, y = a._data[0], b._data[0]
+        if type(x) is type(y) and x.shape == y.shape and x.dtype == y.dtype:
+            return wrap(_arrays.add(x, y))
+    return a + b
 
 
 def _backward_on_two_streams(function: FunctionNode, indexes: Indexes, gy: Any, table: Table) -> Gradients:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import traceback
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy
+from numpy import ndarray
 
 from dynchain.backends import _arrays
 from dynchain.backends._device import get_device_from_array, is_array
@@ -76,8 +78,10 @@ class FunctionNode:
             inputs = self._under_autocast(inputs)
         if state.postponed is not None and (fused := state.postponed.offer(self, inputs := tuple(inputs))):
             return fused
-        variables, wanted = [], []
+        # This runs for every operation, so it is written in plain loops: a comprehension costs a call.
+        variables = []
         arrays: list[Array] = []
+        wanted = []
         requires_grad, on_host = False, True
         for x in inputs:
             if not isinstance(x, Variable):
@@ -87,7 +91,7 @@ class FunctionNode:
                 requires_grad = True
                 if array is not None and array.dtype.kind in self._gradient_kinds:
                     wanted.append(len(arrays))
-            if type(array) is not numpy.ndarray:
+            if type(array) is not ndarray:
                 on_host = False
             variables.append(x)
             arrays.append(array)
@@ -100,14 +104,16 @@ class FunctionNode:
         if records_graph or (observed and state.tangent_levels):
             self._wanted = tuple(wanted)
 
-        run = self._run_observed if observed else self._run
         gpu = self._gpu = None if on_host else self._find_gpu(in_data)
         if gpu is None or gpu == runtime.device_id():
-            out_data = run(in_data)
+            out_data = self._run_observed(in_data) if observed else self._run(in_data)
         else:
             with runtime.using_device(gpu):
-                out_data = run(in_data)
-        outputs = tuple([wrap(y, requires_grad) for y in out_data])
+                out_data = self._run_observed(in_data) if observed else self._run(in_data)
+        if len(out_data) == 1:
+            outputs: tuple[Variable, ...] = (wrap(out_data[0], requires_grad),)
+        else:
+            outputs = tuple(map(wrap, out_data, itertools.repeat(requires_grad)))
 
         if state.tape is not None:
             state.tape.add(self, variables, in_data)
@@ -139,6 +145,14 @@ class FunctionNode:
         raise TypeError(f"{self.label}: inputs must be Variables, or NumPy or CuPy arrays, got {type(x).__name__}")
 
     def _find_gpu(self, arrays: tuple[Array, ...]) -> int | None:
+        first = arrays[0]
+        if first is not None and not isinstance(first, ndarray):
+            kind, gpu = type(first), first.data.device_id
+            for array in arrays[1:]:
+                if type(array) is not kind or array.data.device_id != gpu:
+                    break
+            else:
+                return gpu
         places = set()
         for array in arrays:
             if array is not None:
@@ -183,28 +197,34 @@ class FunctionNode:
     def _connect(
         self, inputs: list[Variable], outputs: tuple[Variable, ...], in_data: tuple, out_data: tuple, as_creator: bool
     ) -> None:
-        self.inputs = nodes = tuple([x._node or x.node for x in inputs])
+        nodes = []
         rank = 0
-        for node in nodes:
+        for x in inputs:
+            node = x._node or x.node
+            nodes.append(node)
             if node._rank > rank:
                 rank = node._rank
-        self.rank = rank
+        self.inputs, self.rank = tuple(nodes), rank
         references = []
         for y in outputs:
-            y._node = node = VariableNode(y, None)
+            y._node = node = VariableNode(y)
             if as_creator:
                 node._creator_node, node._rank = self, rank + 1
             references.append(weakref.ref(node))
         self.outputs = tuple(references)
         # The node keeps its own references, so that rebinding a Variable's array cannot change a gradient.
-        if self._input_indexes_to_retain:
-            self._retained_inputs = tuple([in_data[i] for i in self._input_indexes_to_retain])
-            for i in self._input_indexes_to_retain:
-                nodes[i].data = in_data[i]
-        if self._output_indexes_to_retain:
-            self._retained_outputs = tuple([out_data[j] for j in self._output_indexes_to_retain])
-            for j in self._output_indexes_to_retain:
-                outputs[j].node.data = out_data[j]
+        if indexes := self._input_indexes_to_retain:
+            retained = []
+            for i in indexes:
+                nodes[i].data = array = in_data[i]
+                retained.append(array)
+            self._retained_inputs = tuple(retained)
+        if indexes := self._output_indexes_to_retain:
+            retained = []
+            for j in indexes:
+                outputs[j].node.data = array = out_data[j]
+                retained.append(array)
+            self._retained_outputs = tuple(retained)
 
     def check_type_forward(self, in_types: Any) -> None:
         """Override to check the inputs' shapes and dtypes with `utils.type_check.expect`."""

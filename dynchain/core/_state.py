@@ -35,4 +35,4 @@ def is_observed() -> bool:
 
 def arrays_suffice() -> bool:
     """Whether a backward rule may work on bare arrays, because nothing will look at or differentiate its steps."""
-    return not (config.enable_backprop or is_observed())
+    return not (config.enable_backprop or state.function_hooks or state.tangent_levels or recorder.logs or config.debug)

@@ -17,17 +17,20 @@ class VariableNode:
     """The graph refers to nodes and not to Variables, so an array that no operation retained is freed with its
     Variable, and no reference cycle forms."""
 
-    _creator_node: FunctionNode | None = None
-    _rank = 0
+    __slots__ = ("__dict__", "__weakref__", "_creator_node", "_last_seen", "_rank", "_requires_grad", "_variable")
+    name: str | None = None
     data: Array = None
     """The array, if an operation retained it."""
 
-    def __init__(self, variable: Variable, name: str | None, **kwargs: Any) -> None:
+    def __init__(self, variable: Variable, name: str | None = None, **kwargs: Any) -> None:
         self._variable = weakref.ref(variable)
-        self.name = name
+        self._creator_node: FunctionNode | None = None
+        self._rank = 0
         self._requires_grad = variable._requires_grad
         array = variable._data[0]
         self._last_seen = (None, None) if array is None else (array.shape, array.dtype)
+        if name is not None:
+            self.name = name
 
     def _shape_and_dtype(self) -> tuple[Any, Any]:
         variable = self._variable()

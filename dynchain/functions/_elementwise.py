@@ -31,22 +31,25 @@ class Elementwise(Operation):
     """The inputs' shapes, if they differ."""
     _dtypes: list[Any] | None = None
     """The inputs' dtypes, if `autocast` mixes them. The kernel reads both, which spares a cast."""
+    _gradient: Derivative
+    """Of the inputs in `_wanted`, from the gradients of all outputs."""
     lowered_by_autocast = ()
 
     def __init__(self, formula: Formula, *numbers: float, integers: bool = False) -> None:
         self._formula, self._numbers, self._integers, self.name = formula, numbers, integers, formula.name
 
     def compute(self, *xs: Array) -> Any:
-        first = xs[0]
-        if first.dtype.kind != "f":
-            self._check(xs)
+        dtype, shape = xs[0].dtype, xs[0].shape
         for x in xs[1:]:
-            if x.dtype != first.dtype or x.shape != first.shape:
+            if x.dtype != dtype or x.shape != shape:
                 self._check(xs)
                 break
-        if self._wanted:
+        else:
+            if dtype.kind != "f":
+                self._check(xs)
+        if wanted := self._wanted:
             formula = self._formula
-            needed = _formula.gradient(formula, len(xs), formula.all_results, self._wanted)
+            self._gradient = needed = _formula.gradient(formula, len(xs), formula.all_results, wanted)
             self._input_indexes_to_retain, self._output_indexes_to_retain = needed.operands, needed.results
         return self._evaluate(xs)
 
@@ -85,17 +88,21 @@ class Elementwise(Operation):
         return picked + [outputs[output_at.index(j)] for j in derivative.results]
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
-        given = tuple([j for j, gy in enumerate(grad_outputs) if gy is not None])
-        gys = [grad_outputs[j] for j in given]
-        derivative = _formula.gradient(self._formula, len(self.inputs), given, target_input_indexes)
-        on_arrays = arrays_suffice()
+        if target_input_indexes is self._wanted and len(grad_outputs) == 1 and grad_outputs[0] is not None:
+            gys, derivative = [grad_outputs[0]], self._gradient
+        else:
+            given = tuple([j for j, gy in enumerate(grad_outputs) if gy is not None])
+            gys = [grad_outputs[j] for j in given]
+            derivative = _formula.gradient(self._formula, len(self.inputs), given, target_input_indexes)
         results: Sequence[Variable] = ()
         if derivative.formula is not None:
             node = self._derivative_node(derivative.formula)
-            if on_arrays:
-                retained = self._pick(derivative, self._retained_inputs, self._retained_outputs)
-                arrays = node._evaluate([gy._data[0] for gy in gys] + retained)
-                results = [wrap(x) for x in arrays] if type(arrays) is tuple else [wrap(arrays)]
+            if arrays_suffice():
+                arrays = []
+                for gy in gys:
+                    arrays.append(gy._data[0])
+                found = node._evaluate(arrays + self._pick(derivative, self._retained_inputs, self._retained_outputs))
+                results = [*map(wrap, found)] if type(found) is tuple else [wrap(found)]
             else:
                 results = node.apply(
                     gys + self._pick(derivative, self.get_retained_inputs(), self.get_retained_outputs())
@@ -103,12 +110,14 @@ class Elementwise(Operation):
         gradients = _gather(derivative, gys, results)
         if self._shapes is None and self._dtypes is None:
             return gradients
-        return [None if g is None else self._fit(g, i, on_arrays) for i, g in zip(target_input_indexes, gradients)]
+        return [None if g is None else self._fit(g, i) for i, g in zip(target_input_indexes, gradients)]
 
-    def _fit(self, gradient: Variable, index: int, on_arrays: bool) -> Variable:
+    def _fit(self, gradient: Variable, index: int) -> Variable:
         shape = gradient.shape if self._shapes is None else self._shapes[index]
         dtype = gradient.dtype if self._dtypes is None else self._dtypes[index]
-        return wrap(_arrays.sum_to(gradient.array, shape, dtype)) if on_arrays else cast(sum_to(gradient, shape), dtype)
+        if arrays_suffice():
+            return wrap(_arrays.sum_to(gradient.array, shape, dtype))
+        return cast(sum_to(gradient, shape), dtype)
 
     def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
         given = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
@@ -121,7 +130,10 @@ class Elementwise(Operation):
 
 
 def _gather(derivative: Derivative, given: Sequence[Variable], results: Sequence[Variable]) -> list[Any]:
-    return [None if at is None else results[at] if at >= 0 else given[~at] for at in derivative.sources]
+    gathered = []
+    for at in derivative.sources:
+        gathered.append(None if at is None else results[at] if at >= 0 else given[~at])
+    return gathered
 
 
 def unary(name: str, definition: Callable[[Any], Any], doc: str) -> Callable[[Input], Variable]:

@@ -59,8 +59,9 @@ class AdamRule(_StepSize, FormulaRule):
             "v_rate": 1 - settings.beta2,
             "eps": settings.eps,
             "eta": settings.eta,
-            "decay": settings.weight_decay_rate,
         }
+        if settings.weight_decay_rate:
+            scalars["decay"] = settings.weight_decay_rate
         if settings.adabound:
             scalars["lower"], scalars["upper"] = self.bounds
         return scalars
@@ -72,10 +73,12 @@ class AdamRule(_StepSize, FormulaRule):
         square = x.v
         if hasattr(x, "vhat"):
             square = x.vhat = maximum(x.vhat, x.v)
-        rate = x.alpha_t / (sqrt(square) + x.eps)
+        # Numbers are multiplied with each other first, which spares NumPy passes over the arrays.
         if hasattr(x, "lower"):
-            rate = minimum(maximum(rate, x.lower), x.upper)
-        x.param -= x.eta * (rate * x.m + x.decay * x.param)
+            rate = x.eta * minimum(maximum(x.alpha_t / (sqrt(square) + x.eps), x.lower), x.upper)
+        else:
+            rate = x.eta * x.alpha_t / (sqrt(square) + x.eps)
+        x.param -= rate * x.m + x.eta * x.decay * x.param if hasattr(x, "decay") else rate * x.m
 
 
 class Adam(_StepSize, FormulaMethod, rule=AdamRule):

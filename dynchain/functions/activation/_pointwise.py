@@ -6,13 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy
-
 from dynchain.backends import _formula, _scalar, cudnn
 from dynchain.backends._erf import normal_cdf
 from dynchain.backends._formula import Formula, formula
 from dynchain.backends._routes import Routes
-from dynchain.backends._scalar import Primitive, expm1, maximum, minimum, where
+from dynchain.backends._scalar import Primitive, expm1, maximum, minimum, numpy_maximum, numpy_minimum, where
 from dynchain.core._variable import Input, Variable
 from dynchain.functions._elementwise import Elementwise, unary
 from dynchain.utils._checks import require_choice
@@ -54,10 +52,10 @@ class _CudnnGradient(Elementwise):
 
 
 # These two derive their gradient from the result, so that the input can be freed.
-_rectify = Primitive("relu", lambda x: numpy.maximum(x, 0), "maximum({0}, T(0))", lambda g, y, x: where(y > 0, g, 0))
+_rectify = Primitive("relu", lambda x: numpy_maximum(x, 0), "maximum({0}, T(0))", lambda g, y, x: where(y > 0, g, 0))
 _rectify_below = Primitive(
     "clipped_relu",
-    lambda x, z: numpy.minimum(numpy.maximum(x, 0), z),
+    lambda x, z: numpy_minimum(numpy_maximum(x, 0), z),
     "minimum(maximum({0}, T(0)), {1})",
     lambda g, y, x, z: (where((y > 0) & (y < z), g, 0), None),
 )

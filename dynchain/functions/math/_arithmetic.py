@@ -26,15 +26,18 @@ def _operators(name: str, definition: Callable[[Any, Any], Any], integers: bool)
 
         def operator(x: Variable, other: Any) -> Variable:
             dtype = x.dtype
-            if isinstance(other, _NUMBERS):
+            if type(other) is float and dtype.kind == "f":
+                return Elementwise(function, other).apply((x,))[0]
+            if isinstance(other, Variable):
+                if other.dtype != dtype:
+                    require_same_dtype(name, lhs=x, rhs=other)
+            elif isinstance(other, _NUMBERS):
                 number = float(other) if is_floating(dtype) else dtype.type(other).item()
                 return Elementwise(function, number, integers=integers).apply((x,))[0]
-            if not isinstance(other, Variable):
-                if not is_array(other):
-                    raise TypeError(f"{name}: the operand must be a number, an array or a Variable, got {other!r}")
+            elif is_array(other):
                 other = _arrays.cast(other, dtype)
-            elif other.dtype != dtype:
-                require_same_dtype(name, lhs=x, rhs=other)
+            else:
+                raise TypeError(f"{name}: the operand must be a number, an array or a Variable, got {other!r}")
             return Elementwise(function, integers=integers).apply((x, other))[0]
 
         return operator

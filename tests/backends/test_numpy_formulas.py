@@ -1,0 +1,79 @@
+"""Formulas on NumPy: large arrays run in place, block by block, and must agree with plain evaluation."""
+
+import random
+
+import numpy
+import pytest
+
+import dynchain.functions as F
+from dynchain.backends import _scalar
+from dynchain.backends._formula import Formula, formula
+
+_ALIAS = _scalar.Primitive("alias", "({0})", "{0}")
+_STEPS = [
+    lambda a, b: a + b,
+    lambda a, b: a - b,
+    lambda a, b: a * b,
+    lambda a, b: a * a,
+    lambda a, b: a / (b * b + 1),
+    lambda a, b: -a,
+    lambda a, b: _scalar.tanh(a),
+    lambda a, b: _scalar.sigmoid(a),
+    lambda a, b: _scalar.maximum(a, b),
+    lambda a, b: _scalar.minimum(a, 0.25),
+    lambda a, b: _scalar.where(a < 1e9, b, 0),
+    lambda a, b: _scalar.where(a > 1e9, a, b),
+    lambda a, b: _ALIAS(a),
+]
+
+
+def _value(expr, known):
+    if expr.op is None:
+        return known.get(expr, expr.value)
+    args = [_value(arg, known) for arg in expr.args]
+    if isinstance(expr.op.numpy, str):
+        return eval(expr.op.numpy.format("args[0]", "args[1]"), {"args": args})
+    return expr.op.numpy(*args)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_formulas_writing_over_their_operands(seed):
+    choose, generator = random.Random(seed), numpy.random.default_rng(seed)
+    symbols = tuple(map(_scalar.operand, "abcde"))
+    exprs = list(symbols)
+    for _ in range(choose.randint(1, 9)):
+        exprs.append(choose.choice(_STEPS)(choose.choice(exprs), choose.choice(exprs)))
+    results = (exprs[-1], *choose.choices(exprs, k=2))
+    dtype, shape = choose.choice("fffde"), choose.choice([(3, 5), (131, 257), (70001,)])
+    arrays = [generator.uniform(-1, 1, shape).astype(dtype) for _ in range(3)]
+    operands = [*arrays, numpy.array(0.75, dtype), -0.5]
+    known = {symbol: numpy.array(x, float) for symbol, x in zip(symbols, operands)}
+    targets = choose.sample([*arrays, numpy.empty(shape, dtype), numpy.empty(shape, dtype)], 3)
+    out = tuple(target.view() for target in targets) if seed % 4 else None
+
+    actual = Formula("random", symbols, results)(*operands, out=out)
+
+    tolerance = {"e": 2e-3, "f": 1e-5, "d": 1e-12}[dtype]
+    for y, result in zip(actual, results, strict=True):
+        assert (y.shape, y.dtype) == (shape, dtype)
+        numpy.testing.assert_allclose(y, numpy.broadcast_to(_value(result, known), shape), tolerance, tolerance)
+    for x, symbol in zip(arrays, symbols):
+        if out is None or not any(x is target for target in targets):
+            numpy.testing.assert_array_equal(x, known[symbol])
+
+
+@pytest.mark.parametrize("size", [5, 40000])
+def test_integer_operands_and_results(size):
+    x, n = numpy.linspace(-2, 2, size, dtype="f"), numpy.arange(size, dtype="i") % 7
+    mixed = formula(lambda x, n: (n * n + x) * n - 1)
+    numpy.testing.assert_allclose(mixed(x, n), (n * n + x.astype(float)) * n - 1, 1e-6, 1e-6)
+    numpy.testing.assert_array_equal(mixed(n, n), (n * n + n) * n - 1, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (64, 300), (1, 20000)])
+def test_a_bound_passes_nan_on(shape):
+    x = numpy.random.default_rng(0).standard_normal(shape).astype("f")
+    x[0, 1] = numpy.nan
+    for array in x, x.T:
+        numpy.testing.assert_array_equal(F.relu(array).array, numpy.maximum(array, 0), strict=True)
+        numpy.testing.assert_array_equal(F.clipped_relu(array, 1.0).array, array.clip(0, 1), strict=True)
