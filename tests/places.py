@@ -1,6 +1,7 @@
 """Where a test's arrays live, and which route its operations take. The `place` fixture gives each in turn."""
 
 import contextlib
+import os
 
 import numpy
 import pytest
@@ -55,3 +56,5 @@ KERNEL_PLACES = [
     pytest.param(Place("cudnn"), id="cudnn", marks=[pytest.mark.gpu, pytest.mark.cudnn]),
 ]
 PLACES = [pytest.param(NUMPY, id="numpy"), *KERNEL_PLACES]
+# For tests that use many kernels, which take long to build for the host.
+WIDE_SWEEP_PLACES = [p for p in PLACES if p.id != "host_kernels" or os.environ.get("DYNCHAIN_TEST_HOST") == "all"]

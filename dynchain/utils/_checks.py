@@ -1,11 +1,14 @@
 """Argument checks for built-in operations. Each error names the operation and the offending value."""
 
+import functools
 import operator
-from collections.abc import Iterable, Sequence, Set
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence, Set
+from typing import Any, TypeVar
 
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array, float32, is_floating
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class InvalidType(Exception):
@@ -28,6 +31,21 @@ def invalid(operation: str, expected: str, **got: Any) -> InvalidType:
     """The error to raise when arrays or Variables do not fit: `raise invalid("linear", "W of 2 axes", W=W)`."""
     actual = ", ".join(f"{name} is {_describe(value)}" for name, value in got.items())
     return InvalidType(expected, actual, f"Invalid input to {operation}")
+
+
+def delegating(function: _Function) -> _Function:
+    """Decorator for a function that leaves checks to others. Their `InvalidType` then names it too."""
+
+    @functools.wraps(function)
+    def named(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except InvalidType as error:
+            if not error.msg_prefix.endswith(f" {function.__name__}"):
+                error.msg_prefix += f", in {function.__name__}"
+            raise
+
+    return named  # type: ignore[return-value]
 
 
 def require_floating(operation: str, **arrays: Array) -> None:

@@ -11,7 +11,7 @@ import dynchain
 import dynchain.functions as F
 import dynchain.links as L
 from tests.operations.harness import channels_last
-from tests.places import PLACES
+from tests.places import WIDE_SWEEP_PLACES
 
 PAD_MODES = [
     *[(mode, {}) for mode in ("constant", "edge", "wrap", "reflect", "symmetric", "linear_ramp", "mean", "median")],
@@ -212,7 +212,7 @@ STATEFUL = {
 
 
 @pytest.mark.parametrize("name", STATEFUL)
-@pytest.mark.parametrize("at", [PLACES[0], *PLACES[2:]])
+@pytest.mark.parametrize("at", WIDE_SWEEP_PLACES)
 def test_forget_recomputes_from_the_state_of_the_first_run(name, at):
     def run(wrap):
         dynchain.seed(0)

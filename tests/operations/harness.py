@@ -22,14 +22,14 @@ def parameters(kind="cases", differentiable=False):
     ]
 
 
-def assert_close(actual, expected, tolerance, what):
+def assert_close(actual, expected, tolerance, what, slack=0):
     """Each element within `tolerance` of the expected one, relative to that element and to the array's scale."""
     assert len(actual) == len(expected), what
     for i, (a, b) in enumerate(zip(actual, expected)):
         a, b = numpy.asarray(a, float), numpy.asarray(b, float)
         assert a.shape == b.shape, f"{what} {i}"
         scale = numpy.abs(b[numpy.isfinite(b)]).max(initial=0.1)
-        numpy.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance * scale, err_msg=f"{what} {i}")
+        numpy.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance * scale + slack, err_msg=f"{what} {i}")
 
 
 def contiguous(array):
@@ -60,19 +60,34 @@ def channels_last(array):
     return xp.moveaxis(xp.moveaxis(array, axis, -1).copy(), -1, axis) if array.ndim > 1 else array
 
 
-class Run:
-    """One case with its inputs rounded to `dtype`. Results come back as NumPy arrays."""
+def broadcast(array):
+    """The same values, with a stride of 0 along each axis on which they do not vary."""
+    xp, part = dynchain.backends.get_array_module(array), array
+    host = dynchain.cuda.to_cpu(array)
+    for axis in range(array.ndim if array.size else 0):
+        first = (*[slice(None)] * axis, slice(1))
+        part = part[first] if (host == host[first]).all() else part
+    return xp.broadcast_to(part.copy(), array.shape)
 
-    def __init__(self, record, case, dtype=None, place=NUMPY, layout=contiguous, compute_in=None):
+
+class Run:
+    """One case with its inputs, or `arrays` in their place, rounded to `dtype`. Results come back as NumPy arrays."""
+
+    def __init__(self, record, case, dtype=None, place=NUMPY, layout=contiguous, compute_in=None, arrays=None):
         self.record, self.case, self.place, self.layout = record, case, place, layout
         self.rounding = as_dtype(dtype or record.dtypes[0])
         self.dtype = as_dtype(compute_in or self.rounding)
         self.tensors = case.tensors()
-        drawn = zip(kit.draw(record, case), self.tensors)
-        self.arrays = [a if tensor.fixed_dtype else self._rounded(a, self.dtype) for a, tensor in drawn]
-        self.primals = [a for a, tensor in zip(self.arrays, self.tensors) if tensor.differentiable]
+        drawn = zip(kit.draw(record, case) if arrays is None else arrays, self.tensors)
+        self.given([a if tensor.fixed_dtype else self._rounded(a, self.dtype) for a, tensor in drawn])
         self.tolerance = TOLERANCE[self.rounding.name] * record.conditioning
         self._handed_out = []
+
+    def given(self, arrays):
+        """Use these very inputs."""
+        self.arrays = arrays
+        self.primals = [a for a, tensor in zip(arrays, self.tensors) if tensor.differentiable]
+        return self
 
     def _rounded(self, array, dtype):
         return array.astype(self.rounding).astype(dtype)

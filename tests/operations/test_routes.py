@@ -6,7 +6,7 @@ import dynchain
 from dynchain.testing import record_routes
 from dynchain.utils._dtypes import is_floating
 from tests.operations.harness import Run, assert_close, channels_last, contiguous, misaligned, parameters, with_gaps
-from tests.places import KERNEL_PLACES, PLACES
+from tests.places import KERNEL_PLACES, NUMPY, PLACES
 
 
 def check(record, case, dtype, place, layout=contiguous):
@@ -78,7 +78,12 @@ def test_deterministic_mode(record, case, at):
     assert first == second
 
 
+@pytest.mark.parametrize("at", PLACES)
 @pytest.mark.parametrize(("record", "case"), parameters("bad"))
-def test_bad_input(record, case, place):
-    with pytest.raises(case.error, match=case.match):
-        Run(record, case, "float32", place).values()
+def test_bad_input(record, case, at):
+    errors = set()
+    for place in {NUMPY, at}:
+        with place.active(), pytest.raises(case.error, match=case.match) as raised:
+            Run(record, case, "float32", place).values()
+        errors.add((raised.type, str(raised.value)))
+    assert len(errors) == 1

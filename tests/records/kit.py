@@ -19,14 +19,20 @@ FLOATS = ("float64", "float32", "float16", "bfloat16")
 
 
 class Tensor:
-    """An array argument. `make(rng)` draws it; a floating-point one is cast to the dtype under test."""
+    """An array argument. `make(rng)` draws it; a floating-point one is cast to the dtype under test.
 
-    def __init__(self, make, differentiable=True, fixed_dtype=False):
-        self.make, self.differentiable, self.fixed_dtype = make, differentiable, fixed_dtype
+    `resized(lengths)`, if there is one, is the same kind of argument with its lengths replaced as that dict says.
+    """
+
+    def __init__(self, make, differentiable=True, fixed_dtype=False, resized=None):
+        self.make, self.differentiable, self.fixed_dtype, self.resized = make, differentiable, fixed_dtype, resized
 
 
 def real(*shape, low=-1.0, high=1.0, differentiable=True):
-    return Tensor(lambda rng: rng.uniform(low, high, shape), differentiable)
+    def resized(lengths):
+        return real(*[lengths.get(n, n) for n in shape], low=low, high=high, differentiable=differentiable)
+
+    return Tensor(lambda rng: rng.uniform(low, high, shape), differentiable, resized=resized)
 
 
 def positive(*shape, differentiable=True):
@@ -34,7 +40,12 @@ def positive(*shape, differentiable=True):
 
 
 def labels(*shape, high, low=0, dtype="int32"):
-    return Tensor(lambda rng: numpy.asarray(rng.randint(low, high, shape), dtype), False, True)
+    def resized(lengths):
+        return labels(
+            *[lengths.get(n, n) for n in shape], high=max(lengths.get(high, high), low + 1), low=low, dtype=dtype
+        )
+
+    return Tensor(lambda rng: numpy.asarray(rng.randint(low, high, shape), dtype), False, True, resized)
 
 
 def given(values, dtype=None, differentiable=True):

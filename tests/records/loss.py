@@ -16,7 +16,7 @@ def reduced(terms, reduce):
 
 
 def sample_from(x, t, W, samples, reduce="sum"):
-    return F.negative_sampling(x, t, W, lambda shape: samples.copy(), samples.shape[1] - 1, reduce)
+    return F.negative_sampling(x, t, W, lambda shape: samples.copy(), samples.shape[-1] - 1, reduce)
 
 
 def negative_sampling(x, t, W, samples, reduce="sum"):

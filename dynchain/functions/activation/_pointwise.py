@@ -13,7 +13,7 @@ from dynchain.backends._routes import Routes
 from dynchain.backends._scalar import Primitive, expm1, maximum, minimum, numpy_maximum, numpy_minimum, where
 from dynchain.core._variable import Input, Variable
 from dynchain.functions._elementwise import Elementwise, unary
-from dynchain.utils._checks import require_choice
+from dynchain.utils._checks import delegating, require_choice
 from dynchain.utils._dtypes import Array
 
 _FROM_AUTO = Routes(_formula, _formula, "activation_declines")
@@ -94,6 +94,7 @@ def clipped_relu(x: Input, z: float = 20.0) -> Variable:
     return _Activation(_clipped_relu, _ONLY_IF_ALWAYS, float(x.dtype.type(z)))(x)
 
 
+@delegating
 def relu6(x: Input) -> Variable:
     """`clipped_relu` at 6."""
     return clipped_relu(x, 6.0)
@@ -129,6 +130,7 @@ def elu(x: Input, alpha: float = 1.0) -> Variable:
     return Elementwise(_elu, float(alpha), 1.0)(x)
 
 
+@delegating
 def selu(x: Input, alpha: float = 1.6732632423543772, scale: float = 1.0507009873554805) -> Variable:
     """`scale * elu(x, alpha)`."""
     return Elementwise(_elu, float(alpha), float(scale))(x)

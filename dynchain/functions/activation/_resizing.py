@@ -9,7 +9,7 @@ from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.array._join import concatenate
 from dynchain.functions.array._views import reshape
 from dynchain.functions.math._reduction import max
-from dynchain.utils._checks import as_integer, invalid, normalize_axis
+from dynchain.utils._checks import as_integer, delegating, invalid, normalize_axis
 
 
 @formula
@@ -23,6 +23,7 @@ def crelu(x: Input, axis: int = 1) -> Variable:
     return concatenate("crelu", Elementwise(_crelu)(x), normalize_axis("crelu", axis, x.ndim))
 
 
+@delegating
 def maxout(x: Input, pool_size: int, axis: int = 1) -> Variable:
     """The maximum of each run of `pool_size` neighbours along `axis`. Every tied element gets the whole gradient."""
     if as_integer("maxout", "pool_size", pool_size) < 1:

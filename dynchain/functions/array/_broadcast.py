@@ -14,7 +14,8 @@ from dynchain.utils._dtypes import Array, Shape
 
 
 def _broadcasts(source: Shape, target: Shape) -> bool:
-    return len(source) <= len(target) and all(a == b or (a == 1 and b >= 0) for a, b in zip(source[::-1], target[::-1]))
+    fits = len(source) <= len(target) and all(a in (b, 1) for a, b in zip(source[::-1], target[::-1]))
+    return fits and min(target, default=0) >= 0
 
 
 class _BroadcastTo(LinearOperation):

@@ -15,6 +15,7 @@ from dynchain.functions.evaluation._accuracy import predicted_labels, share_righ
 from dynchain.functions.math._reduction import average
 from dynchain.utils._checks import (
     as_integer,
+    delegating,
     invalid,
     require_choice,
     require_floating,
@@ -83,16 +84,19 @@ def classification_summary(
     return OnArrays(_SUMMARY, lambda y, t: _summarize(y, t, label_num, beta, ignore))(y, t)
 
 
+@delegating
 def precision(y: Input, t: Input, label_num: int | None = None, ignore_label: int | None = -1) -> tuple[Variable, ...]:
     """The precision and the number of labels of each class; see `classification_summary`."""
     return classification_summary(y, t, label_num, ignore_label=ignore_label)[::3]
 
 
+@delegating
 def recall(y: Input, t: Input, label_num: int | None = None, ignore_label: int | None = -1) -> tuple[Variable, ...]:
     """The recall and the number of labels of each class; see `classification_summary`."""
     return classification_summary(y, t, label_num, ignore_label=ignore_label)[1::2]
 
 
+@delegating
 def fbeta_score(
     y: Input, t: Input, label_num: int | None = None, beta: float = 1.0, ignore_label: int | None = -1
 ) -> tuple[Variable, ...]:
@@ -100,6 +104,7 @@ def fbeta_score(
     return classification_summary(y, t, label_num, beta, ignore_label)[2:]
 
 
+@delegating
 def f1_score(y: Input, t: Input, label_num: int | None = None, ignore_label: int | None = -1) -> tuple[Variable, ...]:
     """The F1 score and the number of labels of each class; see `classification_summary`."""
     return fbeta_score(y, t, label_num, ignore_label=ignore_label)

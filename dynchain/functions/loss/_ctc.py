@@ -19,7 +19,15 @@ from dynchain.functions.array._take import Take, WithoutGradient
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.loss._structured import RangeCheck, rounded_loss
 from dynchain.functions.math._reduction import average, sum
-from dynchain.utils._checks import as_integer, invalid, require_choice, require_floating, require_integer, require_ndim
+from dynchain.utils._checks import (
+    as_integer,
+    delegating,
+    invalid,
+    require_choice,
+    require_floating,
+    require_integer,
+    require_ndim,
+)
 from dynchain.utils._dtypes import Array, accumulator, float64
 
 _NAME = "connectionist_temporal_classification"
@@ -157,6 +165,7 @@ class _Alignments(FusedOperation):
         return cast(sum(Elementwise(_only, integers=True)(stay, lattice.is_last), 1), emitted.dtype)
 
 
+@delegating
 def connectionist_temporal_classification(
     x: Sequence[Input],
     t: Input,

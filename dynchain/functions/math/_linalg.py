@@ -38,6 +38,12 @@ class _OfMatrices(Operation):
 class _Inverse(_OfMatrices):
     routine = "inverse"
 
+    def compute(self, a: Array) -> Array:
+        y = super().compute(a)
+        if self._route is on_cpu:  # LAPACK skips products with zeros, and so loses a NaN from part of the result.
+            y[numpy.isnan(a).any((-2, -1))] = numpy.nan
+        return y
+
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         (y,) = self.get_retained_outputs()
         return [-matmul(matmul(y, grad_outputs[0], transa=True), y, transb=True)]

@@ -8,7 +8,7 @@ from dynchain.core._operation import BilinearOperation
 from dynchain.core._variable import Input, Variable
 from dynchain.functions.array._broadcast import sum_to
 from dynchain.functions.array._views import cast, reshape
-from dynchain.utils._checks import autocast_joins, invalid, require_floating
+from dynchain.utils._checks import autocast_joins, delegating, invalid, require_floating
 from dynchain.utils._dtypes import Array, float32
 
 
@@ -69,6 +69,7 @@ def matmul(a: Input, b: Input, transa: bool = False, transb: bool = False) -> Va
     return reshape(y, [*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)])
 
 
+@delegating
 def batch_matmul(a: Input, b: Input, transa: bool = False, transb: bool = False) -> Variable:
     """The product of each pair of matrices: (N, m, k) by (N, k, n). An operand (N, k) counts as (N, k, 1)."""
     if a.ndim not in (2, 3) or b.ndim not in (2, 3):

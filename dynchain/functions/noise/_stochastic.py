@@ -16,7 +16,7 @@ from dynchain.functions.activation._softmax import softmax
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.connection._linear import linear
 from dynchain.functions.math._reduction import sum
-from dynchain.utils._checks import invalid, require_floating, require_same_dtype, require_same_shape
+from dynchain.utils._checks import delegating, invalid, require_floating, require_same_dtype, require_same_shape
 from dynchain.utils._dtypes import Array, Shape, accumulator
 
 
@@ -60,6 +60,7 @@ def _gumbel_softmax(log_pi: Any, noise: Any, tau: Any) -> Any:
     return (log_pi + noise) / tau
 
 
+@delegating
 def gumbel_softmax(log_pi: Input, tau: float | Variable = 0.1, axis: int = 1) -> Variable:
     """`softmax((log_pi + g) / tau)` along `axis`, with standard Gumbel noise g: a relaxed one-hot draw."""
     require_floating("gumbel_softmax", log_pi=log_pi)

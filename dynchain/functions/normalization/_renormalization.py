@@ -12,6 +12,7 @@ from dynchain.functions._on_arrays import OnArrays
 from dynchain.functions.math._reduction import mean as mean_over
 from dynchain.functions.normalization._batch import batch_axes, batch_normalization, fixed_batch_normalization
 from dynchain.functions.normalization._statistics import centred, check_parameters, running_arrays, widened
+from dynchain.utils._checks import delegating
 
 
 @formula
@@ -61,10 +62,11 @@ def batch_renormalization(
     return batch_normalization(x, gamma, beta, eps=eps, running_mean=running_mean, running_var=running_var, decay=decay)
 
 
+@delegating
 def fixed_batch_renormalization(
     x: Input, gamma: Input, beta: Input, mean: Input, var: Input, eps: float = 2e-5
 ) -> Variable:
     """Deprecated: the same as `fixed_batch_normalization`."""
     message = "fixed_batch_renormalization is deprecated; fixed_batch_normalization gives the same result"
-    warnings.warn(message, DeprecationWarning, stacklevel=2)
+    warnings.warn(message, DeprecationWarning, stacklevel=3)
     return fixed_batch_normalization(x, gamma, beta, mean, var, eps)
