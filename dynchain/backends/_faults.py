@@ -17,7 +17,17 @@ _devices: set[int] = set()
 """The GPUs whose kernels have been given a mailbox."""
 
 
-def _error(operation: str, what: str, value: int, limit: int) -> IndexOutOfRange:
+SINGULAR, INDEFINITE = "a matrix is singular", "the matrix is not positive definite"
+"""What a mailbox may stand for, other than the name of an index."""
+
+
+def bad_matrix(operation: str, what: str) -> numpy.linalg.LinAlgError:
+    return numpy.linalg.LinAlgError(f"{operation}: {what}")
+
+
+def _error(operation: str, what: str, value: int, limit: int) -> ValueError:
+    if what in (SINGULAR, INDEFINITE):
+        return bad_matrix(operation, what)
     return IndexOutOfRange(f"{operation}: {what} {value} is outside the range [0, {limit})")
 
 

@@ -88,11 +88,14 @@ def test_gradients_in_the_tails(place):
 def test_a_singular_matrix_is_never_a_number(place, function):
     a = place.send(numpy.array([[1.0, 2], [2, 4]]))
     assert place.fetch(F.det(a)) == 0
-    if place.route == "numpy":
-        with pytest.raises(ValueError, match=function.__name__):
-            function(a)
-    else:
-        assert numpy.isnan(place.fetch(function(a))[1, 1])
+    results = []
+    with pytest.raises(numpy.linalg.LinAlgError, match=f"{function.__name__}: .* is (singular|not positive definite)"):
+        results.append(function(a))
+        place.fetch(results[0])
+    assert [numpy.isnan(place.fetch(y)[1, 1]) for y in results] == [True] * (place.route != "numpy")
+    with pytest.raises(numpy.linalg.LinAlgError, match="det: a matrix is singular"):
+        x = dynchain.Variable(a)
+        place.fetch(dynchain.grad([F.det(x)], [x])[0])
 
 
 def test_cholesky_has_chainer_s_symmetric_gradient(place):

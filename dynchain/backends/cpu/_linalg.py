@@ -2,16 +2,23 @@
 
 import numpy
 
+from dynchain.backends import _faults
 from dynchain.utils._dtypes import Array
 
 
-def inverse(a: Array) -> Array:
-    return numpy.linalg.inv(a.astype(float)).astype(a.dtype)
+def inverse(a: Array, operation: str) -> Array:
+    try:
+        return numpy.linalg.inv(a.astype(float)).astype(a.dtype)
+    except numpy.linalg.LinAlgError:
+        raise _faults.bad_matrix(operation, _faults.SINGULAR) from None
 
 
-def determinant(a: Array) -> Array:
+def determinant(a: Array, operation: str) -> Array:
     return numpy.asarray(numpy.linalg.det(a.astype(float))).astype(a.dtype)
 
 
-def cholesky(a: Array) -> Array:
-    return numpy.linalg.cholesky(a.astype(float)).astype(a.dtype)
+def cholesky(a: Array, operation: str) -> Array:
+    try:
+        return numpy.linalg.cholesky(a.astype(float)).astype(a.dtype)
+    except numpy.linalg.LinAlgError:
+        raise _faults.bad_matrix(operation, _faults.INDEFINITE) from None

@@ -1,11 +1,12 @@
 """Inverses, determinants and Cholesky factors on a GPU, in float64, with one launch for each column.
 
-Nothing waits to learn whether a matrix has an inverse or a factor: the result for one that has none holds NaN.
+Nothing waits to learn whether a matrix has an inverse or a factor: the result for one that has none holds NaN, and
+the error is deferred as `_faults` describes.
 """
 
 import math
 
-from dynchain.backends import _arrays
+from dynchain.backends import _arrays, _faults
 from dynchain.backends.cuda._kernel import THREADS, blocks, ceil_power_of_two, load
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.utils._dtypes import Array, float64
@@ -13,7 +14,7 @@ from dynchain.utils._dtypes import Array, float64
 _CELLS_PER_THREAD = 16
 
 
-def _eliminate(a: Array, width: int) -> tuple[Array, Array]:
+def _eliminate(a: Array, width: int, fault: int | None) -> tuple[Array, Array]:
     """Gauss-Jordan elimination of `a`, extended by the identity matrix to `width` columns; and the determinants."""
     batch, n = a.shape[:-2], a.shape[-1]
     count, module = math.prod(batch), load("linalg.cu")
@@ -23,23 +24,24 @@ def _eliminate(a: Array, width: int) -> tuple[Array, Array]:
     threads = min(max(ceil_power_of_two(n * width), 32), THREADS)
     grid = count, min(blocks(n * width, threads * _CELLS_PER_THREAD), 1024)
     for column in range(n):
-        module.eliminate(grid, threads, work, spare, determinants, n, width, column)
+        module.eliminate(grid, threads, work, spare, determinants, n, width, column, fault)
         work, spare = spare, work
     return work, determinants
 
 
-def inverse(a: Array) -> Array:
-    n = a.shape[-1]
-    return _arrays.copy_into(runtime.empty(a.shape, a.dtype), _eliminate(a, 2 * n)[0][..., n:])
+def inverse(a: Array, operation: str) -> Array:
+    n, fault = a.shape[-1], _faults.mailbox(operation, _faults.SINGULAR)
+    return _arrays.copy_into(runtime.empty(a.shape, a.dtype), _eliminate(a, 2 * n, fault)[0][..., n:])
 
 
-def determinant(a: Array) -> Array:
-    return _arrays.cast(_eliminate(a, a.shape[-1])[1], a.dtype)
+def determinant(a: Array, operation: str) -> Array:
+    return _arrays.cast(_eliminate(a, a.shape[-1], None)[1], a.dtype)
 
 
-def cholesky(a: Array) -> Array:
+def cholesky(a: Array, operation: str) -> Array:
     n, rows = a.shape[-1], math.prod(a.shape[:-1])
     wide, factor = _arrays.dense(_arrays.cast(a, float64)), runtime.empty(a.shape, float64)
+    fault = _faults.mailbox(operation, _faults.INDEFINITE)
     for column in range(n):
-        load("linalg.cu").cholesky_column(blocks(rows, 32), 32, wide, factor, rows, n, column)
+        load("linalg.cu").cholesky_column(blocks(rows, 32), 32, wide, factor, rows, n, column, fault)
     return _arrays.cast(factor, a.dtype)

@@ -29,10 +29,7 @@ class _OfMatrices(Operation):
     def compute(self, a: Array) -> Array:
         self.retain_outputs((0,))
         self._route = ROUTES.choose(a)
-        try:
-            return getattr(self._route, self.routine)(a)
-        except numpy.linalg.LinAlgError as error:
-            raise numpy.linalg.LinAlgError(f"{self.name}: {error}") from None
+        return getattr(self._route, self.routine)(a, self.name)
 
 
 class _Inverse(_OfMatrices):
@@ -85,7 +82,10 @@ def _apply(node: _OfMatrices, a: Input, ndim: int) -> Variable:
 
 
 def inv(a: Input) -> Variable:
-    """The inverse of a matrix (n, n). A singular one raises a ValueError on the CPU, and gives NaN on a GPU."""
+    """The inverse of a matrix (n, n). A singular one raises `numpy.linalg.LinAlgError`, which is a ValueError.
+
+    A GPU gives NaN, and the error comes when dynchain next waits for it.
+    """
     return _apply(_Inverse("inv"), a, 2)
 
 
@@ -107,6 +107,6 @@ def batch_det(a: Input) -> Variable:
 def cholesky(a: Input) -> Variable:
     """The lower triangular L with `L @ L.T == a`, for a symmetric matrix (n, n). The gradient is symmetric.
 
-    A matrix that is not positive definite raises `numpy.linalg.LinAlgError` on the CPU, and gives NaN on a GPU.
+    A matrix that is not positive definite raises `numpy.linalg.LinAlgError`, as in `inv`.
     """
     return _apply(_Cholesky("cholesky"), a, 2)

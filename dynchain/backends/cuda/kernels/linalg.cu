@@ -8,7 +8,7 @@ KERNEL extend(const double* a, double* work, Index size, Index n, Index width) {
 }
 
 // One step of Gauss-Jordan elimination with partial pivoting. blockIdx.x is the matrix, and gridDim.y blocks share it.
-KERNEL eliminate(const double* from, double* to, double* determinants, Index n, Index width, Index k) {
+KERNEL eliminate(const double* from, double* to, double* determinants, Index n, Index width, Index k, Index* fault) {
     from += blockIdx.x * n * width;
     to += blockIdx.x * n * width;
     double best = -1;
@@ -22,6 +22,7 @@ KERNEL eliminate(const double* from, double* to, double* determinants, Index n, 
     chosen = lanes_reduce(best == largest ? chosen : n, blockDim.x, Min());
     double pivot = from[chosen * width + k];
     if (blockIdx.y == 0 && threadIdx.x == 0) determinants[blockIdx.x] *= chosen == k ? pivot : -pivot;
+    if (fault && pivot == 0 && threadIdx.x == 0) report_index(fault, k, n);
 
     for (Index at = Index(blockIdx.y) * blockDim.x + threadIdx.x; at < n * width; at += Index(gridDim.y) * blockDim.x) {
         Index row = at / width, column = at % width;
@@ -36,7 +37,7 @@ KERNEL eliminate(const double* from, double* to, double* determinants, Index n, 
 }
 
 // Column k of the lower factor, from the columns before it. A thread takes one row.
-KERNEL cholesky_column(const double* a, double* factor, Index rows, Index n, Index k) {
+KERNEL cholesky_column(const double* a, double* factor, Index rows, Index n, Index k, Index* fault) {
     Index i = thread_index(), row = i % n, pivot_row = i - row + k;
     if (i >= rows) return;
     double value = a[i * n + k], square = a[pivot_row * n + k];
@@ -44,5 +45,6 @@ KERNEL cholesky_column(const double* a, double* factor, Index rows, Index n, Ind
         value -= factor[i * n + j] * factor[pivot_row * n + j];
         square -= factor[pivot_row * n + j] * factor[pivot_row * n + j];
     }
+    if (row == k && square <= 0) report_index(fault, k, n);
     factor[i * n + k] = row < k ? 0 : !(square > 0) ? NOT_A_NUMBER : row == k ? sqrt(square) : value / sqrt(square);
 }
