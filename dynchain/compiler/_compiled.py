@@ -11,10 +11,11 @@ from collections.abc import Callable
 from typing import Any
 
 from dynchain.backends._routes import recorder
+from dynchain.backends.cuda import _tuning
 from dynchain.backends.cuda._runtime import runtime, unavailable_reason
 from dynchain.compiler._guards import NotCapturable
 from dynchain.compiler._recording import Recording
-from dynchain.compiler._trees import fingerprint, flatten, host_arrays_in, repeats_in
+from dynchain.compiler._trees import fingerprint, flatten_call, host_arrays_in, repeats_in
 from dynchain.compiler._user_code import UserCode
 from dynchain.configuration import config, global_config
 from dynchain.core._reporter import current_reporter_or_none
@@ -97,13 +98,20 @@ class Compiled:
         finally:
             state.postponed = None
 
+    def _call_tuned(self, /, *args: Any, **kwargs: Any) -> Any:
+        _tuning.scope.prepares_a_graph = True
+        try:
+            return self._call(*args, **kwargs)
+        finally:
+            _tuning.scope.prepares_a_graph = False
+
     def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._calls["eager"] += 1
         return self._call(*args, **kwargs)
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves: list[Any] = []
-        arguments = flatten((args, kwargs), leaves)
+        arguments = flatten_call(args, kwargs, leaves)
         # Batches on the host are never replayed, so they need not be told apart.
         kind = None if not leaves and host_arrays_in(arguments) else arguments
         key = kind, repeats_in(leaves), self._settings(), self._report_names(), runtime.device_id()
@@ -140,11 +148,12 @@ class Compiled:
         return self._last_names
 
     def _settings(self) -> tuple[Any, ...]:
-        values = [*vars(global_config).values(), *vars(config).values()]
-        if len(values) != len(self._last_values) or not all(map(operator.is_, values, self._last_values)):
+        own = config.__dict__
+        values = [*global_config.__dict__.values(), *own.values()]
+        if len(values) != len(self._last_values) or any(map(operator.is_not, values, self._last_values)):
             # A frozenset remembers its hash.
             self._last_values, self._last_settings = values, frozenset(enumerate(map(fingerprint, values)))
-        return self._last_settings, *vars(config)
+        return self._last_settings, *own
 
     def _run(
         self, signature: _Signature, recording: Recording, leaves: list[Any], inputs: list[Any]
@@ -192,9 +201,9 @@ class Compiled:
             if len(self._signatures) > _MAX_SIGNATURES:
                 self._signatures.popitem(last=False)
             with signature.code.tracing():
-                return self._call(*args, **kwargs)
+                return self._call_tuned(*args, **kwargs)
 
-        recording = Recording(self._compiled_function, self._call, arguments)
+        recording = Recording(self._compiled_function, self._call_tuned, arguments)
         result = recording.record(signature.code, leaves, args, kwargs)
         if not (recording.tape.used_gpu or leaves):
             signature.is_cpu, self._misses = True, 0

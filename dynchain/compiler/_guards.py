@@ -1,11 +1,11 @@
 """What must be unchanged for a recorded step to stand for a new call, and what the step itself changes."""
 
 import contextlib
-import operator
+import keyword
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dynchain.compiler._reach import Reach, Slot, contents_of
+from dynchain.compiler._reach import MISSING, Attributes, Reach, Slot, contents_of
 from dynchain.compiler._trees import Tensor, allocation, array_of, fingerprint, flatten, leaves_of, objects_in
 from dynchain.core._parameter import Parameter
 from dynchain.core._variable import Variable
@@ -76,6 +76,10 @@ def _same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and not hasattr(a, "tobytes") and fingerprint(a) == fingerprint(b))
 
 
+def _is_set(slot: Slot) -> bool:
+    return type(slot.value) is frozenset
+
+
 def is_gradient(slot: Slot) -> bool:
     return slot.key == "_grad_var"
 
@@ -93,6 +97,7 @@ class Guards:
         self.carried: list[tuple[Slot, Any]] = []
         """Each with the description that its value must have."""
         self._fixed: list[Slot] = []
+        self._renewed: list[Slot] = []
         self._kinds: list[Slot] = []
         replaced: set[int] = set()
         for number, slot in enumerate(reach.slots):
@@ -127,9 +132,30 @@ class Guards:
         return False
 
     def _index(self) -> None:
-        self._containers = [slot.container for slot in self._fixed]
-        self._keys, self._values = [slot.key for slot in self._fixed], [slot.value for slot in self._fixed]
-        self._sized, self._sizes = [slot.container for slot in self._lengths], [slot.value for slot in self._lengths]
+        """This test runs before every replay, and straight code is several times faster than any loop."""
+        scope: dict[str, Any] = {}
+
+        def name(value: Any) -> str:
+            scope[text := f"v{id(value)}"] = value
+            return text
+
+        def read(slot: Slot) -> str:
+            container, key = slot.container, slot.key
+            if type(container) is Attributes and slot.value is not MISSING and not keyword.iskeyword(key):
+                return f"{name(container.owner)}.{key}"
+            return f"{name(container)}[{repr(key) if type(key) in (str, int) else name(key)}]"
+
+        tests = [f"{read(slot)} is {name(slot.value)}" for slot in self._fixed]
+        tests += [f"len({name(slot.container)}) == {slot.value}" for slot in self._lengths]
+        tests += [f"{name(slot.container)} == {name(slot.value)}" for slot in self._contents if _is_set(slot)]
+        self._is_untouched = eval(f"lambda: {' and '.join(tests) or True}", scope)
+        self._others = [slot for slot in self._contents if not _is_set(slot)]
+
+    def _forget_identities(self) -> None:
+        """Equal values have taken some slots' places. That may happen before every call, so compare those by value."""
+        self._renewed += [slot for slot in self._fixed if current(slot) is not slot.value]
+        self._fixed = [slot for slot in self._fixed if current(slot) is slot.value]
+        self._index()
 
     def _changed_container(self) -> str | None:
         changed = [slot.path for slot in self._lengths if len(slot.container) != slot.value]
@@ -146,17 +172,18 @@ class Guards:
     def failure(self) -> str | None:
         """What has changed, or None if the recording still stands."""
         try:
-            # This runs before every replay, so the usual case stays inside C loops.
-            if not all(map(operator.is_, map(operator.getitem, self._containers, self._keys), self._values)):
+            if not self._is_untouched():
                 for slot in self._fixed:
                     if not _same(slot.value, current(slot)):
                         return slot.path
-                self._fixed = [slot._replace(value=current(slot)) for slot in self._fixed]
-                self._index()
-            if list(map(len, self._sized)) != self._sizes:
-                return self._changed_container()
-            for slot in self._contents:
-                if (slot.container if type(slot.value) is frozenset else contents_of(slot.container)) != slot.value:
+                if path := self._changed_container():
+                    return path
+                self._forget_identities()
+            for slot in self._renewed:
+                if not _same(slot.value, current(slot)):
+                    return slot.path
+            for slot in self._others:
+                if contents_of(slot.container) != slot.value:
                     return slot.path
             for slot in self._kinds:
                 if type(current(slot)) is not slot.value:
@@ -164,9 +191,9 @@ class Guards:
             for slot, description in self.carried:
                 if flatten(current(slot), []) != description:
                     return slot.path
-        except (LookupError, NotCapturable):
+        except (LookupError, AttributeError, ValueError, NotCapturable):
             return "an attribute or item that was deleted"
         return None
 
     def __len__(self) -> int:
-        return len(self._fixed) + len(self._lengths) + len(self._contents) + len(self._kinds) + len(self.carried)
+        return sum(map(len, (self._fixed, self._renewed, self._lengths, self._contents, self._kinds, self.carried)))

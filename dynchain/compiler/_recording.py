@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ import numpy
 from dynchain.backends import _arrays, cudnn
 from dynchain.backends._layout import axis_order, empty_like
 from dynchain.backends.cuda import _graph
+from dynchain.backends.cuda._runtime import runtime
 from dynchain.compiler._guards import Guards, NotCapturable, current, is_gradient, note_passed_on, noting_unread
 from dynchain.compiler._reach import Reach
 from dynchain.compiler._tape import Tape
@@ -20,13 +22,13 @@ from dynchain.compiler._trees import (
     Tensor,
     allocation,
     array_of,
+    builder,
     fingerprint,
     flatten,
     host_arrays_in,
     leaves_of,
     objects_in,
     repeats_in,
-    unflatten,
 )
 from dynchain.compiler._user_code import UserCode, collector_paused, user_line
 from dynchain.configuration import config, global_config
@@ -61,6 +63,12 @@ def _rebuilt(tensor: Tensor, array: Array) -> Any:
 
 def _dense(array: Array) -> Array:
     return array if array.flags.c_contiguous or axis_order(array) is not None else _arrays.copy(array)
+
+
+def _allocator(like: Array) -> Callable[[], Array]:
+    if like.flags.c_contiguous:
+        return functools.partial(runtime.empty, like.shape, like.dtype)
+    return functools.partial(empty_like, like)
 
 
 def _tensors(description: Any) -> list[Tensor]:
@@ -176,8 +184,8 @@ class Recording:
         tensors = [tensor for description in descriptions for tensor in _tensors(description)]
         stand_ins = [_rebuilt(tensor, buffer) for tensor, buffer in zip(tensors, self._buffers)]
         stand_ins = [stand_ins[i] for i in self._repeats] or stand_ins  # One object stays one.
-        remaining = iter(stand_ins)
-        (args, kwargs), *state = [unflatten(description, remaining) for description in descriptions]
+        positions = itertools.count()
+        (args, kwargs), *state = [builder(description, positions)(stand_ins) for description in descriptions]
         self._outputs: list[Array] = []
         self._gradients: list[tuple[Variable, Variable | None, float | None]] = []
         graph, tape = self.graph or _graph.Graph(), Tape(lambda: self._numbers, deferred=True)
@@ -201,22 +209,35 @@ class Recording:
         tape.forget_addresses_in(self._buffers)
         self.refusal = tape.refusal or tape.difference(self.tape)
         self.graph, self.tape = graph, tape
+        self._copy_in = _graph.Transfer(self._buffers, True, self._numbers, len(tape.values))
+        self._copy_out = _graph.Transfer(self._outputs, False, self._numbers)
         return self._launch(leaves, sources, tape.values)
 
     def _note_outputs(self, result: Any, reports: dict[str, Any], arguments: list[Any], is_new: Function) -> None:
         written = [slot for slot in self.guards.written if not is_gradient(slot)]
         leaves: list[Any] = []
         outputs = flatten([result, reports, [current(slot) for slot in written]], leaves)
-        gradients = [x._grad_var if isinstance(x, Variable) else None for x in (*arguments, *leaves)]
-        self._result = tuple, None, outputs, flatten(gradients, leaves)
+        holders = [*arguments, *leaves]
+        gradients = {
+            i: x._grad_var for i, x in enumerate(holders) if isinstance(x, Variable) and x._grad_var is not None
+        }
+        described = flatten(list(gradients.values()), leaves)
         # An object that comes out twice, such as a loss that is returned and stored, is one object afterwards too.
-        unique = {id(leaf): (tensor, leaf) for tensor, leaf in zip(_tensors(self._result), leaves)}
-        self._positions = [list(unique).index(id(leaf)) for leaf in leaves]
+        unique = {id(leaf): (tensor, leaf) for tensor, leaf in zip(_tensors(outputs) + _tensors(described), leaves)}
+        numbers = {key: number for number, key in enumerate(unique)}
+        places = [numbers[id(leaf)] for leaf in leaves]
+        positions = iter(places)
+        self._result, self._reports, self._state = (builder(part, positions) for part in outputs[2:])
+        self._has_reports = bool(reports)
+        # Each gradient with its holder, both by their places among the arguments followed by the outputs.
+        places = [*range(len(arguments)), *[len(arguments) + place for place in places]]
+        self._handed_out = [(places[i], places[len(holders) + k]) for k, i in enumerate(gradients)]
         self._tensors = [tensor for tensor, _ in unique.values()]
         # An array from before the step, or a view of one, comes out as it is, so that writes to it still count.
         arrays, buffers = [array_of(leaf) for _, leaf in unique.values()], set(map(allocation, self._buffers))
         self._lasting = {i: x for i, x in enumerate(arrays) if not (is_new(x) or allocation(x) in buffers)}
         self._outputs = [_dense(x) for i, x in enumerate(arrays) if i not in self._lasting]
+        self._allocators = list(map(_allocator, self._outputs))
         self._written = written
         for slot in filter(is_gradient, self.guards.written):
             owner, gradient = slot.container.owner, current(slot)
@@ -236,24 +257,23 @@ class Recording:
     def _launch(self, leaves: list[Any], sources: Sequence[Array], values: Sequence[float]) -> Any:
         if self.tape.used_cudnn_dropout:
             cudnn.get_cudnn_dropout_states()  # Starts the states afresh after a `seed`.
-        _graph.transfer(self._buffers, sources, self._numbers, values)
+        self._copy_in(sources, values)
         self.graph.launch()
-        copies = [empty_like(array) for array in self._outputs]
-        _graph.transfer(copies, self._outputs, self._numbers)
+        copies = [allocate() for allocate in self._allocators]
+        self._copy_out(copies)
         for position, array in self._lasting.items():
             copies.insert(position, array)
 
         outputs = list(map(_rebuilt, self._tensors, copies))
-        outputs = list(map(outputs.__getitem__, self._positions))
-        (result, reports, state), gradients = unflatten(self._result, iter(outputs))
-        for slot, value in zip(self._written, state):
-            slot.container[slot.key] = value
+        if self._written:
+            for slot, value in zip(self._written, self._state(outputs)):
+                slot.container[slot.key] = value
         # Gradients are as large as the model, and seldom looked at, so each is copied out only when it is read.
         for owner, gradient, loss_scale in self._gradients:
             owner._grad_var, owner._loss_scale = gradient, loss_scale
-        for leaf, gradient in zip(leaves + outputs, gradients):
-            if gradient is not None:
-                leaf._grad_var = gradient
-        if reports and (reporter := current_reporter_or_none()):
-            reporter.observation.update(reports)
-        return result
+        everything = leaves + outputs
+        for holder, gradient in self._handed_out:
+            everything[holder]._grad_var = everything[gradient]
+        if self._has_reports and (reporter := current_reporter_or_none()):
+            reporter.observation.update(self._reports(outputs))
+        return self._result(outputs)

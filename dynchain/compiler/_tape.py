@@ -3,12 +3,12 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dynchain.backends import cudnn
 from dynchain.backends._batching import Launch
-from dynchain.backends.cuda._graph import Numbers, transfer
+from dynchain.backends.cuda._graph import Numbers, Transfer
 from dynchain.backends.cuda._kernel import launches
 from dynchain.backends.cuda._runtime import on_gpu, runtime
 from dynchain.compiler._trees import PLAIN, fingerprint
@@ -28,11 +28,11 @@ class Step(NamedTuple):
 
 
 class Update(NamedTuple):
-    """Rules that advance together. `launch()` gives the first one's formula and numbers for its present `t`."""
+    """Rules that advance together. `numbers()` gives the first one's for its present `t`, or None if its formula is
+    no longer the recorded one."""
 
     rules: list[Any]
-    launch: Callable[[], Launch]
-    formula: Any
+    numbers: Callable[[], Iterable[float] | None]
 
 
 def _is_plain(value: Any) -> bool:
@@ -94,17 +94,17 @@ class Tape:
         )
         self.steps.append(Step(node.label, settings, tuple(described), user_line()))
 
-    def add_update(self, launch: Callable[[], Launch], dtype: Any) -> tuple[Launch, list[Any]]:
+    def add_update(self, first: Launch, numbers: Callable[[], Any], dtype: Any) -> tuple[Launch, list[Any]]:
         """The launch with its numbers on the device, and the list for the rules that share it."""
-        first, start = launch(), len(self.values)
+        start = len(self.values)
         self.used_gpu |= first.device >= 0 or not runtime.host_types
         if not self.used_gpu or start + len(first.scalars) > Numbers.CAPACITY:
             self.refuse("an update runs on the CPU, or has too many different hyperparameters")
             return first, []
         self.values += first.scalars
-        self.updates.append(Update([], launch, first.formula))
+        self.updates.append(Update([], numbers))
         if not self._deferred:
-            transfer((), (), self._numbers(), first.scalars, start)
+            Transfer((), True, self._numbers(), len(first.scalars), start)((), first.scalars)
         return first._replace(scalars=self._numbers().views(start, len(first.scalars), dtype)), self.updates[-1].rules
 
     def forget_addresses_in(self, arrays: Sequence[Array]) -> None:
@@ -133,17 +133,16 @@ class Tape:
         values: list[float] = []
         advanced: list[Any] = []
         try:
-            for rules, launch, formula in self.updates:
+            for rules, numbers in self.updates:
                 t = rules[0].t
                 for rule in rules:
                     if rule.t != t:
                         return None
                     rule.t = t + 1
                     advanced.append(rule)
-                now = launch()
-                if now.formula is not formula:
+                if (now := numbers()) is None:
                     return None
-                values += now.scalars
+                values += now
             advanced = []
         finally:
             for rule in advanced:

@@ -2,8 +2,9 @@
 
 import collections
 import enum
+import operator
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -17,6 +18,7 @@ from dynchain.utils._dtypes import Array
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...), numpy.generic, numpy.dtype, enum.Enum)
 SMALL_HOST_BYTES = 4096
 """A NumPy array up to this size is guarded by its contents."""
+_gpu_array_types: set[type] = set()
 
 
 class Constant:
@@ -83,6 +85,9 @@ def flatten(value: Any, leaves: list[Any], earlier: dict[int, Any] | None = None
     if earlier and id(value) in earlier:
         return earlier[id(value)]
     kind = type(value)
+    if kind in _gpu_array_types:
+        leaves.append(value)
+        return tuple.__new__(Tensor, (value.shape, value.strides, value.dtype, None))
     if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(value, "_fields")):
         return (kind, None, *[flatten(item, leaves, earlier) for item in value])
     if kind is dict or kind is collections.OrderedDict:
@@ -95,17 +100,29 @@ def flatten(value: Any, leaves: list[Any], earlier: dict[int, Any] | None = None
     if array is not value:
         has_creator = value._requires_grad and value._node is not None and value._node._creator_node is not None
         flags = value._requires_grad, has_creator, value._grad_var is not None
+    elif not isinstance(value, numpy.ndarray):
+        _gpu_array_types.add(kind)
     return Tensor(array.shape, array.strides, array.dtype, flags)
 
 
-def unflatten(description: Any, leaves: Iterator[Any]) -> Any:
+def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any]) -> Any:
+    """`flatten((args, kwargs), leaves)`, in fewer steps."""
+    positional = tuple, None, *[flatten(value, leaves) for value in args]
+    return tuple, None, positional, flatten(kwargs, leaves) if kwargs else (dict, ())
+
+
+def builder(description: Any, positions: Iterator[int]) -> Callable[[Sequence[Any]], Any]:
+    """A function that makes what `description` describes, taking its GPU leaves from these positions of a list."""
     if type(description) is Tensor:
-        return next(leaves)
+        return operator.itemgetter(next(positions))
     if type(description) is Constant:
-        return description.value
+        return lambda leaves: description.value
     kind, keys, *parts = description
-    items = [unflatten(part, leaves) for part in parts]
-    return kind(zip(keys, items)) if keys is not None else kind(items) if kind in (tuple, list) else kind(*items)
+    builders = [builder(part, positions) for part in parts]
+    if keys is not None:
+        return lambda leaves: kind(zip(keys, [build(leaves) for build in builders]))
+    make = kind if kind in (tuple, list) else lambda items: kind(*items)
+    return lambda leaves: make([build(leaves) for build in builders])
 
 
 def leaves_of(description: Any) -> Iterator[Tensor | Constant]:

@@ -1,6 +1,6 @@
 """Fusion inside a compiled step: an operation waits to see the next one, in case a single kernel can do both.
 
-It waits no longer than that. Any other operation, a read of an array, backward, an update or the step's end runs it.
+Any other operation, a read of an array, backward, an update or the step's end runs it.
 The choice rests on the calls alone, so a warm-up and a captured step run the same kernels.
 """
 
@@ -63,6 +63,7 @@ class Waiting:
         node._may_wait = False
         self.latest: Any = _Postponed(node, inputs, dict(vars(config)))
         self._absorbed: list[weakref.ref[_Postponed]] = []
+        self._lingers = True
 
     def offer(self, consumer: Any, inputs: Sequence[Any]) -> tuple[Variable, ...] | None:
         """The consumer's outputs, if it was fused. Otherwise None, and nothing is waiting any more."""
@@ -75,6 +76,10 @@ class Waiting:
                 fused = node.fused_with(consumer, own_inputs[0], *others)
                 if fused is not None:
                     return self._absorb(fused, (*own_inputs, *others))
+        elif self._lingers and consumer._is_built_in and not consumer._may_wait:
+            # In `linear(norm(x))` the caller holds the result that autocast's cast took in, until linear has run.
+            self._lingers = False
+            return None
         self.settle()
         return None
 

@@ -14,10 +14,11 @@ import numpy
 
 from dynchain.backends import cuda
 from dynchain.backends._device import is_cupy_array
+from dynchain.backends._formula import formula
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.configuration import config
 from dynchain.core._variable import Variable
-from dynchain.utils._dtypes import Array, accumulator
+from dynchain.utils._dtypes import Array
 
 
 class _Active(threading.local):
@@ -125,6 +126,11 @@ def as_float(value: Any) -> float:
     return float(value.item() if isinstance(value, numpy.ndarray) else value)
 
 
+@formula
+def _add_to_sums(x: Any, x2: Any, n: Any, value: Any, weight: Any) -> Any:
+    return x + weight * value, x2 + weight * value * value, n + weight
+
+
 class Summary:
     """The running, weighted mean and standard deviation of scalars.
 
@@ -150,16 +156,9 @@ class Summary:
         with (value if is_cupy_array(value) else weight).device as device:
             if device.id not in self._device_sums:
                 self._device_sums[device.id] = tuple(runtime.xp.zeros((), numpy.float64) for _ in range(3))
-            operands = [
-                x.astype(accumulator(x.dtype), copy=False).reshape(()) if is_cupy_array(x) else numpy.float64(x)
-                for x in (value, weight)
-            ]
-            cuda.elementwise(
-                "V value, W weight",
-                "float64 x, float64 x2, float64 n",
-                "double v = value, w = weight; x += w * v; x2 += w * v * v; n += w;",
-                "summary_add",
-            )(*operands, *self._device_sums[device.id])
+            sums = self._device_sums[device.id]
+            operands = [x.reshape(()) if is_cupy_array(x) else float(x) for x in (value, weight)]
+            _add_to_sums(*sums, *operands, out=sums)
 
     def _collect(self) -> None:
         while self._device_sums:

@@ -19,7 +19,7 @@ class _StepSize:
         """`alpha` with this step's bias correction."""
         if self.t == 0:
             raise RuntimeError("Adam's alpha_t is undefined before the first update")
-        settings = self.hyperparam
+        settings = self.hyperparam._nearest()
         return settings.alpha * math.sqrt(1 - settings.beta2**self.t) / (1 - settings.beta1**self.t)
 
     @property
@@ -49,10 +49,10 @@ class AdamRule(_StepSize, FormulaRule):
         return (float(self.initial_alpha),)
 
     def _initial_state(self) -> dict[str, float]:
-        return {"m": 0, "v": 0, "vhat": 0} if self.hyperparam.amsgrad else {"m": 0, "v": 0}
+        return {"m": 0, "v": 0, "vhat": 0} if self.hyperparam._nearest().amsgrad else {"m": 0, "v": 0}
 
     def _scalars(self) -> dict[str, float]:
-        settings = self.hyperparam
+        settings = self.hyperparam._nearest()
         scalars = {
             "alpha_t": self.alpha_t,
             "m_rate": 1 - settings.beta1,

@@ -44,7 +44,8 @@ class FormulaRule(UpdateRule):
 
     def _scalars(self) -> dict[str, float]:
         """This step's numbers, from the hyperparameters and `t`. The formula sees nothing else that changes."""
-        return {name: getattr(self.hyperparam, name) for name in self._defaults}
+        settings = self.hyperparam._nearest()
+        return {name: getattr(settings, name) for name in self._defaults}
 
     @staticmethod
     def _formula(x: Any) -> None:
@@ -98,6 +99,21 @@ class FormulaRule(UpdateRule):
         names = tuple(self._initial_state())
         formula, writes = _build(self._formula, type(self).__name__, names, tuple(scalars), array.dtype, with_master)
         return Launch(formula, tuple(map(float, scalars.values())), writes, device_number(array)), names
+
+    def _replayed_numbers(self, array: Any, loss_scale: float | None) -> Callable[[], list[float] | None]:
+        """A function that gives a later step's scalars, or None if that step needs another formula than this one."""
+        recorded, state = self._scalars(), self._initial_state().keys()
+        unscale = [] if loss_scale is None else [1 / loss_scale]
+
+        def numbers() -> list[float] | None:
+            scalars = self._scalars()
+            if scalars.keys() != recorded.keys() or self._initial_state().keys() != state:
+                return None
+            if scalars.get("eps") != recorded.get("eps"):
+                self._launch(array, False, None)  # For its check.
+            return [*map(float, scalars.values()), *unscale]
+
+        return numbers
 
 
 @functools.lru_cache(256)
@@ -180,8 +196,8 @@ def queue_updates(params: Iterable[Parameter]) -> Batch:
             launch, names = rule._launch(array, rule._master is not None, scale)
             rules: list[FormulaRule] = []
             if state.tape is not None:
-                again = functools.partial(rule._launch, array, rule._master is not None, scale)
-                launch, rules = state.tape.add_update(lambda again=again: again()[0], accumulator(array.dtype))
+                numbers = rule._replayed_numbers(array, scale)
+                launch, rules = state.tape.add_update(launch, numbers, accumulator(array.dtype))
             plan = plans[key] = batch.queue(launch), names, 1 in launch.writes, rules
         queue, names, unscales, rules = plan
         rules.append(rule)

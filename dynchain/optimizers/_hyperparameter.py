@@ -18,6 +18,10 @@ class Hyperparameter:
             raise AttributeError(f"there is no hyperparameter named {name!r}")
         return getattr(self._parent, name)
 
+    def _nearest(self) -> Hyperparameter:
+        """The parent if this overrides nothing. Its attributes are found several times faster."""
+        return self if len(self.__dict__) > 1 or self._parent is None else self._parent
+
     def __repr__(self) -> str:
         return f"Hyperparameter({', '.join(f'{name}={value}' for name, value in sorted(self.get_dict().items()))})"
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy
 
+from dynchain.backends.cuda import _tuning
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array, Shape, float32, float64
@@ -14,6 +15,7 @@ from dynchain.utils._dtypes import Array, Shape, float32, float64
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
 _WORKSPACE_LIMIT = 32 << 20
+_TUNED_CANDIDATES = 12
 # Host scalars for alpha and beta: zero, then one.
 _SCALES: dict[numpy.dtype, Any] = {float32: (ctypes.c_float * 2)(0, 1), float64: (ctypes.c_double * 2)(0, 1)}
 
@@ -60,7 +62,8 @@ class _Plan:
     operation = 0
     layouts: tuple[int, ...] = ()
 
-    def __init__(self, device_id: int, matrices: tuple, alignment: int, has_bias: bool, tf32: bool) -> None:
+    def __init__(self, device_id: int, matrices: tuple, alignment: int, has_bias: bool, tf32: bool, tune: bool) -> None:
+        self.job, self.untimed = (matrices, alignment, has_bias, tf32), tune
         self.library = library = _library()
         self.handle = _handle(device_id)
         (_, _, source), _, (shape, _, target) = matrices
@@ -78,10 +81,13 @@ class _Plan:
         if has_bias:
             _set(configure, self.operation, attribute.EPILOGUE, ctypes.c_uint32(library.Epilogue.BIAS))
             configure(*self.bias_args)
-        self.found = numpy.zeros(1, library.matmul_heuristic_result_dtype)
-        self.algorithm = self.found.ctypes.data
-        self.supported = self._search(alignment, target.itemsize == 2)
-        self.workspace_size = int(self.found["workspace_size"][0])
+        self.found = numpy.zeros(_TUNED_CANDIDATES if tune else 1, library.matmul_heuristic_result_dtype)
+        self.candidates = self._search(alignment, target.itemsize == 2)
+        self._choose(0)
+
+    def _choose(self, candidate: int) -> None:
+        self.algorithm = self.found.ctypes.data + candidate * self.found.itemsize
+        self.workspace_size = int(self.found["workspace_size"][candidate])
 
     def _add_layout(self, batch: int, shape: Shape, strides: Shape, dtype: numpy.dtype) -> bool:
         library = self.library
@@ -95,7 +101,7 @@ class _Plan:
             _set(configure, layout, attribute.STRIDED_BATCH_OFFSET, ctypes.c_int64(batch_step))
         return by_columns
 
-    def _search(self, alignment: int, half_result: bool) -> bool:
+    def _search(self, alignment: int, half_result: bool) -> int:
         library = self.library
         attribute, configure = library.MatmulPreferenceAttribute, library.matmul_preference_set_attribute
         preference = library.matmul_preference_create()
@@ -108,27 +114,50 @@ class _Plan:
                 scheme = ctypes.c_uint32(library.ReductionScheme.COMPUTE_TYPE)
                 _set(configure, preference, attribute.REDUCTION_SCHEME_MASK, scheme)
             a, b, y = self.layouts
-            library.matmul_algo_get_heuristic(
-                self.handle, self.operation, b, a, y, y, preference, 1, self.algorithm, ctypes.addressof(count)
-            )
+            results = len(self.found), self.found.ctypes.data, ctypes.addressof(count)
+            library.matmul_algo_get_heuristic(self.handle, self.operation, b, a, y, y, preference, *results)
         except library.cuBLASLtError:
-            return False
+            return 0
         finally:
             library.matmul_preference_destroy(preference)
-        return count.value > 0
+        return count.value
 
     def run(self, a: int, b: int, y: int, bias: int, accumulate: bool) -> None:
         if bias:
             self.bias.value = bias
             self.library.matmul_desc_set_attribute(*self.bias_args)
+        if self.untimed:
+            self._time(a, b, y, accumulate)
+        self._launch(a, b, y, accumulate, self._workspace())
+
+    def _workspace(self) -> Any:
         # From the pool each time, so that streams and captured graphs never share one.
-        workspace = runtime.xp.cuda.alloc(self.workspace_size) if self.workspace_size else None
+        return runtime.xp.cuda.alloc(self.workspace_size) if self.workspace_size else None
+
+    def _launch(self, a: int, b: int, y: int, accumulate: bool, workspace: Any) -> None:
         of_a, of_b, of_y = self.layouts
         self.library.matmul(
-            *(self.handle, self.operation, self.one, b, of_b, a, of_a),
-            *(self.one if accumulate else self.zero, y, of_y, y, of_y, self.algorithm),
-            *(workspace.ptr if workspace else 0, self.workspace_size, runtime.stream()),
-        )
+            self.handle, self.operation, self.one, b, of_b, a, of_a,
+            self.one if accumulate else self.zero, y, of_y, y, of_y, self.algorithm,
+            workspace.ptr if workspace else 0, self.workspace_size, runtime.stream(),
+        )  # fmt: skip
+
+    def _time(self, a: int, b: int, y: int, accumulate: bool) -> None:
+        if accumulate:  # Trials must leave y as it is.
+            shape, strides, dtype = self.job[0][2]
+            spare = runtime.xp.zeros(sum((n - 1) * step for n, step in zip(shape, strides)) + dtype.itemsize, "uint8")
+            y = spare.data.ptr
+
+        def prepare(candidate: int) -> _tuning.Launch:
+            self._choose(candidate)
+            return functools.partial(self._launch, a, b, y, accumulate, self._workspace())
+
+        job, winner = ("cuBLASLt", self.library.get_version(), self.job), None
+        try:
+            winner = _tuning.fastest(job, self.candidates, prepare, self.library.cuBLASLtError)
+        finally:
+            self._choose(winner or 0)
+        self.untimed = False
 
     def __del__(self) -> None:
         for layout in self.layouts:
@@ -153,7 +182,8 @@ def matmul(a: Array, b: Array, y: Array, bias: Array | None, accumulate: bool) -
         addresses |= (a.strides[0] if a.ndim == 3 else 0) | (b.strides[0] if b.ndim == 3 else 0) | y.strides[0]
     matrices = (a.shape, a.strides, a.dtype), (b.shape, b.strides, b.dtype), (y.shape, y.strides, y.dtype)
     alignment = addresses & -addresses
-    plan = _plan(threading.get_ident(), runtime.device_id(), matrices, alignment, bias is not None, config.allow_tf32)
-    if plan.supported:
+    options = bias is not None, config.allow_tf32, _tuning.is_wanted()
+    plan = _plan(threading.get_ident(), runtime.device_id(), matrices, alignment, *options)
+    if plan.candidates:
         plan.run(at_a, at_b, at_y, at_bias, accumulate)
-    return plan.supported
+    return plan.candidates > 0

@@ -1,19 +1,19 @@
 """CUDA graphs, each with memory of its own, and the launch that moves data in and out of one."""
 
 import contextlib
+import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy
 
-from dynchain.backends.cuda._kernel import THREADS, load
+from dynchain.backends.cuda._kernel import THREADS, by_value, load
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cuda._side_stream import side_stream
 from dynchain.utils._dtypes import Array
 
-_COPIES, _NUMBERS, _BYTES_PER_BLOCK = 32, 32, THREADS * 64
-_COPY_TABLE, _NUMBER_TABLE = (numpy.dtype((numpy.void, size)) for size in (32 * _COPIES, 8 * _NUMBERS))
+_FEW_COPIES, _MANY_COPIES, _NUMBERS, _BYTES_PER_BLOCK = 4, 64, 32, THREADS * 64
 
 
 @contextlib.contextmanager
@@ -76,7 +76,7 @@ class Graph:
             self._graph = self._stream.end_capture()
 
     def launch(self) -> None:
-        self._graph.launch(runtime.xp.cuda.get_current_stream())
+        self._graph.launch()
 
 
 class Numbers:
@@ -92,21 +92,30 @@ class Numbers:
         return tuple(cells[i, ...] for i in range(start, start + count))
 
 
-def transfer(
-    targets: Sequence[Array], sources: Sequence[Array], numbers: Numbers, values: Sequence[float] = (), first: int = 0
-) -> None:
-    """Copy between dense arrays of equal layouts, and set `numbers` from position `first` on."""
-    kernel, pointer = load("transfer.cu", COPIES=_COPIES, NUMBERS=_NUMBERS).transfer, runtime.pointer
-    narrow, wide = pointer(numbers.narrow) + 4 * first, pointer(numbers.wide) + 8 * first
-    while targets or values:
-        cells: list[int] = []
-        grid = 0
-        for target, source in zip(targets[:_COPIES], sources):
-            cells += grid, pointer(source), pointer(target), target.nbytes
-            grid += -(-target.nbytes // _BYTES_PER_BLOCK)
-        now = values[:_NUMBERS]
-        copies = numpy.frombuffer(struct.pack(f"{len(cells)}q", *cells).ljust(_COPY_TABLE.itemsize), _COPY_TABLE)
-        known = numpy.frombuffer(struct.pack(f"{len(now)}d", *now).ljust(_NUMBER_TABLE.itemsize), _NUMBER_TABLE)
-        kernel(grid + 1, THREADS, len(cells) // 4, copies, len(now), known, narrow, wide)
-        targets, sources, values = targets[_COPIES:], sources[_COPIES:], values[_NUMBERS:]
-        narrow, wide = narrow + 4 * _NUMBERS, wide + 8 * _NUMBERS
+class Transfer:
+    """Copies into (`inward`) or out of its `own` dense arrays, and sets `count` of `numbers` from `first` on.
+
+    It is called with arrays of the same layouts, and the numbers. That happens at each replay, so all else is prepared.
+    """
+
+    def __init__(self, own: Sequence[Array], inward: bool, numbers: Numbers, count: int = 0, first: int = 0) -> None:
+        room, pointer = _FEW_COPIES if len(own) <= _FEW_COPIES else _MANY_COPIES, runtime.pointer
+        kernel = load("transfer.cu", COPIES=room, NUMBERS=_NUMBERS).transfer
+        self._launches = []
+        for part in range(max(-(-len(own) // room), -(-count // _NUMBERS))):
+            arrays, values = slice(part * room, (part + 1) * room), slice(part * _NUMBERS, (part + 1) * _NUMBERS)
+            copies, known, start = len(own[arrays]), len(range(count)[values]), first + values.start
+            cells = [copies, known, inward, pointer(numbers.narrow) + 4 * start, pointer(numbers.wide) + 8 * start]
+            grid = 0
+            for array in own[arrays]:
+                cells += grid, array.nbytes, pointer(array)
+                grid += -(-array.nbytes // _BYTES_PER_BLOCK)
+            job = by_value(cells, 5 + 4 * room + _NUMBERS)
+            changing = struct.Struct(f"{copies}q{8 * (room - copies)}x{known}d")
+            write = functools.partial(changing.pack_into, memoryview(job.view(numpy.uint8)), 8 * (5 + 3 * room))
+            self._launches.append((arrays, values, write, kernel.bound(grid + 1, THREADS, job)))
+
+    def __call__(self, others: Sequence[Array], numbers: Sequence[float] = ()) -> None:
+        for arrays, values, write, launch in self._launches:
+            write(*map(runtime.pointer, others[arrays]), *numbers[values])
+            launch()

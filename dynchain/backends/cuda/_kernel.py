@@ -144,6 +144,10 @@ class Kernel:
             launches.log.append((self._name, *numbers))
         function(grid, block if isinstance(block, tuple) else (block,), tuple(converted))
 
+    def bound(self, grid: int, block: int, *args: Any) -> Callable[[], None]:
+        """A launch on the current device with nothing left to work out. The arguments are passed as they are."""
+        return functools.partial(self._module.function(self._name), (grid,), (block,), args)
+
 
 @functools.lru_cache(2048)
 def generated(source: str) -> Module:

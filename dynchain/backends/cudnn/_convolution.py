@@ -1,36 +1,35 @@
 """Convolution and its two gradients. Each makes one of x, W and y from the other two."""
 
-import contextlib
 import functools
 import operator
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Iterator
+from typing import Any
 
 import numpy
 
 from dynchain.backends._columns import converted
 from dynchain.backends._layout import channels_last, empty, image_order
 from dynchain.backends._specs import ConvolutionSpec
+from dynchain.backends.cuda import _tuning
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cudnn import libcudnn
-from dynchain.backends.cudnn._handle import get_handle, is_capturing
-from dynchain.backends.cudnn._library import CuDNNError, calls
-from dynchain.backends.cudnn._tensors import (
-    CACHED_PLANS,
-    Descriptor,
-    data_type,
-    integers,
-    math_type,
-    one_and_zero,
-    prepared,
-    queried_size,
-    scratch,
-    tensor_declines,
-    tensor_descriptor,
+from dynchain.backends.cudnn._convolution_methods import (
+    BACKWARD_DATA,
+    BACKWARD_FILTER,
+    FORWARD,
+    Problem,
+    shapes_of,
 )
+from dynchain.backends.cudnn._engines import Engine
+from dynchain.backends.cudnn._handle import get_handle
+from dynchain.backends.cudnn._library import CuDNNError, calls
+from dynchain.backends.cudnn._tensors import CACHED_PLANS, prepared, scratch, tensor_declines
 from dynchain.configuration import config
 from dynchain.utils._checks import as_integer
-from dynchain.utils._dtypes import Array, Shape, accumulator
+from dynchain.utils._dtypes import Array, Shape
 
+_TUNED_ENGINES = 12
 _max_workspace_size = 2**31
 
 
@@ -47,170 +46,80 @@ def set_max_workspace_size(size: int) -> None:
     _max_workspace_size = size
 
 
-class _Direction(NamedTuple):
-    name: str
-    operands: str
-    """The two inputs, then the output."""
-    repeatable: tuple[int, ...]
-    """The algorithms that give the same bits on every run, in order of preference."""
-    others: tuple[int, ...]
-    """The remaining ones that sum plain products. FFT and Winograd lose digits, and smear an infinity or a NaN
-    over outputs that do not depend on it, so only `autotune` tries them."""
-
-
-_DIRECTIONS = {
-    direction.name: direction
-    for direction in (
-        _Direction(
-            "Forward",
-            "xWy",
-            (
-                libcudnn.CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM,
-                libcudnn.CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM,
-            ),
-            (libcudnn.CUDNN_CONVOLUTION_FWD_ALGO_GEMM,),
-        ),
-        _Direction(
-            "BackwardData",
-            "Wyx",
-            (libcudnn.CUDNN_CONVOLUTION_BWD_DATA_ALGO_1,),
-            (libcudnn.CUDNN_CONVOLUTION_BWD_DATA_ALGO_0,),
-        ),
-        _Direction(
-            "BackwardFilter",
-            "xyW",
-            (libcudnn.CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1,),
-            (libcudnn.CUDNN_CONVOLUTION_BWD_FILTER_ALGO_3, libcudnn.CUDNN_CONVOLUTION_BWD_FILTER_ALGO_0),
-        ),
-    )
-}
-
-
-def _shapes(batch: int, W_shape: Shape, spec: ConvolutionSpec) -> dict[str, Shape]:
-    x_shape = (batch, W_shape[1] * spec.groups, *spec.window.in_size)
-    return {"x": x_shape, "W": W_shape, "y": (batch, W_shape[0], *spec.window.out_size)}
-
-
-def _lifted(values: Shape, rank: int, fill: int) -> Shape:
-    """cuDNN has no 1-d convolution, so that gains a height of 1."""
-    return (*values[:-1], fill, values[-1]) if rank == 1 else values
-
-
-def _describe(name: str, shape: Shape, dtype: numpy.dtype, last: bool) -> Descriptor:
-    shape = _lifted(shape, len(shape) - 2, 1)
-    if name != "W":
-        return tensor_descriptor(shape, dtype, last)
-    filters = Descriptor("Filter")
-    layout = libcudnn.CUDNN_TENSOR_NHWC if last else libcudnn.CUDNN_TENSOR_NCHW
-    calls.SetFilterNdDescriptor(filters, data_type(dtype), layout, len(shape), integers(shape))
-    return filters
-
-
-def _describe_convolution(spec: ConvolutionSpec, dtype: numpy.dtype) -> Descriptor:
-    window, convolution = spec.window, Descriptor("Convolution")
-    geometry = [_lifted(v, window.ndim, fill) for v, fill in ((window.pad, 0), (window.stride, 1), (window.dilate, 1))]
-    mode, compute = libcudnn.CUDNN_CROSS_CORRELATION, data_type(accumulator(dtype))
-    calls.SetConvolutionNdDescriptor(convolution, len(geometry[0]), *map(integers, geometry), mode, compute)
-    calls.SetConvolutionGroupCount(convolution, spec.groups)
-    calls.SetConvolutionMathType(convolution, math_type(spec.tensor_core))
-    return convolution
-
-
 class _Plan:
-    """Descriptors, and the usable algorithms with their workspace sizes, best first."""
+    """The method for one problem. Some engines only claim to be repeatable, so `deterministic` uses none."""
 
     def __init__(
-        self,
-        name: str,
-        batch: int,
-        W_shape: Shape,
-        dtype: numpy.dtype,
-        last: bool,
-        spec: ConvolutionSpec,
-        deterministic: bool,
-        autotune: bool,
-        limit: int,
-        device: int,
+        self, problem: Problem, deterministic: bool, tune: bool, transforms: bool, limit: int, *place: int
     ) -> None:
-        direction, shapes = _DIRECTIONS[name], _shapes(batch, W_shape, spec)
-        self.name, self.shape, self.dtype = name, shapes[direction.operands[2]], dtype
-        self.order = channels_last(len(W_shape)) if last else None
-        self.one, self.zero = one_and_zero(dtype)
-        first, second, output = (_describe(operand, shapes[operand], dtype, last) for operand in direction.operands)
-        self.descriptors = (first, second, _describe_convolution(spec, dtype), output)
-        self.untimed = autotune and not deterministic
-
-        candidates = direction.repeatable
-        if not deterministic:
-            plain = direction.repeatable + direction.others
-            ranked = getattr(libcudnn, f"getConvolution{name}Algorithm")(get_handle(), *self.descriptors)
-            transforms_allowed = autotune and dtype.itemsize > 2
-            candidates = tuple(dict.fromkeys([a for a in ranked if transforms_allowed or a in plain] + list(plain)))
-        usable = self._with_workspace_sizes(candidates)
-        if not usable:
-            kind = "repeatable " if deterministic else ""
-            message = f"cuDNN has no {kind}algorithm for Convolution{name} of {dtype} {shapes} with {spec}"
+        self._problem, self._deterministic, self._limit = problem, deterministic, limit
+        self._job = problem, transforms, limit
+        self.shape = shapes_of(problem.batch, problem.W_shape, problem.spec)[problem.direction.operands[2]]
+        self.order = channels_last(len(self.shape)) if problem.last else None
+        self._engines = [] if deterministic else problem.engines(transforms)
+        self._untimed = tune and bool(self._engines)
+        self.method: Any = self._first_within(limit) or min(
+            self._methods(), key=operator.attrgetter("workspace_size"), default=None
+        )
+        if self.method is None:
+            message = f"cuDNN has no {'repeatable ' * deterministic}algorithm for {problem}"
             raise CuDNNError(libcudnn.CUDNN_STATUS_NOT_SUPPORTED, message)
-        self.algorithms = [pair for pair in usable if pair[1] <= limit] or [min(usable, key=operator.itemgetter(1))]
 
-    def _with_workspace_sizes(self, candidates: tuple[int, ...]) -> list[tuple[int, int]]:
-        query, usable = getattr(calls, f"GetConvolution{self.name}WorkspaceSize"), []
-        for algorithm in candidates:
-            try:
-                usable.append((algorithm, queried_size(query, get_handle(), *self.descriptors, algorithm)))
-            except CuDNNError as error:
-                if not libcudnn.CUDNN_STATUS_BAD_PARAM <= error.status < libcudnn.CUDNN_STATUS_INTERNAL_ERROR:
-                    raise
-        return usable
+    def _methods(self) -> Iterator[Any]:
+        yield from filter(None, (Engine.built(get_handle(), engine) for engine in self._engines))
+        yield from self._problem.algorithms(self._deterministic)
 
-    def _launch(self, entry: Any, a: Array, b: Array, out: Array, algorithm: int, size: int) -> None:
-        first, second, convolution, output = self.descriptors
-        workspace = scratch(size)
-        entry(
-            get_handle(), self.one, first, a.data.ptr, second, b.data.ptr, convolution, algorithm,
-            workspace.ptr, size, self.zero, output, out.data.ptr,
-        )  # fmt: skip
+    def _first_within(self, limit: int) -> Any:
+        return next((method for method in self._methods() if method.workspace_size <= limit), None)
 
-    def _time(self, a: Array, b: Array, out: Array) -> None:
-        cuda, call, times = runtime.xp.cuda, getattr(calls, f"Convolution{self.name}"), {}
-        for choice in self.algorithms:
-            with contextlib.suppress(MemoryError, CuDNNError):
-                start, stop = cuda.Event(), cuda.Event()
-                self._launch(call, a, b, out, *choice)  # The first launch loads the kernel.
-                start.record()
-                for _ in range(3):
-                    self._launch(call, a, b, out, *choice)
-                stop.record()
-                stop.synchronize()
-                times[choice] = cuda.get_elapsed_time(start, stop)
-        self.algorithms = sorted(times, key=times.__getitem__) or self.algorithms
-        self.untimed = False
+    def _time(self, *addresses: int) -> None:
+        def prepare(candidate: int) -> _tuning.Launch | None:
+            engine = Engine.built(get_handle(), self._engines[candidate])
+            if engine is None or engine.workspace_size > self._limit:
+                return None
+            workspace = scratch(engine.workspace_size)
+            return lambda: calls.BackendExecute(get_handle(), *engine.arguments(workspace.ptr, *addresses))
+
+        count = min(len(self._engines), _TUNED_ENGINES)
+        winner = _tuning.fastest(("cuDNN", libcudnn.getVersion(), self._job), count, prepare, CuDNNError)
+        if winner is not None:
+            self._engines.insert(0, self._engines.pop(winner))
+            self.method = self._first_within(self._limit) or self.method
+        self._untimed = False
 
     def run(self, entry: Any, a: Array, b: Array) -> Array:
         a, b = prepared(a, self.order), prepared(b, self.order)
-        out = empty(a, self.shape, self.dtype, self.order)
-        if self.untimed and not is_capturing():
-            self._time(a, b, out)
+        out = empty(a, self.shape, a.dtype, self.order)
+        addresses = a.data.ptr, b.data.ptr, out.data.ptr
+        if self._untimed:
+            self._time(*addresses)
         while True:
-            algorithm, size = self.algorithms[0]
             try:
-                self._launch(entry, a, b, out, algorithm, size)
-                return out
+                workspace = scratch(self.method.workspace_size)
+                break
             except MemoryError:
-                if not (smaller := [pair for pair in self.algorithms if pair[1] < size]):
+                if (smaller := self._first_within(self.method.workspace_size - 1)) is None:
                     raise
-                self.algorithms = smaller
+                self.method = smaller
+        entry(get_handle(), *self.method.arguments(workspace.ptr, *addresses))
+        return out
 
 
-_cached_plan = functools.lru_cache(CACHED_PLANS)(_Plan)
+@functools.lru_cache(CACHED_PLANS)
+def _cached_plan(name: str, *key: Any) -> _Plan:
+    return _Plan(Problem(_DIRECTIONS[name], *key[:5]), *key[5:])
+
+
+_DIRECTIONS = {direction.name: direction for direction in (FORWARD, BACKWARD_DATA, BACKWARD_FILTER)}
 
 
 def _plan(name: str, data: Array, W_shape: Shape, spec: ConvolutionSpec) -> _Plan:
     dtype = data.dtype
     # Tensor cores read channels-last, and cuDNN's float64 kernels only C order.
     last = dtype.itemsize == 2 or (dtype.itemsize == 4 and image_order(data) is not None)
-    settings = (config.cudnn_deterministic, config.autotune, _max_workspace_size, runtime.device_id())
-    return _cached_plan(name, data.shape[0], W_shape, dtype, last, spec, *settings)
+    settings = config.cudnn_deterministic, _tuning.is_wanted(), config.autotune and dtype.itemsize > 2
+    place = runtime.device_id(), threading.get_ident()  # Threads may not share an engine.
+    return _cached_plan(name, data.shape[0], W_shape, dtype, last, spec, *settings, _max_workspace_size, *place)
 
 
 def convolution_declines(data: Array, W: Array, spec: ConvolutionSpec, cover_all: bool = False) -> str | None:
@@ -229,7 +138,7 @@ def _geometry_declines(batch: int, W_shape: Shape, dtype: numpy.dtype, spec: Con
         return f"cuDNN convolves 1 to 3 spatial axes, not {window.ndim}"
     if window.out_size != window.whole_out_size:
         return "cuDNN's convolution has no cover_all"
-    return tensor_declines(dtype, *_shapes(batch, W_shape, spec).values())
+    return tensor_declines(dtype, *shapes_of(batch, W_shape, spec).values())
 
 
 def convolution_forward(x: Array, W: Array, spec: ConvolutionSpec) -> Array:

@@ -54,9 +54,3 @@ def get_handle() -> int:
         calls.SetStream(lease.address, stream)
         lease.stream = stream
     return lease.address
-
-
-def is_capturing() -> bool:
-    """Whether the current stream is being recorded into a CUDA graph."""
-    stream = runtime.stream()
-    return bool(stream and runtime.xp.cuda.runtime.streamIsCapturing(stream))

@@ -10,6 +10,7 @@ C_TYPES: dict[str, Any] = {
     "p": ctypes.c_void_p,
     "i": ctypes.c_int,
     "u": ctypes.c_uint,
+    "l": ctypes.c_int64,
     "z": ctypes.c_size_t,
     "q": ctypes.c_ulonglong,
     "f": ctypes.c_float,
@@ -22,14 +23,17 @@ PROTOTYPES = {
     **{f"{verb}{kind}Descriptor": "p" for verb in ("Create", "Destroy") for kind in DESCRIPTOR_KINDS},
     "Create": "p",
     "SetStream": "pp",
+    "BackendCreateDescriptor": "i p",
+    "BackendDestroyDescriptor": "p",
+    "BackendSetAttribute": "p ii l p",
+    "BackendGetAttribute": "p ii l pp",
+    "BackendFinalize": "p",
+    "BackendExecute": "ppp",
     "SetTensorNdDescriptor": "p ii pp",
     "SetFilterNdDescriptor": "p iii p",
     "SetConvolutionNdDescriptor": "p i ppp ii",
     "SetConvolutionGroupCount": "p i",
     "SetConvolutionMathType": "p i",
-    "GetConvolutionForwardAlgorithm_v7": "p pppp i pp",
-    "GetConvolutionBackwardDataAlgorithm_v7": "p pppp i pp",
-    "GetConvolutionBackwardFilterAlgorithm_v7": "p pppp i pp",
     "GetConvolutionForwardWorkspaceSize": "p pppp i p",
     "GetConvolutionBackwardDataWorkspaceSize": "p pppp i p",
     "GetConvolutionBackwardFilterWorkspaceSize": "p pppp i p",
@@ -65,20 +69,6 @@ PROTOTYPES = {
     "RNNBackwardData_v8": "pp p ppp pp pppp pppp zp zp zp",
     "RNNBackwardWeights_v8": "pp i p pp pp pp zp zp zp",
 }
-
-
-class AlgorithmPerformance(ctypes.Structure):
-    """One result of a convolution algorithm search, in any of the three directions."""
-
-    _fields_ = (
-        ("algo", ctypes.c_int),
-        ("status", ctypes.c_int),
-        ("time", ctypes.c_float),
-        ("memory", ctypes.c_size_t),
-        ("determinism", ctypes.c_int),
-        ("mathType", ctypes.c_int),
-        ("reserved", ctypes.c_int * 3),
-    )
 
 
 class CuDNNError(RuntimeError):

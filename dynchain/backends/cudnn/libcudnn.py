@@ -4,10 +4,9 @@ Each function takes the arguments of the cuDNN 9 call that it names, with handle
 integers. dynchain looks these functions up at every call, so a patch sees each operation once.
 """
 
-import ctypes
 from typing import Any
 
-from dynchain.backends.cudnn._library import AlgorithmPerformance as _AlgorithmPerformance
+from dynchain.backends.cudnn._engines import ranked_engines as _ranked_engines
 from dynchain.backends.cudnn._library import CuDNNError as CuDNNError
 from dynchain.backends.cudnn._library import calls as _calls
 from dynchain.backends.cudnn._library import shared_library as _shared_library
@@ -103,40 +102,34 @@ def getVersion() -> int:
     return _shared_library().cudnnGetVersion()
 
 
-def _ranked_algorithms(search: Any, *arguments: int) -> list[int]:
-    results, count = (_AlgorithmPerformance * 32)(), ctypes.c_int()
-    search(*arguments, len(results), ctypes.byref(count), results)
-    return list(dict.fromkeys(r.algo for r in results[: count.value] if r.status == CUDNN_STATUS_SUCCESS))
+def getConvolutionForwardAlgorithm(graph: Any) -> list[Any]:
+    """The engines that cuDNN's heuristic offers for this operation graph, the most promising first."""
+    return _ranked_engines(graph)
 
 
-def getConvolutionForwardAlgorithm(handle: int, x: int, W: int, convolution: int, y: int) -> list[int]:
-    """The algorithms that cuDNN's heuristic expects to work for these descriptors, fastest first."""
-    return _ranked_algorithms(_calls.GetConvolutionForwardAlgorithm_v7, handle, x, W, convolution, y)
+def getConvolutionBackwardDataAlgorithm(graph: Any) -> list[Any]:
+    """The engines that cuDNN's heuristic offers for this operation graph, the most promising first."""
+    return _ranked_engines(graph)
 
 
-def getConvolutionBackwardDataAlgorithm(handle: int, W: int, gy: int, convolution: int, gx: int) -> list[int]:
-    """The algorithms that cuDNN's heuristic expects to work for these descriptors, fastest first."""
-    return _ranked_algorithms(_calls.GetConvolutionBackwardDataAlgorithm_v7, handle, W, gy, convolution, gx)
-
-
-def getConvolutionBackwardFilterAlgorithm(handle: int, x: int, gy: int, convolution: int, gW: int) -> list[int]:
-    """The algorithms that cuDNN's heuristic expects to work for these descriptors, fastest first."""
-    return _ranked_algorithms(_calls.GetConvolutionBackwardFilterAlgorithm_v7, handle, x, gy, convolution, gW)
+def getConvolutionBackwardFilterAlgorithm(graph: Any) -> list[Any]:
+    """The engines that cuDNN's heuristic offers for this operation graph, the most promising first."""
+    return _ranked_engines(graph)
 
 
 def convolutionForward(*arguments: Any) -> None:
-    """cudnnConvolutionForward."""
-    _calls.ConvolutionForward(*arguments)
+    """cudnnBackendExecute, given its three arguments, or else cudnnConvolutionForward."""
+    (_calls.BackendExecute if len(arguments) == 3 else _calls.ConvolutionForward)(*arguments)
 
 
 def convolutionBackwardData_v3(*arguments: Any) -> None:
-    """cudnnConvolutionBackwardData."""
-    _calls.ConvolutionBackwardData(*arguments)
+    """cudnnBackendExecute, given its three arguments, or else cudnnConvolutionBackwardData."""
+    (_calls.BackendExecute if len(arguments) == 3 else _calls.ConvolutionBackwardData)(*arguments)
 
 
 def convolutionBackwardFilter_v3(*arguments: Any) -> None:
-    """cudnnConvolutionBackwardFilter."""
-    _calls.ConvolutionBackwardFilter(*arguments)
+    """cudnnBackendExecute, given its three arguments, or else cudnnConvolutionBackwardFilter."""
+    (_calls.BackendExecute if len(arguments) == 3 else _calls.ConvolutionBackwardFilter)(*arguments)
 
 
 def poolingForward(*arguments: Any) -> None:

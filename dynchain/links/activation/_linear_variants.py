@@ -69,6 +69,6 @@ class SimplifiedDropconnect(Link):
 
     def forward(self, x: Input, train: bool = True, mask: Input = None, use_batchwise_mask: bool = True) -> Variable:
         """`x` is (batch, in_size), and the result (batch, out_size). The options are the function's."""
-        if self.W.array is None:
+        if not self.W.is_initialized:
             self.W.initialize((self.out_size, math.prod(x.shape[1:])))
         return simplified_dropconnect(x, self.W, self.b, self.ratio, train, mask, use_batchwise_mask)

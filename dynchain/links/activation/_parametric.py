@@ -33,6 +33,6 @@ class Swish(Link):
 
     def forward(self, x: Input) -> Variable:
         """`x` and the result are (batch, *beta_shape, ...)."""
-        if self.beta.array is None:
+        if not self.beta.is_initialized:
             self.beta.initialize(x.shape[1:])
         return swish(x, self.beta)

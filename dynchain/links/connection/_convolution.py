@@ -106,7 +106,7 @@ class Convolution2D(FilterBank):
 
     def forward(self, x: Input) -> Variable:
         """`x` is (batch, in_channels, height, width)."""
-        if self.W.array is None:
+        if not self.W.is_initialized:
             self._initialize_from(x)
         return convolution_2d(x, self.W, self.b, self.stride, self.pad, dilate=self.dilate, groups=self.groups)
 
@@ -136,7 +136,7 @@ class DilatedConvolution2D(FilterBank):
 
     def forward(self, x: Input) -> Variable:
         """`x` is (batch, in_channels, height, width)."""
-        if self.W.array is None:
+        if not self.W.is_initialized:
             self._initialize_from(x)
         return convolution_2d(x, self.W, self.b, self.stride, self.pad, dilate=self.dilate)
 
@@ -172,7 +172,7 @@ class DepthwiseConvolution2D(FilterBank):
 
     def forward(self, x: Input) -> Variable:
         """`x` is (batch, in_channels, height, width)."""
-        if self.W.array is None:
+        if not self.W.is_initialized:
             self._initialize_from(x)
         return depthwise_convolution_2d(x, self.W, self.b, self.stride, self.pad)
 
@@ -226,7 +226,7 @@ class ConvolutionND(FilterBank):
 
     def forward(self, x: Input) -> Variable:
         """`x` is (batch, in_channels, *size)."""
-        if self.W.array is None:
+        if not self.W.is_initialized:
             self._initialize_from(x)
         return convolution_nd(x, self.W, self.b, self.stride, self.pad, self.cover_all, self.dilate, self.groups)
 

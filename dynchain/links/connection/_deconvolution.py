@@ -40,7 +40,7 @@ class Deconvolution2D(FilterBank):
 
     def forward(self, x: Input) -> Variable:
         """`x` is (batch, in_channels, height, width)."""
-        if self.W.array is None:
+        if not self.W.is_initialized:
             self._initialize_from(x)
         return deconvolution_2d(
             x, self.W, self.b, self.stride, self.pad, self.outsize, dilate=self.dilate, groups=self.groups
@@ -80,7 +80,7 @@ class DeconvolutionND(FilterBank):
 
     def forward(self, x: Input) -> Variable:
         """`x` is (batch, in_channels, *size)."""
-        if self.W.array is None:
+        if not self.W.is_initialized:
             self._initialize_from(x)
         return deconvolution_nd(x, self.W, self.b, self.stride, self.pad, self.outsize, self.dilate, self.groups)
 

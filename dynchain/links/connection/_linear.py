@@ -52,6 +52,6 @@ class Linear(Link):
 
     def forward(self, x: Input, n_batch_axes: int = 1) -> Variable:
         """`x` is (*batch, ...) with `n_batch_axes` batch axes, and the result (*batch, out_size)."""
-        if self.W.array is None:
+        if not self.W.is_initialized:
             self._initialize_params(math.prod(x.shape[n_batch_axes:]))
         return linear(x, self.W, self.b, n_batch_axes)

@@ -49,7 +49,7 @@ class LocalConvolution2D(FilterBank):
 
     def forward(self, x: Input) -> Variable:
         """`x` is (batch, in_channels, *in_size)."""
-        if self.W.array is None:
+        if not self.W.is_initialized:
             require_ndim("LocalConvolution2D", 4, x=x)
             self._initialize_for(x.shape[1], x.shape[2:])
         return local_convolution_2d(x, self.W, self.b, self.stride)
@@ -75,7 +75,7 @@ class DeformableConvolution2DSampler(FilterBank):
         self._add_filters(in_channels, nobias, 0 if initialW is None else initialW, initial_bias)
 
     def forward(self, x: Input, offset: Input) -> Variable:
-        if self.W.array is None:
+        if not self.W.is_initialized:
             self._initialize_from(x)
         return deformable_convolution_2d_sampler(x, offset, self.W, self.b, self.stride, self.pad)
 

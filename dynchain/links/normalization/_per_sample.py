@@ -50,7 +50,7 @@ class LayerNormalization(_PerSample):
 
     def forward(self, x: Input) -> Variable:
         """`x` and the result are (..., size)."""
-        if self.gamma.array is None:
+        if not self.gamma.is_initialized:
             self._fit(x)
         return layer_normalization(x, self.gamma, self.beta, self.eps)
 
@@ -63,7 +63,7 @@ class RMSNormalization(_PerSample):
 
     def forward(self, x: Input) -> Variable:
         """`x` and the result are (..., size)."""
-        if self.gamma.array is None:
+        if not self.gamma.is_initialized:
             self._fit(x)
         return rms_normalization(x, self.gamma, self.eps)
 
@@ -86,7 +86,7 @@ class GroupNormalization(_PerSample):
 
     def forward(self, x: Input) -> Variable:
         """`x` and the result are (batch, size, ...)."""
-        if self.gamma.array is None:
+        if not self.gamma.is_initialized:
             self._fit(x)
         return group_normalization(x, self.groups, self.gamma, self.beta, self.eps)
 

@@ -56,7 +56,7 @@ class LSTMBase(Chain):
                 _get_initializer(initializer)(self.upward.b.array[None, k::4, None])
 
     def _step(self, c: Input, h: Input, x: Input) -> tuple[Variable, Variable]:
-        if self.upward.W.array is None:
+        if not self.upward.W.is_initialized:
             self.upward._initialize_params(math.prod(x.shape[1:]))
             self._initialize_params()
         gates = self.upward(x)

@@ -10,6 +10,7 @@ import pytest
 from dynchain.backends import cudnn
 from dynchain.backends._layout import is_channels_last
 from dynchain.backends._specs import ConvolutionSpec, RNNSpec
+from dynchain.backends.cuda import _tuning
 from dynchain.backends.cudnn import _convolution, _dropout, libcudnn
 from dynchain.configuration import using_config
 from dynchain.utils._dtypes import accumulator, as_dtype
@@ -134,6 +135,33 @@ def test_entry_points(deterministic, searches):
         convolve(*arguments)
         convolve(*arguments)
     assert (entry.call_count, search.call_count) == (2, searches)
+
+
+@each_dtype
+@pytest.mark.parametrize("direction", ["Forward", "BackwardData", "BackwardFilter"])
+def test_an_ordinary_convolution_gets_an_engine(dtype, direction):
+    (x, W, gy, spec), _ = convolution_case(dtype, "c", *GEOMETRIES[2], tensor_core=dtype.endswith("16"))
+    plan = _convolution._plan(direction, gy if direction == "BackwardData" else x, W.shape, spec)
+    assert isinstance(plan.method, _convolution.Engine)
+
+
+def test_tuning_is_remembered_on_disk(monkeypatch, tmp_path):
+    def timed_candidates():
+        _convolution._cached_plan.cache_clear()
+        _tuning._remembered.cache_clear()
+        with (
+            using_config("autotune", True),
+            mock.patch.object(_tuning, "_milliseconds", wraps=_tuning._milliseconds) as time,
+        ):
+            check(convolve(*arguments), expected, "float16")
+        return time.call_count
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    arguments, expected = convolution_case("float16", "c", *GEOMETRIES[2], tensor_core=True)
+    assert timed_candidates() > 3
+    assert timed_candidates() == 0
+    (tmp_path / "dynchain" / "plans.txt").write_bytes(b"\xff 1\nx\n" * 9)
+    assert timed_candidates() > 3
 
 
 def test_convolution_falls_back_when_memory_is_short(monkeypatch):

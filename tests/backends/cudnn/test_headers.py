@@ -1,18 +1,18 @@
 """The ctypes table against NVIDIA's headers and library. No GPU is needed."""
 
-import ctypes
 import importlib.util
 import re
 from pathlib import Path
 
 import pytest
 
-from dynchain.backends.cudnn import _library, libcudnn
+from dynchain.backends.cudnn import _engines, _library, libcudnn
 
 LETTERS = {
     "int": "i",
     "int32_t": "i",
     "uint32_t": "u",
+    "int64_t": "l",
     "size_t": "z",
     "unsigned long long": "q",
     "float": "f",
@@ -25,7 +25,11 @@ class Headers:
         text = "".join((directory / f"cudnn_{part}.h").read_text() for part in ("graph", "ops", "cnn", "adv"))
         self.text = re.sub(r"/\*.*?\*/|//[^\n]*|\bconst\b|CUDNN_DEPRECATED\w*", " ", text, flags=re.S)
         self.enums = set(re.findall(r"typedef enum \{[^}]*\} (\w+)", self.text))
-        self.handles = {"cudaStream_t", *re.findall(r"typedef struct \w+ \*(\w+)", self.text)}
+        self.handles = {
+            "cudaStream_t",
+            "cudnnBackendDescriptor_t",
+            *re.findall(r"typedef struct \w+ \*(\w+)", self.text),
+        }
 
     def letter(self, declaration):
         kind = " ".join(declaration.split()[:-1])
@@ -39,12 +43,6 @@ class Headers:
 
     def constant(self, name):
         return float(re.search(rf"(?:\b{name}\s*=|#define {name})\s*([\d.]+)", self.text)[1])
-
-    def fields(self, struct):
-        body = re.search(rf"typedef struct \w* ?\{{([^}}]*)\}} {struct}", self.text)[1]
-        for kind, name, count in re.findall(r"(\w+)\s+(\w+)(?:\[(\d+)\])?;", body):
-            scalar = _library.C_TYPES[self.letter(f"{kind} {name}")]
-            yield name, scalar * int(count) if count else scalar
 
     def wrong_prototypes(self, table):
         return [name for name, letters in table.items() if letters.replace(" ", "") != self.prototype(name)]
@@ -70,10 +68,8 @@ def test_constants(headers):
     assert headers.wrong_constants(vars(libcudnn)) == []
 
 
-@pytest.mark.parametrize("direction", ["Fwd", "BwdData", "BwdFilter"])
-def test_algorithm_struct(headers, direction):
-    assert tuple(headers.fields(f"cudnnConvolution{direction}AlgoPerf_t")) == _library.AlgorithmPerformance._fields_
-    assert ctypes.sizeof(_library.AlgorithmPerformance) == 48
+def test_backend_constants(headers):
+    assert headers.wrong_constants({f"CUDNN_{name}": value for name, value in _engines.CONSTANTS.items()}) == []
 
 
 def test_planted_faults_are_found(headers):

@@ -1,26 +1,37 @@
 // Moves a replayed step's inputs or results, of whatever dtypes, and sets its changing numbers, in one launch.
+// Parameters: COPIES and NUMBERS, the most that a launch takes.
 
-struct Copy { Index first_block; const char* from; char* to; Index bytes; };
-struct Copies { Copy at[COPIES]; };
-struct Numbers { double at[NUMBERS]; };
+// Only the last two fields change from one launch to the next.
+struct Job {
+    Index copies, known, inward;
+    float* narrow;
+    double* wide;
+    struct { Index first_block, bytes; char* own; } at[COPIES];
+    char* others[COPIES];
+    double numbers[NUMBERS];
+};
 
 constexpr int THREADS = 256, PER_BLOCK = THREADS * 64;
 
 // The last block writes the numbers, in both precisions.
-KERNEL transfer(int count, const Copies copies, int known, const Numbers numbers, float* narrow, double* wide) {
+KERNEL transfer(const Job job) {
     if (blockIdx.x == gridDim.x - 1) {
-        if (threadIdx.x < known) narrow[threadIdx.x] = wide[threadIdx.x] = numbers.at[threadIdx.x];
+        if (threadIdx.x < job.known) job.narrow[threadIdx.x] = job.wide[threadIdx.x] = job.numbers[threadIdx.x];
         return;
     }
-    int i = count - 1;
-    while (copies.at[i].first_block > blockIdx.x) i--;
-    const char* from = copies.at[i].from;
-    char* to = copies.at[i].to;
-    Index start = (blockIdx.x - copies.at[i].first_block) * PER_BLOCK, stop = minimum(start + PER_BLOCK, copies.at[i].bytes);
+    int i = job.copies - 1;
+    while (job.at[i].first_block > blockIdx.x) i--;
+    const char* __restrict__ from = job.inward ? job.others[i] : job.at[i].own;
+    char* __restrict__ to = job.inward ? job.at[i].own : job.others[i];
+    Index start = (blockIdx.x - job.at[i].first_block) * PER_BLOCK, stop = minimum(start + PER_BLOCK, job.at[i].bytes);
     if ((Index(from) | Index(to)) % 16 == 0) {
         using Wide = Word<16>::type;
-        _Pragma("unroll 4") for (Index at = start + threadIdx.x * 16; at + 16 <= stop; at += THREADS * 16)
-            *reinterpret_cast<Wide*>(to + at) = *reinterpret_cast<const Wide*>(from + at);
+        Wide words[4];
+        Index at = start + threadIdx.x * 16;
+        UNROLL for (int k = 0; k < 4; k++)
+            if (at + k * THREADS * 16 + 16 <= stop) words[k] = *reinterpret_cast<const Wide*>(from + at + k * THREADS * 16);
+        UNROLL for (int k = 0; k < 4; k++)
+            if (at + k * THREADS * 16 + 16 <= stop) *reinterpret_cast<Wide*>(to + at + k * THREADS * 16) = words[k];
         start = stop - stop % 16;
     }
     for (Index at = start + threadIdx.x; at < stop; at += THREADS) to[at] = from[at];
