@@ -18,7 +18,7 @@ from unittest import mock
 import numpy
 
 from dynchain.backends import _faults
-from dynchain.backends.cuda import _blas, _graph, _random
+from dynchain.backends.cuda import _blas, _graph, _kernel, _random
 from dynchain.backends.cuda._runtime import COMPILER_OPTIONS, runtime
 from dynchain.compiler import _user_code
 from dynchain.configuration import using_config
@@ -26,11 +26,14 @@ from dynchain.configuration import using_config
 HERE = Path(__file__).parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "dynchain-tests"
 # Without the last flag, statics of the same name in different kernels would be one object.
-KERNEL_FLAGS = ["-O0", "-fno-exceptions", "-fno-gnu-unique"]
+KERNEL_FLAGS = ["-O0", "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fno-gnu-unique"]
+# Reading the system's libraries would be half of each build. Kernels find them through the library of threads instead.
+KERNEL_FLAGS += ["-nostdlib"]
+THREADS_FLAGS = ["-O2", "-fsanitize=unreachable", "-Wl,--no-as-needed"]
 SANITIZERS = ["-fsanitize=alignment,bounds,signed-integer-overflow,integer-divide-by-zero", "-fno-sanitize-recover=all"]
 if "libasan" in os.environ.get("LD_PRELOAD", ""):
     # The sanitizer cannot follow coroutines' stacks.
-    SANITIZERS += ["-fsanitize=address", "--param=asan-stack=0"]
+    SANITIZERS += ["-fsanitize=address", "--param=asan-stack=0", "--param=asan-instrumentation-with-call-threshold=0"]
 
 
 class KernelError(AssertionError):
@@ -51,7 +54,12 @@ def _nvrtc():
 def compile_with_nvrtc(source):
     nvrtc = _nvrtc()
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-    options = [option.encode() for option in (*COMPILER_OPTIONS, "-arch=sm_90")]
+    # Going on from PTX to machine code doubles the time, and checks only assembly and the size of shared memory.
+    if re.search(r"\basm\b|__shared__", source.removeprefix(_kernel.Module("").source)):
+        target = ["-arch=sm_90"]
+    else:
+        target = ["-arch=compute_90", "--Ofast-compile=max"]
+    options = [option.encode() for option in (*COMPILER_OPTIONS, "--minimal", *target)]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
@@ -77,7 +85,7 @@ def _library(text, flags, check=lambda: None, mode=ctypes.RTLD_LOCAL):
 
 @functools.cache
 def _threads():
-    library = _library((HERE / "threads.cpp").read_text(), ["-O2"], mode=ctypes.RTLD_GLOBAL)
+    library = _library((HERE / "threads.cpp").read_text(), THREADS_FLAGS, mode=ctypes.RTLD_GLOBAL)
     library.run_grid.restype = ctypes.c_bool
     return library
 
