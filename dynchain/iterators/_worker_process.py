@@ -1,6 +1,7 @@
 """A child process that answers requests, and that neither hangs its parent nor outlives it."""
 
 import contextlib
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -76,6 +77,7 @@ class WorkerProcess:
 def tie_to_parent() -> None:
     """Have this child process end when its parent does, and leave Ctrl-C to the parent."""
     global _starting
+    gc.freeze()  # Collecting the parent's garbage here would run finalizers that need its threads or its GPU.
     _starting = threading.Lock()  # A forked copy is locked for ever.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -88,6 +88,28 @@ def test_arrays_arrive_whole_and_writable():
     assert all(array.flags.writeable and array.flags.aligned for array in batch[2][:3])
 
 
+def collect_garbage(example):
+    gc.collect()
+    return example
+
+
+def test_a_worker_leaves_its_parents_garbage_alone():
+    class OnlyTheParentCanFree:
+        def __del__(self, parent=os.getpid()):  # noqa: B008
+            if os.getpid() != parent:
+                os._exit(1)
+
+    gc.disable()
+    try:
+        garbage = OnlyTheParentCanFree()
+        garbage.cycle = garbage
+        del garbage
+        with MultiprocessIterator(TransformDataset([7], collect_garbage), 1, n_processes=1) as it:
+            assert next(it) == [7]
+    finally:
+        gc.enable()
+
+
 class Unpicklable(Exception):
     def __init__(self, first, second):
         super().__init__("cannot travel")
