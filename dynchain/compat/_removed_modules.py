@@ -6,6 +6,7 @@ That is parts of `pkg_resources` and `distutils`, and ChainerCV's one extension 
 import functools
 import importlib.metadata
 import re
+import shutil
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -66,6 +67,7 @@ def select_boxes(mask: numpy.ndarray, n_boxes: int, bits: int, n_words: int) -> 
 _MODULES: dict[str, dict[str, Any]] = {
     "chainercv.utils.bbox._nms_gpu_post": {"_nms_gpu_post": select_boxes},
     "distutils": {},
+    "distutils.spawn": {"find_executable": lambda executable, path=None: shutil.which(executable, path=path)},
     "distutils.util": {"strtobool": strtobool},
     "distutils.version": {"LooseVersion": Version, "StrictVersion": Version},
     "pkg_resources": {

@@ -39,7 +39,8 @@ def slopes(function, *arrays):
 def stepper(optimizer, start=1.0):
     """A function that updates one weight from a gradient, and returns the weight."""
     link = dynchain.Link()
-    link.add_param("w", (), "float64", initializer=start)
+    link.add_param("w", (), "float64")
+    link.w.array[...] = start
     optimizer.setup(link)
 
     def step(gradient):
