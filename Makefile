@@ -5,26 +5,33 @@ BIN := $(VENV)/bin
 # cuda12 or cuda13 if an NVIDIA driver answers, otherwise empty.
 CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\).*/cuda\1/p')
 comma := ,
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
 WITH_CUDA := $(if $(CUDA),$(comma)$(CUDA))
 ASAN := $(wildcard $(shell g++ -print-file-name=libasan.so 2>/dev/null))
+# Python leaks by design. The other options spare it and NVRTC the checks that only the kernels need.
+SANITIZED := LD_PRELOAD="$(ASAN) libstdc++.so.6" \
+	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16:allocator_release_to_os_interval_ms=-1:intercept_memcmp=0:intercept_strlen=0
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: $(VENV)/demo.installed
 	@$(BIN)/dynchain demo $(ARGS)
 
 # The second run builds the GPU kernels for the CPU, with every memory access checked.
 test: $(VENV)/test.installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal -m "not host_kernels" $(ARGS)
-	OMP_NUM_THREADS=1 LD_PRELOAD="$(ASAN) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 \
-		$(BIN)/python -m pytest -q -n auto --dist worksteal -m host_kernels $(ARGS)
+	$(PYTEST) -m "not host_kernels" $(ARGS)
+	$(SANITIZED) $(PYTEST) -m host_kernels $(ARGS)
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the manual and the API reference to build/manual.
+docs: $(VENV)/docs.installed
+	$(BIN)/mkdocs build
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -33,8 +40,8 @@ $(VENV)/demo.installed: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e ".[demo$(WITH_CUDA)]"
 	@touch $@
 
-$(VENV)/lint.installed: pyproject.toml | $(BIN)/python
-	$(INSTALL) -e ".[lint]"
+$(VENV)/lint.installed $(VENV)/docs.installed: $(VENV)/%.installed: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e ".[$*]"
 	@touch $@
 
 # With no GPU, NVRTC still compiles the kernels, and cuDNN's wheel is wanted for its headers alone.

@@ -1,3 +1,8 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy
 import pytest
 
@@ -28,6 +33,16 @@ def test_image_classifier_learns_and_resumes(example, device, stripes, tmp_path)
     assert [entry["epoch"] for entry in both] == [1, 2]
     assert both[0]["elapsed_time"] == first[0]["elapsed_time"]
     assert both[1]["validation/main/accuracy"] > 0.9
+
+
+def test_chainer_script(device, tmp_path):
+    options = ["--gpu", device, "--width", "4", "--batchsize", "20", "--epoch", "2", "--out", tmp_path]
+    command = [sys.executable, "-m", "dynchain", "run", "--compile", "examples/chainer_script.py", *options]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=300)
+    log = json.loads((tmp_path / "log").read_text())
+    assert log[-1]["validation/main/accuracy"] > 0.9 and (tmp_path / "model.npz").exists()
+    if device == "-1":  # What Chainer 7.8.1 prints. A GPU draws other dropout masks.
+        assert log[0]["main/loss"] == pytest.approx(1.0949, rel=0.01)
 
 
 def test_dcgan_critic_tells_images_apart_with_a_slope_near_one(example, device, stripes, tmp_path):

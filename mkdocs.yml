@@ -1,0 +1,31 @@
+site_name: dynchain
+site_dir: build/manual
+strict: true
+hooks: [docs/_build.py]
+exclude_docs: |
+  /_build.py
+  __pycache__/
+theme:
+  name: mkdocs
+  color_mode: auto
+validation:
+  anchors: warn
+nav:
+  - Home: index.md
+  - Guide:
+      - migration.md
+      - training.md
+      - compile.md
+      - operators.md
+      - saving.md
+      - distributed.md
+      - exchange.md
+      - inspection.md
+      - dispatch.md
+      - examples/README.md
+  - Benchmarks: benchmarks.md
+  - Development:
+      - CONTRIBUTING.md
+      - architecture.md
+      - adding-an-operation.md
+      - testing.md
