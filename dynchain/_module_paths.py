@@ -26,6 +26,7 @@ _ALIASES = {
 
 _FAMILIES = {
     "functions": "activation array connection evaluation loss math noise normalization pooling rnn util",
+    "gradient_check": "testing.assert_allclose",
     "links": "activation connection loss model normalization rnn",
 }
 _PACKAGES = {f"{home}.{family}" for home, families in _FAMILIES.items() for family in families.split()} | {
@@ -177,6 +178,7 @@ _NAMES = {
 _RENAMED = {
     "_backend": "dynchain.backends",
     "_get_link_hooks": "dynchain.compat._private_names:get_link_hooks",
+    "DebugMode": "dynchain.compat._private_names:debug_mode",
     "get_cpu_array_types": "dynchain.compat._private_names:get_cpu_array_types",
     "get_function_hooks": "dynchain.compat._private_names:get_function_hooks",
     "training.extensions.util.ProgressBar": "dynchain.training.extensions._console:LinesBar",

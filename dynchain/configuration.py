@@ -82,6 +82,10 @@ def _environment_dtype() -> Any:
     return mixed16 if name == "mixed16" else numpy.dtype(name)
 
 
+if _seed := _environment("SEED", ""):
+    # CuPy reads this when it first draws, and dynchain's GPU generator takes its seed from CuPy's.
+    os.environ.setdefault("CUPY_SEED", _seed)
+
 global_config = GlobalConfig()
 global_config.allow_tf32 = _environment_flag("ALLOW_TF32")
 global_config.autocast = None

@@ -5,8 +5,14 @@ from typing import Any
 
 import numpy
 
+from dynchain.configuration import using_config
 from dynchain.core._state import state
 from dynchain.utils._dtypes import Array
+
+
+def debug_mode(debug: bool) -> using_config:
+    """Context manager that switches debug mode."""
+    return using_config("debug", debug)
 
 
 def get_cpu_array_types() -> tuple[type, ...]:

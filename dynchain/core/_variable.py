@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 import numpy
 
+from dynchain._out_of_scope import OtherDevices
 from dynchain.backends import _arrays
 from dynchain.backends._device import CPU, Device, copyto, get_device, get_device_from_array, is_array
 from dynchain.backends.cuda._transfer import gpu
@@ -21,7 +22,7 @@ Input: TypeAlias = Any
 """What an operation takes: a Variable, or a NumPy or CuPy array."""
 
 
-class Variable:
+class Variable(OtherDevices):
     """A NumPy or CuPy array with its gradient and the graph that computed it.
 
     The operators, `reshape`, `transpose`, `T`, `mean` and indexing are differentiable. `dynchain.functions` adds them.

@@ -92,6 +92,12 @@ def test_run_script_with_workers_and_removed_names(run):
     assert run(source, *RUN_SCRIPT) == "('dynchain', 'i', True) ('dynchain', 'i', True)"
 
 
+def test_chainer_seed_reaches_cupy(run, monkeypatch):
+    monkeypatch.setenv("CHAINER_SEED", "7")
+    monkeypatch.delenv("CUPY_SEED", raising=False)
+    assert run("import os, dynchain; print(os.environ['CUPY_SEED'])") == "7"
+
+
 def test_cupy_gets_its_cudnn_modules_back(run):
     pytest.importorskip("cupy")
     source = """

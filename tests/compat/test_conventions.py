@@ -345,6 +345,15 @@ def test_an_undocumented_name_exists(name):
     assert operator.attrgetter(name)(dynchain) is not None
 
 
+def test_older_spellings():
+    with dynchain.DebugMode(True):
+        assert dynchain.is_debug()
+    assert not dynchain.is_debug()
+    assert dynchain.gradient_check.assert_allclose is dynchain.testing.assert_allclose
+    with pytest.raises(NotImplementedError, match="iDeep"):
+        Variable(floats(1)).to_intel64()
+
+
 def test_undocumented_values():
     training = dynchain.training
     assert (training.PRIORITY_WRITER, training.PRIORITY_EDITOR, training.PRIORITY_READER) == (300, 200, 100)
