@@ -36,10 +36,6 @@ class Parameter(Variable):
             self.initialize(shape)
 
     @property
-    def is_initialized(self) -> bool:
-        return self._data[0] is not None
-
-    @property
     def dtype(self) -> Any:
         """The array's dtype, or the one that it will have."""
         array = self._data[0]

@@ -104,6 +104,11 @@ class Variable(OtherDevices):
         return self._data[0].size
 
     @property
+    def is_initialized(self) -> bool:
+        """Whether there is an array. Links ask this of their weights, for which a hook may put any Variable."""
+        return self._data[0] is not None
+
+    @property
     def dtype(self) -> Any:
         return self._data[0].dtype
 
