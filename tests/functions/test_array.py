@@ -243,3 +243,10 @@ def test_forget_keeps_the_graph_if_func_drops_what_it_read():
     memory = [w * w]
     F.forget(lambda x: x * memory.pop(), numpy.array(2.0)).backward()
     assert w.grad == 12
+
+
+def test_forget_warns_of_other_values():
+    rng = numpy.random.default_rng(0)
+    y = F.forget(lambda x: x * rng.random(3), dynchain.Variable(numpy.ones(3)))
+    with pytest.warns(RuntimeWarning, match="other values"):
+        F.sum(y).backward()

@@ -1,4 +1,4 @@
-"""A training script that resumes itself: `python -m tests.training.resumable OUT STEPS WORKERS DEVICE`."""
+"""A training script that resumes itself: `python -m tests.training.resumable OUT STEPS WORKERS DEVICE [COMPILE]`."""
 
 import random
 import sys
@@ -21,7 +21,7 @@ def make_iterator(data, workers, **arguments):
     return dynchain.iterators.SerialIterator(data, 4, **arguments)
 
 
-def main(out, steps, workers, device):
+def main(out, steps, workers, device, compiled=False):
     dynchain.seed(3)
     random.seed(3)
     dynchain.global_config.cudnn_deterministic = True
@@ -29,7 +29,7 @@ def main(out, steps, workers, device):
     data = dynchain.datasets.TransformDataset(data, augment)
     model = L.Classifier(dynchain.Sequential(L.Linear(64), F.relu, F.dropout, L.Linear(3)))
     updater = dynchain.training.StandardUpdater(
-        make_iterator(data, workers), dynchain.optimizers.Adam().setup(model), device=device
+        make_iterator(data, workers), dynchain.optimizers.Adam().setup(model), device=device, compile=bool(compiled)
     )
     trainer = dynchain.training.Trainer(updater, (steps, "iteration"), out)
     validation = make_iterator(data, workers, repeat=False, shuffle=False)

@@ -32,11 +32,19 @@ def finish(*arguments):
     return steps
 
 
-@pytest.mark.parametrize(("workers", "device"), [(0, -1), (2, -1), pytest.param(0, 0, marks=pytest.mark.gpu)])
-def test_resumed_run_has_the_bits_of_an_unbroken_one(tmp_path, workers, device):
-    finish(tmp_path / "whole", 8, workers, device)
-    finish(tmp_path / "parts", 3, workers, device)
-    assert finish(tmp_path / "parts", 8, workers and 3, device) == [4, 5, 6, 7, 8]
+@pytest.mark.parametrize(
+    ("workers", "device", "compiled"),
+    [
+        (0, -1, 0),
+        (2, -1, 0),
+        pytest.param(0, 0, 0, marks=pytest.mark.gpu),
+        pytest.param(2, 0, 1, marks=pytest.mark.gpu),
+    ],
+)
+def test_resumed_run_has_the_bits_of_an_unbroken_one(tmp_path, workers, device, compiled):
+    finish(tmp_path / "whole", 8, workers, device, compiled)
+    finish(tmp_path / "parts", 3, workers, device, compiled)
+    assert finish(tmp_path / "parts", 8, workers and 3, device, compiled) == [4, 5, 6, 7, 8]
     with (
         numpy.load(tmp_path / "whole/snapshot_iter_8") as whole,
         numpy.load(tmp_path / "parts/snapshot_iter_8") as parts,

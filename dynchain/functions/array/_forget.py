@@ -1,11 +1,14 @@
 """Trading time for memory: a part of the graph that is dropped after forward, and computed again in backward."""
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from dynchain.backends._device import get_device_from_array
+import numpy
+
+from dynchain.backends._device import CPU, get_device_from_array
 from dynchain.backends._random_replay import RandomMark
 from dynchain.backends.cuda._runtime import on_gpu, unavailable_reason
 from dynchain.configuration import config, global_config, using_config
@@ -18,7 +21,9 @@ from dynchain.core._state import state
 from dynchain.core._variable import Input, Variable, as_variable
 from dynchain.core._variable_node import VariableNode
 from dynchain.functions._first_run import FirstRun
-from dynchain.utils._dtypes import Array
+from dynchain.utils._dtypes import Array, is_floating
+
+_SAMPLES = 64
 
 
 def _outputs(result: Any) -> tuple[Variable, ...]:
@@ -67,7 +72,9 @@ class _Forget(Operation):
 
     def compute(self, *arrays: Array) -> tuple[Array, ...]:
         self.retain_inputs(range(self.n_arguments))
-        return arrays[len(arrays) - self.n_outputs :]
+        outputs = arrays[len(arrays) - self.n_outputs :]
+        self._samples = [_sample(y) for y in outputs]
+        return outputs
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         with contextlib.ExitStack() as stack:
@@ -81,10 +88,11 @@ class _Forget(Operation):
         ends = set(sources)
         self._require_read(_sources(outputs, ends.__contains__))
         table: Table = {}
-        for y, gy in zip(outputs, grad_outputs, strict=True):
+        for y, gy, sample in zip(outputs, grad_outputs, self._samples, strict=True):
             if gy is not None:
                 if (y.shape, y.dtype) != (gy.shape, gy.dtype):
                     raise RuntimeError(f"forget: func first returned {gy.label}, and now {y.label}")
+                _warn_if_changed(sample, y.array)
                 _add(table, y.node, gy)
         _walk(list(table), table, lambda node: None if node in ends else table.pop(node, None))
         return [table.get(sources[i]) for i in target_input_indexes]
@@ -98,6 +106,24 @@ class _Forget(Operation):
                 )
 
 
+def _sample(y: Array) -> numpy.ndarray | None:
+    """A few values from all over `y`. Only debug mode waits for a GPU's."""
+    if not (y.size and is_floating(y.dtype)) or (on_gpu(y) and not config.debug):
+        return None
+    return CPU.send(y).flat[numpy.linspace(0, y.size - 1, _SAMPLES).astype(int)].astype(float)
+
+
+def _warn_if_changed(before: numpy.ndarray | None, y: Array) -> None:
+    if before is not None and (now := _sample(y)) is not None:
+        rounding = (1e-2 if y.itemsize == 2 else 1e-4) * numpy.abs(before[numpy.isfinite(before)]).max(initial=0)
+        if not numpy.allclose(now, before, rtol=0, atol=rounding, equal_nan=True):
+            message = (
+                "forget: func gave other values when backward called it again, so the gradients are wrong. Has "
+                "something that it reads changed, or has another thread drawn from numpy.random meanwhile?"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
 def _copies(xs: Sequence[Variable]) -> list[Variable]:
     """New nodes, which tell an argument from the same Variable passed twice or read from outside."""
     return [Identity()(x) for x in xs]
@@ -109,7 +135,7 @@ def forget(func: Callable[..., Any], *xs: Input) -> Any:
     Backward calls `func` again, with the same settings and with `config.in_recomputing` set, and it must then compute
     the same. Random functions repeat their draws; `cupy.random` does not. Links start from the attributes and
     running statistics that they first had, and move on only once. Parameters and other Variables that `func` reads get
-    their gradients as usual.
+    their gradients as usual. Other values in the second call give a warning: on the CPU, and on a GPU in debug mode.
     """
     if not callable(func):
         raise TypeError(f"forget: func must be callable, got {type(func).__name__}")

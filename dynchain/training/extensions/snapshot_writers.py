@@ -41,6 +41,8 @@ class Writer:
             with replacing(path) as temporary:
                 savefun(temporary, target, **kwds)
         except OSError as error:
+            if error.errno is not None:
+                error.filename = path  # It would name the temporary file.
             error.add_note(f"The snapshot {path} was not written. Earlier snapshots are intact.")
             raise
 
