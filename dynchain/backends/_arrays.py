@@ -1,6 +1,7 @@
 """Array work that every operation needs, on either device. On a GPU it runs dynchain's own kernels, which keep
 channels-last, know bfloat16, and cost the host less than CuPy's."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -114,7 +115,7 @@ def reduce(x: Array, kind: str, axes: Shape, keepdims: bool = False, dtype: Any 
     dtype = x.dtype if dtype is None else dtype
     if not on_gpu(x):
         combined = accumulator(dtype if is_floating(dtype) else x.dtype)
-        if kind == "sum" and is_floating(dtype) and x.size > 4096 and math.prod([x.shape[i] for i in axes]) > 4096:
+        if x.size > 4096 and kind == "sum" and is_floating(dtype) and math.prod([x.shape[i] for i in axes]) > 4096:
             combined = numpy.dtype(float)  # NumPy adds along an outer axis one by one, which drifts.
         y = _UFUNCS[kind].reduce(x, axes, dtype if dtype.kind in "iu" else combined, keepdims=keepdims)
         return numpy.asarray(y if scale == 1 else y * scale, dtype)
@@ -125,10 +126,30 @@ def reduce(x: Array, kind: str, axes: Shape, keepdims: bool = False, dtype: Any 
     return y.reshape([1 if i in axes else n for i, n in enumerate(x.shape)]) if keepdims else y
 
 
+@functools.lru_cache(4096)
+def _broadcast_axes(source: Shape, target: Shape) -> Shape:
+    lead = len(target) - len(source)
+    return tuple([i for i, n in enumerate(target) if i < lead or source[i - lead] != n])
+
+
+def broadcast_to(x: Array, shape: Shape) -> Array:
+    """A view of `x`, which is known to broadcast to `shape`."""
+    if on_gpu(x) or type(x) is not numpy.ndarray or x.dtype.kind != "f" or not (x.size and x.flags.c_contiguous):
+        return array_module(x).broadcast_to(x, shape)
+    # This is several times quicker than NumPy's function.
+    view = numpy.ndarray(shape, x.dtype, x, 0, _broadcast_strides(x.shape, x.strides, len(shape)))
+    view.setflags(write=False)
+    return view
+
+
+@functools.lru_cache(4096)
+def _broadcast_strides(shape: Shape, strides: Shape, ndim: int) -> Shape:
+    return (0,) * (ndim - len(shape)) + tuple([0 if n == 1 else step for n, step in zip(shape, strides)])
+
+
 def sum_to(x: Array, shape: Shape, dtype: Any = None) -> Array:
     """Undo broadcasting from `shape`, by summing."""
-    lead = x.ndim - len(shape)
-    axes = tuple([i for i, n in enumerate(x.shape) if i < lead or shape[i - lead] != n])
+    axes = _broadcast_axes(tuple(shape), x.shape)
     return reduce(x, "sum", axes, dtype=dtype).reshape(shape) if axes else cast(x, x.dtype if dtype is None else dtype)
 
 

@@ -230,7 +230,10 @@ def using_device(device_spec: Any) -> Any:
 
 def get_device_from_array(*arrays: Array) -> Device:
     """The device of the first CuPy array among `arrays`, or else the CPU."""
-    return next((GpuDevice(array.device) for array in arrays if is_cupy_array(array)), CPU)
+    for array in arrays:
+        if type(array) is not numpy.ndarray and is_cupy_array(array):
+            return GpuDevice(array.device)
+    return CPU
 
 
 def get_array_module(*args: Any) -> Any:

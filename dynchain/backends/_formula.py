@@ -7,6 +7,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy
+
 from dynchain.backends import _scalar
 from dynchain.backends._expression import Program
 from dynchain.backends._scalar import Expr
@@ -15,6 +17,8 @@ from dynchain.backends.cuda import _elementwise as on_cuda
 from dynchain.backends.cuda import _multi_tensor
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.utils._dtypes import Array
+
+SMALL = on_cpu.SMALLEST_FOR_BLOCKS
 
 
 class Formula(Program):
@@ -32,6 +36,10 @@ class Formula(Program):
         backend = on_cpu if isinstance(operands[0], runtime.host_types) else on_cuda
         results = backend.evaluate(self, operands, dtype, out if out is None or type(out) is tuple else (out,))
         return results[0] if len(results) == 1 else results
+
+    def for_small_arrays(self, dtypes: tuple[numpy.dtype, ...]) -> Callable[..., tuple[Array, ...]]:
+        """The function from NumPy arrays of `dtypes`, then numbers, to the results. It suits up to `SMALL` elements."""
+        return on_cpu.on_whole_arrays(self, None, *dtypes, *[None] * (len(self.operands) - len(dtypes)))[0]
 
     def update_many(self, groups: Sequence[Sequence[Array]], scalars: Sequence[Any], writes: tuple[int, ...]) -> None:
         """Apply the formula in place to many groups of arrays, on a GPU in one launch.

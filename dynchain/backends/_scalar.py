@@ -166,12 +166,18 @@ def where(condition: Expr, a: Expr | float, b: Expr | float) -> Expr:
     return _select(condition, a, b)
 
 
+_ONE = numpy.ones((), "f")  # NumPy takes a 0-d array quicker than a number.
+_BITS = {size: numpy.dtype(f"i{size}") for size in (2, 4, 8)}
+
+
 def _numpy_keep(condition: Any, value: Any) -> Any:
-    # Multiplying the bits is exact for NaN and infinity, and several times faster than numpy.where's branches.
     value = numpy.asarray(value)
     if value.dtype.kind != "f":
         return value * condition
-    return (value.view(f"i{value.itemsize}") * condition).view(value.dtype)
+    if value.size < 256 and getattr(condition, "size", 1) < 256:
+        return numpy.where(condition, value, 0)
+    # Multiplying the bits is exact for NaN and infinity, and several times faster than numpy.where's branches.
+    return (value.view(_BITS[value.itemsize]) * condition).view(value.dtype)
 
 
 def _in_long_runs(ufunc: numpy.ufunc) -> Callable[[Any, Any], Any]:
@@ -188,9 +194,9 @@ def _in_long_runs(ufunc: numpy.ufunc) -> Callable[[Any, Any], Any]:
 numpy_maximum, numpy_minimum = _in_long_runs(numpy.maximum), _in_long_runs(numpy.minimum)
 
 
+@numpy.errstate(over="ignore")
 def _numpy_sigmoid(x: Any) -> Any:
-    with numpy.errstate(over="ignore"):
-        return numpy.reciprocal(numpy.exp(-x) + 1)
+    return numpy.reciprocal(numpy.exp(-x) + _ONE)
 
 
 def _power_vjp(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:

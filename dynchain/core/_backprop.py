@@ -196,11 +196,13 @@ def _accumulate(
     """Backward from the gradients that `outputs` hold into the leaves' `grad`."""
     table: Table = {}
     claims = _Claims()
-    given = [y.grad for y in outputs if y.grad is not None]  # Kept alive, so that no new array takes their addresses.
+    # These are kept alive, so that no new array takes their addresses.
+    given = [array for y in outputs if (array := y.grad) is not None]
     for array in given:
         claims.claim(array)
     # What other intermediate Variables hold is left over from an earlier backward, and must not count again.
-    seeded = {reference() for y in outputs if y.creator_node is not None for reference in y.creator_node.outputs or ()}
+    starts = [y.node for y in outputs]
+    seeded = {output() for y in starts if y._creator_node is not None for output in y._creator_node.outputs or ()}
 
     def take(node: VariableNode) -> Variable | None:
         if progress is not None:
@@ -221,14 +223,17 @@ def _accumulate(
             leaf._loss_scale = loss_scale
 
     may_copy = not (config.enable_backprop or state.tangent_levels)
-    _walk([y.node for y in outputs], table, take)
+    _walk(starts, table, take)
     for node in list(table):
         store(node)
 
 
 def _filled_like(y: Variable, value: float) -> Variable:
+    array = y.array
+    if isinstance(array, numpy.ndarray) or array.data.device_id == runtime.device_id():
+        return wrap(_arrays.full(array, array.shape, value, array.dtype), False)
     with y.device.create_context():
-        return wrap(_arrays.full(y.array, y.shape, value, y.dtype), False)
+        return _filled_like(y, value)
 
 
 def backward_from(

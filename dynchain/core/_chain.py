@@ -48,6 +48,9 @@ class Chain(Link):
         attributes = self.__dict__
         return [(name, attributes[name]) for name in sorted(self._children)]
 
+    def _child_list(self) -> Sequence[Link]:
+        return [*map(self.__dict__.__getitem__, sorted(self._children))]
+
     def _set_children(self, links: list[Link]) -> None:
         self._children = set(self._children)
         for name, link in zip(sorted(self._children), links):
@@ -109,6 +112,9 @@ class ChainList(Link, MutableSequence):
 
     def _named_children(self) -> Sequence[tuple[str, Link]]:
         return [(str(position), link) for position, link in enumerate(self._children)]
+
+    def _child_list(self) -> Sequence[Link]:
+        return self._children
 
     def _set_children(self, links: list[Link]) -> None:
         self._children = links

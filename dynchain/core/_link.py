@@ -169,7 +169,11 @@ class Link(DeviceResident):
         self._params.discard(name)
 
     def _named_children(self) -> Sequence[tuple[str, Link]]:
-        """With this, and `_set_children`, a container gets all the methods that walk the tree."""
+        """With this and the next two, a container gets all the methods that walk the tree."""
+        return ()
+
+    def _child_list(self) -> Sequence[Link]:
+        """`_named_children` without the names, which every step would build several times."""
         return ()
 
     def _set_children(self, links: list[Link]) -> None:
@@ -208,9 +212,10 @@ class Link(DeviceResident):
         # Every step walks the tree. Filling one list is several times quicker than nested generators, and unlike a
         # cache it cannot go stale under code that edits `__dict__`.
         attributes = self.__dict__
-        for name in sorted(self._params):
-            found.append(attributes[name])
-        for _, child in self._named_children():
+        if names := self._params:
+            for name in sorted(names):
+                found.append(attributes[name])
+        for child in self._child_list():
             if type(child).params is Link.params:
                 child._collect_params(found, include_uninit)
             else:

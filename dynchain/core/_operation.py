@@ -39,13 +39,17 @@ class Operation(FunctionNode):
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _under_autocast(self, inputs: Iterable[Input]) -> Iterable[Input]:
-        inputs, lowered = tuple(inputs), self.lowered_by_autocast
+        lowered, half = self.lowered_by_autocast, config.autocast
+        if lowered == ():
+            return inputs
+        inputs = list(inputs)
         if lowered is None:
-            is_mixed = len(inputs) > 1 and {config.autocast, float32} <= set(map(dtype_of, inputs))
+            is_mixed = len(inputs) > 1 and {half, float32} <= set(map(dtype_of, inputs))
             return super()._under_autocast(inputs) if is_mixed else inputs
-        return [
-            Cast(config.autocast)(x) if i in lowered and float32 == dtype_of(x) else x for i, x in enumerate(inputs)
-        ]
+        for i, x in enumerate(inputs):
+            if i in lowered and float32 == dtype_of(x):
+                inputs[i] = Cast(half)(x)
+        return inputs
 
     def _run(self, in_data: tuple[Array, ...]) -> tuple[Array, ...]:
         outputs = self.compute(*in_data)
@@ -90,7 +94,7 @@ class LinearOperation(Operation):
             gx = wrap(self.compute_adjoint(gy._data[0], *self._indices))
         else:
             gx = _Adjoint(self.again())(gy)
-        return [gx if i == 0 else None for i in target_input_indexes]
+        return [gx] if target_input_indexes == (0,) else [gx if i == 0 else None for i in target_input_indexes]
 
     def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
         return [None if tangents[0] is None else self.again()(tangents[0], *self._indices)]
@@ -117,10 +121,13 @@ class BilinearOperation(Operation):
         self._input_indexes_to_retain = [1 - i for i in self._wanted]
         return (self.compute(*in_data),)
 
-    def factors(self) -> list[Any]:
+    def factors(self, as_arrays: bool = False) -> list[Any]:
         """In backward: both inputs, with None for one that was not retained."""
-        retained = dict(zip(self._input_indexes_to_retain, self.get_retained_inputs()))
-        return [retained.get(0), retained.get(1)]
+        factors: list[Any] = [None, None]
+        retained = self._retained_inputs if as_arrays else self.get_retained_inputs()
+        for i, x in zip(self._input_indexes_to_retain, retained):
+            factors[i] = x
+        return factors
 
     def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
         (a, b), (ta, tb) = inputs, tangents
@@ -152,13 +159,18 @@ class FusedOperation(Operation):
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         if arrays_suffice():
-            gys = [None if gy is None else gy._data[0] for gy in grad_outputs]
+            gys = []
+            for gy in grad_outputs:
+                gys.append(None if gy is None else gy._data[0])
             arrays = self.compute_gradient(target_input_indexes, self._retained_inputs, self._retained_outputs, gys)
-            return [None if arrays[i] is None else wrap(arrays[i]) for i in target_input_indexes]
+            gradients = []
+            for i in target_input_indexes:
+                gradients.append(None if arrays[i] is None else wrap(arrays[i]))
+            return gradients
         node = _FusedGradient(self.again(), target_input_indexes, [gy is not None for gy in grad_outputs])
         given = [gy for gy in grad_outputs if gy is not None]
-        gradients = node.apply((*self.get_retained_inputs(), *self.get_retained_outputs(), *given))
-        return [None if gradient.array is None else gradient for gradient in gradients]
+        results = node.apply((*self.get_retained_inputs(), *self.get_retained_outputs(), *given))
+        return [None if gradient.array is None else gradient for gradient in results]
 
 
 class _FusedGradient(Operation):

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
 
 from dynchain.backends import _arrays, _formula
+from dynchain.backends._expression import result_dtype
 from dynchain.backends._formula import Derivative, Formula
+from dynchain.backends.cuda._runtime import runtime
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Operation
 from dynchain.core._state import arrays_suffice
@@ -16,7 +20,41 @@ from dynchain.core._variable import Input, Variable, wrap
 from dynchain.functions.array._broadcast import broadcast_to, sum_to
 from dynchain.functions.array._views import cast
 from dynchain.utils._checks import autocast_joins, invalid
-from dynchain.utils._dtypes import Array, float32, is_floating
+from dynchain.utils._dtypes import Array, Shape, float32, is_floating
+
+
+class _Plan:
+    """What follows from a formula, its inputs' dtypes, and which inputs take a gradient."""
+
+    def __init__(self, formula: Formula, wanted: Indexes, integers: bool, *dtypes: numpy.dtype) -> None:
+        self._formula, self._wanted, self._dtypes = formula, wanted, dtypes
+        self.floats = {dtype for dtype in dtypes if is_floating(dtype)}
+        self.has_other_kinds = not all(is_floating(dtype) or (integers and dtype.kind in "biu") for dtype in dtypes)
+        self.is_uniform = len(self.floats) < 2 and not self.has_other_kinds
+
+    @functools.cached_property
+    def gradient(self) -> Derivative:
+        """Of the wanted inputs, from the gradients of all outputs."""
+        return _formula.gradient(self._formula, len(self._dtypes), self._formula.all_results, self._wanted)
+
+    @functools.cached_property
+    def on_host(self) -> Callable[..., tuple[Array, ...]]:
+        return self._formula.for_small_arrays(self._dtypes)
+
+    @functools.cached_property
+    def gradient_on_host(self) -> Callable[..., tuple[Array, ...]]:
+        formula, operands, results, _ = self.gradient
+        assert formula is not None
+        dtype = result_dtype(self._dtypes)
+        return formula.for_small_arrays((dtype, *[self._dtypes[i] for i in operands], *[dtype] * len(results)))
+
+
+_plan = functools.lru_cache(4096)(_Plan)
+
+
+@functools.lru_cache(4096)
+def _broadcast_size(*shapes: Shape) -> int:
+    return math.prod(numpy.broadcast_shapes(*shapes))
 
 
 class Elementwise(Operation):
@@ -27,49 +65,58 @@ class Elementwise(Operation):
 
     is_elementwise = True
     _is_derivative = False
-    _shapes: list[tuple[int, ...]] | None = None
+    _shapes: list[Shape] | None = None
     """The inputs' shapes, if they differ."""
     _dtypes: list[Any] | None = None
     """The inputs' dtypes, if `autocast` mixes them. The kernel reads both, which spares a cast."""
-    _gradient: Derivative
-    """Of the inputs in `_wanted`, from the gradients of all outputs."""
+    _host_plan: _Plan | None
     lowered_by_autocast = ()
 
     def __init__(self, formula: Formula, *numbers: float, integers: bool = False) -> None:
         self._formula, self._numbers, self._integers, self.name = formula, numbers, integers, formula.name
 
-    def compute(self, *xs: Array) -> Any:
-        dtype, shape = xs[0].dtype, xs[0].shape
-        for x in xs[1:]:
-            if x.dtype != dtype or x.shape != shape:
-                self._check(xs)
-                break
+    def _run(self, xs: tuple[Array, ...]) -> tuple[Array, ...]:
+        first, wanted = xs[0], self._wanted
+        size, shapes_differ = first.size, False
+        if len(xs) == 1:
+            plan = _plan(self._formula, wanted, self._integers, first.dtype)
         else:
-            if dtype.kind != "f":
-                self._check(xs)
-        if wanted := self._wanted:
-            formula = self._formula
-            self._gradient = needed = _formula.gradient(formula, len(xs), formula.all_results, wanted)
-            self._input_indexes_to_retain, self._output_indexes_to_retain = needed.operands, needed.results
-        return self._evaluate(xs)
+            dtypes, shape = [], first.shape
+            for x in xs:
+                dtypes.append(x.dtype)
+                if x.shape != shape:
+                    shapes_differ = True
+            plan = _plan(self._formula, wanted, self._integers, *dtypes)
+        if not plan.is_uniform:
+            self._check_dtypes(xs, plan)
+        if shapes_differ:
+            size = self._check_shapes(xs)
+        if wanted:
+            self._input_indexes_to_retain, self._output_indexes_to_retain = plan.gradient[1:3]
+        # On small arrays, choosing the code to run would cost more than running it.
+        if size < _formula.SMALL and plan.is_uniform and isinstance(first, runtime.host_types):
+            self._host_plan = plan
+            return plan.on_host(*xs, *self._numbers)
+        self._host_plan = None
+        outputs = self._evaluate(xs)
+        return outputs if type(outputs) is tuple else (outputs,)
 
     def _evaluate(self, xs: Sequence[Array]) -> Any:
+        """The results, unless the arrays are small and on the CPU."""
         return self._formula(*xs, *self._numbers, dtype=self._dtypes and float32)
 
-    def _check(self, xs: Sequence[Array]) -> None:
-        floats = {x.dtype for x in xs if is_floating(x.dtype)}
-        if len(floats) > 1 and (self._is_derivative or autocast_joins(floats)):
-            self._dtypes, floats = [x.dtype for x in xs], {float32}
-        others = "biu" if self._integers else ""
-        if len(floats) > 1 or not all(is_floating(x.dtype) or x.dtype.kind in others for x in xs):
+    def _check_dtypes(self, xs: Sequence[Array], plan: _Plan) -> None:
+        if plan.has_other_kinds or not (self._is_derivative or autocast_joins(plan.floats)):
             raise invalid(self.name, "inputs of one floating-point dtype", **self._named(xs))
-        shapes = [x.shape for x in xs]
-        if len(set(shapes)) > 1:
-            try:
-                numpy.broadcast_shapes(*shapes)
-            except ValueError:
-                raise invalid(self.name, "shapes that broadcast together", **self._named(xs)) from None
-            self._shapes = shapes
+        self._dtypes = [x.dtype for x in xs]
+
+    def _check_shapes(self, xs: Sequence[Array]) -> int:
+        """The size of a result."""
+        self._shapes = shapes = [x.shape for x in xs]
+        try:
+            return _broadcast_size(*shapes)
+        except ValueError:
+            raise invalid(self.name, "shapes that broadcast together", **self._named(xs)) from None
 
     def _named(self, xs: Sequence[Array]) -> dict[str, Array]:
         return {operand.value: x for operand, x in zip(self._formula.operands, xs)}
@@ -88,36 +135,45 @@ class Elementwise(Operation):
         return picked + [outputs[output_at.index(j)] for j in derivative.results]
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
-        if target_input_indexes is self._wanted and len(grad_outputs) == 1 and grad_outputs[0] is not None:
-            gys, derivative = [grad_outputs[0]], self._gradient
+        plan = self._host_plan
+        if plan is not None and target_input_indexes is self._wanted and len(grad_outputs) == 1 and arrays_suffice():
+            gy, derivative = grad_outputs[0], plan.gradient
+            if derivative.formula is not None:
+                operands = self._retained_inputs + self._retained_outputs + self._numbers
+                results = plan.gradient_on_host(gy._data[0], *operands)
+            gradients: list[Any] = []
+            for at in derivative.sources:
+                gradients.append(None if at is None else wrap(results[at]) if at >= 0 else gy)
         else:
-            given = tuple([j for j, gy in enumerate(grad_outputs) if gy is not None])
-            gys = [grad_outputs[j] for j in given]
-            derivative = _formula.gradient(self._formula, len(self.inputs), given, target_input_indexes)
-        results: Sequence[Variable] = ()
-        if derivative.formula is not None:
-            node = self._derivative_node(derivative.formula)
-            if arrays_suffice():
-                arrays = []
-                for gy in gys:
-                    arrays.append(gy._data[0])
-                found = node._evaluate(arrays + self._pick(derivative, self._retained_inputs, self._retained_outputs))
-                results = [*map(wrap, found)] if type(found) is tuple else [wrap(found)]
-            else:
-                results = node.apply(
-                    gys + self._pick(derivative, self.get_retained_inputs(), self.get_retained_outputs())
-                )
-        gradients = _gather(derivative, gys, results)
+            gradients = self._gradients(target_input_indexes, grad_outputs)
         if self._shapes is None and self._dtypes is None:
             return gradients
         return [None if g is None else self._fit(g, i) for i, g in zip(target_input_indexes, gradients)]
 
+    def _gradients(self, indexes: Indexes, grad_outputs: Gradients) -> list[Any]:
+        if len(grad_outputs) == 1:
+            given, gys = self._formula.all_results, [grad_outputs[0]]
+        else:
+            given = tuple([j for j, gy in enumerate(grad_outputs) if gy is not None])
+            gys = [grad_outputs[j] for j in given]
+        derivative = _formula.gradient(self._formula, len(self.inputs), given, indexes)
+        if derivative.formula is None:
+            return _gather(derivative, gys, ())
+        node = self._derivative_node(derivative.formula)
+        if not arrays_suffice():
+            retained = self._pick(derivative, self.get_retained_inputs(), self.get_retained_outputs())
+            return _gather(derivative, gys, node.apply(gys + retained))
+        retained = self._pick(derivative, self._retained_inputs, self._retained_outputs)
+        found = node._evaluate([gy._data[0] for gy in gys] + retained)
+        return _gather(derivative, gys, [*map(wrap, found)] if type(found) is tuple else [wrap(found)])
+
     def _fit(self, gradient: Variable, index: int) -> Variable:
-        shape = gradient.shape if self._shapes is None else self._shapes[index]
-        dtype = gradient.dtype if self._dtypes is None else self._dtypes[index]
-        if arrays_suffice():
-            return wrap(_arrays.sum_to(gradient.array, shape, dtype))
-        return cast(sum_to(gradient, shape), dtype)
+        array = gradient._data[0]
+        shape = array.shape if self._shapes is None else self._shapes[index]
+        dtype = array.dtype if self._dtypes is None else self._dtypes[index]
+        if shape == array.shape and dtype == array.dtype:
+            return gradient
+        return wrap(_arrays.sum_to(array, shape, dtype)) if arrays_suffice() else cast(sum_to(gradient, shape), dtype)
 
     def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
         given = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)

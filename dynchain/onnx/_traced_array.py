@@ -54,8 +54,8 @@ class _Ufunc(Elementwise):
         super().__init__(_formula_of(ufunc))
         self._ufunc = ufunc
 
-    def compute(self, *xs: numpy.ndarray) -> numpy.ndarray:
-        return numpy.asarray(self._ufunc(*xs))
+    def _run(self, xs: tuple[numpy.ndarray, ...]) -> tuple[numpy.ndarray, ...]:
+        return (numpy.asarray(self._ufunc(*xs)),)
 
 
 def _promoted(operands: Sequence[Any]) -> list[numpy.ndarray]:

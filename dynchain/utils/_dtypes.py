@@ -1,5 +1,6 @@
 """Questions about dtypes. bfloat16 has kind 'V', so `dtype.kind == 'f'` is never the test for a float."""
 
+import functools
 from typing import Any, TypeAlias
 
 import numpy
@@ -37,19 +38,23 @@ def as_dtype(dtype: Any) -> numpy.dtype:
     return numpy.dtype(dtype)
 
 
+@functools.cache
 def is_bfloat16(dtype: numpy.dtype) -> bool:
     return dtype.type.__name__ == "bfloat16"
 
 
+@functools.cache
 def is_floating(dtype: numpy.dtype) -> bool:
     return dtype.kind == "f" or is_bfloat16(dtype)
 
 
+@functools.cache
 def is_half(dtype: numpy.dtype) -> bool:
     """Whether `dtype` is float16 or bfloat16."""
     return dtype.itemsize == 2 and is_floating(dtype)
 
 
+@functools.cache
 def accumulator(dtype: numpy.dtype) -> numpy.dtype:
     """The dtype that sums and statistics of `dtype` values are computed in."""
     return float32 if is_half(dtype) else dtype

@@ -16,7 +16,7 @@ from dynchain.utils._dtypes import Array, is_floating
 
 # A block of each operand and temporary fits in the second-level cache, and still dwarfs NumPy's cost for a call.
 _BLOCK_BYTES = 1 << 17
-_SMALLEST_FOR_BLOCKS = 1 << 14
+SMALLEST_FOR_BLOCKS = 1 << 14
 _CACHE_LINE = 64
 _OPERATORS = {
     _scalar.add: numpy.add,
@@ -31,10 +31,10 @@ def evaluate(program: Program, operands: tuple[Any, ...], dtype: Any, out: tuple
     dtypes = []
     for x in operands:
         dtypes.append(x.dtype if isinstance(x, ndarray) else None)
-    function, steps, results = _on_whole_arrays(
+    function, steps, results = on_whole_arrays(
         program, dtype if out is None else tuple([y.dtype for y in out]), *dtypes
     )
-    if (steps > 2 or out) and operands[0].size >= _SMALLEST_FOR_BLOCKS and _can_split(operands, out or ()):
+    if (steps > 2 or out) and operands[0].size >= SMALLEST_FOR_BLOCKS and _can_split(operands, out or ()):
         return _in_blocks(program, tuple(dtypes), operands, out or _new_results(operands[0].shape, results))
     if out is None:
         return function(*operands)
@@ -104,7 +104,7 @@ class _Code:
 
 
 @functools.lru_cache(4096)
-def _on_whole_arrays(program: Program, requested: Any, *dtypes: Any) -> tuple[Callable[..., tuple], int, tuple]:
+def on_whole_arrays(program: Program, requested: Any, *dtypes: Any) -> tuple[Callable[..., tuple], int, tuple]:
     """A function of the operands, how many array operations it makes, and its results' dtypes."""
     if not isinstance(requested, tuple):
         requested = (result_dtype(dtypes) if requested is None else requested,) * len(program.results)

@@ -1,22 +1,28 @@
 """Softmax and its cross entropy on NumPy."""
 
+import functools
+
 import numpy
 
 from dynchain.backends._arrays import cast
 from dynchain.backends._faults import check_indices
-from dynchain.utils._dtypes import Array, accumulator
+from dynchain.utils._dtypes import Array, Shape, accumulator
 
 
+def _sum(x: Array, axis: int) -> Array:
+    return numpy.add.reduce(x, axis, keepdims=True)
+
+
+@numpy.errstate(invalid="ignore")
 def _shifted(x: Array, axis: int) -> Array:
     x = cast(x, accumulator(x.dtype))
-    with numpy.errstate(invalid="ignore"):
-        return x - x.max(axis, keepdims=True, initial=-numpy.inf)
+    return x - numpy.maximum.reduce(x, axis, keepdims=True, initial=-numpy.inf)
 
 
 def _log_softmax(x: Array, axis: int) -> Array:
     y = _shifted(x, axis)
     if y.size:
-        y -= numpy.log(numpy.exp(y).sum(axis, keepdims=True))
+        y -= numpy.log(_sum(numpy.exp(y), axis))
     return y
 
 
@@ -25,7 +31,7 @@ def softmax_forward(x: Array, axis: int, log: bool) -> Array:
         return cast(_log_softmax(x, axis), x.dtype)
     y = _shifted(x, axis)
     numpy.exp(y, out=y)
-    y /= y.sum(axis, keepdims=True)
+    y /= _sum(y, axis)
     return cast(y, x.dtype)
 
 
@@ -33,8 +39,19 @@ def softmax_backward(y: Array, gy: Array, axis: int, log: bool) -> Array:
     dtype = y.dtype
     y, gy = cast(y, accumulator(dtype)), cast(gy, accumulator(dtype))
     if log:
-        return cast(gy - numpy.exp(y) * gy.sum(axis, keepdims=True), dtype)
-    return cast(y * (gy - (y * gy).sum(axis, keepdims=True)), dtype)
+        return cast(gy - numpy.exp(y) * _sum(gy, axis), dtype)
+    return cast(y * (gy - _sum(y * gy, axis)), dtype)
+
+
+def _at(labels: Array) -> tuple[Array, ...]:
+    """The index of the scores that `labels` (batch, 1, ...) name."""
+    batch, _, *cells = _grid(labels.shape)
+    return batch, labels, *cells
+
+
+@functools.lru_cache(64)
+def _grid(shape: Shape) -> tuple[Array, ...]:
+    return numpy.indices(shape, sparse=True)
 
 
 def cross_entropy_forward(
@@ -46,7 +63,7 @@ def cross_entropy_forward(
     counted = (t != ignore)[:, None]
     labels = t[:, None] * counted
     row_weights = counted.astype(log_y.dtype) if weights is None else counted * cast(weights, log_y.dtype)[labels]
-    losses = numpy.where(counted, -numpy.take_along_axis(log_y, labels, 1), 0) * row_weights
+    losses = numpy.where(counted, -log_y[_at(labels)], 0) * row_weights
     if divisor is None:
         return cast(losses[:, 0], dtype), (log_y, labels, row_weights, x.dtype)
     scale = 1 / max(divisor or int(counted.sum()), 1)
@@ -56,7 +73,7 @@ def cross_entropy_forward(
 def cross_entropy_backward(saved: tuple, gy: Array) -> Array:
     log_y, labels, row_weights, dtype = saved
     gx = numpy.exp(log_y)
-    numpy.put_along_axis(gx, labels, numpy.take_along_axis(gx, labels, 1) - 1, 1)
+    gx[_at(labels)] -= 1
     gx *= row_weights * cast(gy[:, None] if gy.ndim else gy, gx.dtype)
     if not row_weights.all():  # An ignored row has no gradient even if its scores are not finite.
         numpy.copyto(gx, 0, where=row_weights == 0)

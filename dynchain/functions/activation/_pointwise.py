@@ -24,7 +24,7 @@ class _Activation(Elementwise):
     """A formula that cuDNN has too, under the same name."""
 
     def __init__(self, definition: Formula, routes: Routes, *numbers: float) -> None:
-        super().__init__(definition, *numbers)
+        self._formula, self._numbers, self._integers, self.name = definition, numbers, False, definition.name
         self._routes = routes
 
     def _evaluate(self, xs: Sequence[Array]) -> Array:

@@ -46,7 +46,7 @@ class _SumTo(LinearOperation):
         return _arrays.sum_to(x, self.shape)
 
     def compute_adjoint(self, gy: Array) -> Array:
-        return array_module(gy).broadcast_to(gy, self.x_shape)
+        return _arrays.broadcast_to(gy, self.x_shape)
 
 
 def broadcast_to(x: Input, shape: Sequence[int]) -> Variable:

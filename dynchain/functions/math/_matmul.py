@@ -5,7 +5,8 @@ import numpy
 from dynchain.backends import _arrays
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import BilinearOperation
-from dynchain.core._variable import Input, Variable
+from dynchain.core._state import arrays_suffice
+from dynchain.core._variable import Input, Variable, wrap
 from dynchain.functions.array._broadcast import sum_to
 from dynchain.functions.array._views import cast, reshape
 from dynchain.utils._checks import autocast_joins, delegating, invalid, require_floating
@@ -24,13 +25,21 @@ class _MatMul(BilinearOperation):
         return _arrays.matmul(a.swapaxes(-1, -2) if self.transa else a, b.swapaxes(-1, -2) if self.transb else b)
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
-        (gy,), (a, b), transa, transb = grad_outputs, self.factors(), self.transa, self.transb
-        ga = gb = None
-        if 0 in target_input_indexes:
-            ga = sum_to(_MatMul(transb, True)(b, gy) if transa else _MatMul(False, not transb)(gy, b), self.shapes[0])
-        if 1 in target_input_indexes:
-            gb = sum_to(_MatMul(True, transa)(gy, a) if transb else _MatMul(not transa, False)(a, gy), self.shapes[1])
-        return ga, gb
+        (gy,), transa, transb, on_arrays = grad_outputs, self.transa, self.transb, arrays_suffice()
+        a, b = self.factors(on_arrays)
+        gy = gy._data[0] if on_arrays else gy
+        gradients = []
+        for i in target_input_indexes:
+            if i == 0:
+                node, pair = (_MatMul(transb, True), (b, gy)) if transa else (_MatMul(False, not transb), (gy, b))
+            else:
+                node, pair = (_MatMul(True, transa), (gy, a)) if transb else (_MatMul(not transa, False), (a, gy))
+            shape = self.shapes[i]
+            if on_arrays:
+                gradients.append(wrap(_arrays.sum_to(node.compute(*pair), shape)))
+            else:
+                gradients.append(sum_to(node(*pair), shape))
+        return gradients
 
 
 def common_dtype(a: numpy.dtype, b: numpy.dtype) -> numpy.dtype:
@@ -44,6 +53,9 @@ def matmul(a: Input, b: Input, transa: bool = False, transb: bool = False) -> Va
     `transa` and `transb` swap the last two axes of that operand first.
     """
     require_floating("matmul", a=a, b=b)
+    a_shape, b_shape = a.shape, b.shape
+    if len(a_shape) == 2 == len(b_shape) and a.dtype == b.dtype and a_shape[not transa] == b_shape[bool(transb)]:
+        return _MatMul(transa, transb).apply((a, b))[0]
     if a.dtype != b.dtype and not autocast_joins({a.dtype, b.dtype}):
         wider = common_dtype(a.dtype, b.dtype)
         a, b = cast(a, wider), cast(b, wider)

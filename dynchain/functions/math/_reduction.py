@@ -6,7 +6,6 @@ from typing import Any
 
 from dynchain.backends import _arrays
 from dynchain.backends._formula import formula
-from dynchain.backends._layout import array_module
 from dynchain.backends._scalar import equal, where
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import LinearOperation, Operation
@@ -35,7 +34,7 @@ class _Sum(LinearOperation):
 
     def compute_adjoint(self, gy: Array) -> Array:
         gy = gy if self.scale == 1 else _arrays.multiply(gy, self.scale)
-        return array_module(gy).broadcast_to(_arrays.reshape(gy, kept_shape(self.x_shape, self.axes)), self.x_shape)
+        return _arrays.broadcast_to(_arrays.reshape(gy, kept_shape(self.x_shape, self.axes)), self.x_shape)
 
 
 def sum(x: Input, axis: Axes = None, keepdims: bool = False) -> Variable:
