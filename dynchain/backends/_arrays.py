@@ -2,7 +2,10 @@
 channels-last, know bfloat16, and cost the host less than CuPy's."""
 
 import functools
+import itertools
 import math
+import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -87,8 +90,28 @@ def reshape(x: Array, shape: Shape) -> Array:
     """`x.reshape(shape)`, with any copy made by dynchain's kernel."""
     if x.flags.c_contiguous or not on_gpu(x):
         return x.reshape(shape)
-    same_axes = [n for n in x.shape if n != 1] == [n for n in shape if n != 1]
-    return (x if same_axes else dense(x)).reshape(shape)
+    return (x if _can_view(x.shape, x.strides, shape) else dense(x)).reshape(shape)
+
+
+@functools.lru_cache(4096)
+def _can_view(shape: Shape, strides: Shape, target: Shape) -> bool:
+    """Whether `target` keeps a boundary between axes wherever the memory has a gap or a turn."""
+    axes = [(n, step) for n, step in zip(shape, strides) if n != 1]
+    sizes = itertools.accumulate((n for n, _ in axes), operator.mul)
+    gaps = {size for size, (_, outer), (n, step) in zip(sizes, axes, axes[1:]) if outer != n * step}
+    return -1 not in target and gaps <= set(itertools.accumulate(target, operator.mul))
+
+
+def _references(box: list[Array]) -> tuple[int, int]:
+    return sys.getrefcount(box[0]), 0 if box[0].base is None else sys.getrefcount(box[0].base)
+
+
+_UNSHARED = {_references([numpy.empty(1)]), _references([numpy.empty(1)[:]])}
+
+
+def is_unshared(box: list[Array]) -> bool:
+    """Whether this list is all that holds its array, or any view of that array's memory."""
+    return _references(box) in _UNSHARED
 
 
 def fill(target: Array, value: Any) -> Array:
@@ -187,6 +210,14 @@ def _matmul_on_cublas(a: Array, b: Array, bias: Array | None, y: Array, accumula
             return False
         a, b, y = _stacked(a, y.shape[:-2]), _stacked(b, y.shape[:-2]), y.reshape(-1, *y.shape[-2:])
     a, b = _as_matrix(a), _as_matrix(b)
+    if y.ndim == 2 and not accumulate and (sizes := _blas.padded_sizes(a, b)):
+        rows, inner, columns = sizes
+        bias = None if bias is None else _padded(bias[None], 1, columns)[0]
+        whole = y if y.shape == (rows, columns) else empty(y, (rows, columns), y.dtype)
+        done = _matmul_on_cublas(_padded(a, rows, inner), _padded(b, inner, columns), bias, whole, False)
+        if done and whole is not y:
+            copy_into(y, whole[: y.shape[0], : y.shape[1]])
+        return done
     if bias is None:
         return _blas.matmul(a, b, y, None, accumulate)
     if _blas.matmul(a, b, y, dense(cast(bias, y.dtype)), accumulate):
@@ -194,6 +225,18 @@ def _matmul_on_cublas(a: Array, b: Array, bias: Array | None, y: Array, accumula
     if done := _blas.matmul(a, b, y, None, accumulate):
         add(y, bias, out=y)
     return done
+
+
+def _padded(x: Array, rows: int, columns: int) -> Array:
+    """The matrix with zeros added up to that size, still stored by rows or by columns."""
+    if x.shape == (rows, columns):
+        return x
+    padded = empty(x, (rows, columns), x.dtype, (1, 0) if x.strides[0] < x.strides[1] else None)
+    copy_into(padded[: x.shape[0], : x.shape[1]], x)
+    for margin in (padded[x.shape[0] :], padded[:, x.shape[1] :]):
+        if margin.size:
+            fill(margin, 0)
+    return padded
 
 
 def _stacked(x: Array, batch: Shape) -> Array:

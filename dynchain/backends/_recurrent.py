@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from dynchain.backends._arrays import add, cast, copy, copy_into, copy_many, matmul, reduce, zeros
+from dynchain.backends._arrays import add, cast, copy, copy_into, copy_many, dense, matmul, reduce, zeros
 from dynchain.backends._cells import CELLS, Cell
 from dynchain.backends._layout import empty
 from dynchain.backends._specs import RNNSpec
+from dynchain.backends.cuda._blas import aligned_length
 from dynchain.backends.cuda._runtime import on_gpu
 from dynchain.utils._dtypes import Array, Shape, accumulator
 
@@ -48,24 +49,40 @@ def _columns(array: Array, count: int) -> list[Array]:
     return [array[..., k * width : (k + 1) * width] for k in range(count)]
 
 
-def _states(like: Array, given: Sequence[Array], shape: Shape, dtypes: Sequence[numpy.dtype]) -> list[Array]:
-    return [
-        zeros(like, shape, dtype) if state is None else copy_into(empty(like, shape, dtype), state)
-        for state, dtype in zip(given, dtypes)
-    ]
+def _row_length(hidden: int, like: Array) -> int:
+    """h and the state's weights get columns of zeros up to this length, for the sake of each step's product."""
+    return aligned_length(hidden, like.dtype) if on_gpu(like) else hidden
+
+
+def _states(
+    like: Array, given: Sequence[Array], shape: Shape, dtypes: Sequence[numpy.dtype], h_length: int
+) -> list[Array]:
+    states = []
+    for state, dtype, length in zip(given, dtypes, (h_length, shape[-1])):
+        states.append((zeros if state is None or length > shape[-1] else empty)(like, (*shape[:-1], length), dtype))
+        if state is not None:
+            copy_into(states[-1][..., : shape[-1]], state)
+    return states
+
+
+def _finished(states: list[Array], hidden: int, dtype: numpy.dtype) -> tuple[Array, Array]:
+    """h and c without padding, the latter perhaps None."""
+    return (*[dense(cast(state[..., :hidden], dtype)) for state in states], None)[:2]  # type: ignore[return-value]
 
 
 def _join_parameters(cell: Cell, ws: Sequence[Array], bs: Sequence[Array], x: Array) -> tuple[Array, Array, Array]:
     """The input's matrices as one, the state's as one, and each slot's total bias."""
     gates, (hidden, in_size) = len(cell.input_order), ws[0].shape
-    of_input, of_state = (empty(x, (gates, hidden, width), x.dtype) for width in (in_size, hidden))
+    length = _row_length(hidden, x)
+    of_input = empty(x, (gates, hidden, in_size), x.dtype)
+    of_state = (zeros if length > hidden else empty)(x, (gates, hidden, length), x.dtype)
     biases = (zeros if cell.shift else empty)(x, (2, cell.slots, hidden), accumulator(x.dtype))
     copy_many(
-        [*of_input, *of_state, *biases[0, :gates], *biases[1, cell.shift :]],
+        [*of_input, *of_state[..., :hidden], *biases[0, :gates], *biases[1, cell.shift :]],
         [p for group in (ws, bs) for p in (*[group[j] for j in cell.input_order], *group[gates:])],
     )
     rows = gates * hidden
-    return of_input.reshape(rows, in_size), of_state.reshape(rows, hidden), add(biases[0], biases[1]).reshape(-1)
+    return of_input.reshape(rows, in_size), of_state.reshape(rows, length), add(biases[0], biases[1]).reshape(-1)
 
 
 def _forward_pass(
@@ -80,13 +97,11 @@ def _forward_pass(
     slots, recurrent = _columns(sums, cell.slots), sums[:, len(bias) - width :]
     old_h = empty(x, y.shape, x.dtype)
     kept = [*slots, old_h, *[empty(x, y.shape, sums.dtype) for _ in range(cell.kept - cell.slots - 1)]]
-    transposed = state_weights.T
+    transposed, states = state_weights.T, [states[0], states[0][:, : y.shape[1]], *states[1:]]
     for rows in steps:
-        if len(states[0]) == (count := rows.stop - rows.start):
-            active = states
-        else:
-            active = [state[:count] for state in states]
-        matmul(active[0], transposed, out=recurrent[rows], accumulate=True)
+        count = rows.stop - rows.start
+        padded_h, *active = states if len(states[0]) == count else [state[:count] for state in states]
+        matmul(padded_h, transposed, out=recurrent[rows], accumulate=True)
         here = [array[rows] for array in kept]
         cell.forward(*here[: cell.slots], *active, out=(y[rows], *active, *here))
     return _Pass(x, input_weights, state_weights, kept)
@@ -96,14 +111,13 @@ def _backward_pass(cell: Cell, saved: _Pass, gy: Array, gstates: list[Array], st
     hidden = gy.shape[1]
     gradient = empty(gy, (len(gy), cell.slots * hidden), saved.x.dtype)
     slots, recurrent = _columns(gradient, cell.slots), gradient[:, cell.shift * hidden :]
+    gstates = [gstates[0], gstates[0][:, :hidden], *gstates[1:]]
     for rows in steps:
-        if len(gstates[0]) == (count := rows.stop - rows.start):
-            active = gstates
-        else:
-            active = [state[:count] for state in gstates]
+        count = rows.stop - rows.start
+        padded_gh, *active = gstates if len(gstates[0]) == count else [state[:count] for state in gstates]
         out = (*[slot[rows] for slot in slots], *active[not cell.carries_h :])
         cell.backward(gy[rows], *active, *[array[rows] for array in saved.kept], out=out)
-        matmul(recurrent[rows], saved.state_weights, out=active[0], accumulate=cell.carries_h)
+        matmul(recurrent[rows], saved.state_weights, out=padded_gh, accumulate=cell.carries_h)
     return saved._replace(gradient=gradient)
 
 
@@ -115,7 +129,7 @@ def rnn_forward_training(
     x = x if on_gpu(x) else cast(x, wide)
     batch = next((state.shape[1] for state in (hx, cx) if state is not None), max(spec.batch_sizes, default=0))
     shape = spec.layers * spec.directions, batch, spec.hidden_size
-    states = _states(x, (hx, cx)[: cell.states], shape, (x.dtype, wide))
+    states = _states(x, (hx, cx)[: cell.states], shape, (x.dtype, wide), _row_length(spec.hidden_size, x))
     passes: list[_Pass] = []
     for _ in range(spec.layers):
         y = empty(x, (len(x), spec.directions * spec.hidden_size), x.dtype)
@@ -125,7 +139,7 @@ def rnn_forward_training(
             passes.append(_forward_pass(cell, x, [state[at] for state in states], ws[own], bs[own], part, order))
         x = y
     parameter_dtype = dtype if all(p.dtype == dtype for p in (*ws, *bs)) else wide
-    hy, cy = (*[cast(state, dtype) for state in states], None)[:2]
+    hy, cy = _finished(states, spec.hidden_size, dtype)
     return cast(x, dtype), hy, cy, Saved(passes, batch, dtype, parameter_dtype)
 
 
@@ -134,7 +148,8 @@ def rnn_backward_data(
 ) -> tuple[Array, Array, Array | None, Saved]:
     cell, steps, passes = CELLS[spec.mode], step_rows(spec.batch_sizes), list(saved.passes)
     x, wide = passes[0].x, accumulator(saved.dtype)
-    gstates = _states(x, (ghy, gcy)[: cell.states], (len(passes), saved.batch, spec.hidden_size), (wide, wide))
+    shape, length = (len(passes), saved.batch, spec.hidden_size), passes[0].state_weights.shape[1]
+    gstates = _states(x, (ghy, gcy)[: cell.states], shape, (wide, wide), length)
     if gy is None:
         gy = zeros(x, (len(x), spec.directions * spec.hidden_size), x.dtype)
     for first in reversed(range(0, len(passes), spec.directions)):
@@ -143,7 +158,7 @@ def rnn_backward_data(
             passes[at] = done = _backward_pass(cell, passes[at], part, [state[at] for state in gstates], order)
             matmul(done.gradient[:, : len(done.input_weights)], done.input_weights, out=gx, accumulate=at > first)
         gy = gx
-    ghx, gcx = (*[cast(state, saved.dtype) for state in gstates], None)[:2]
+    ghx, gcx = _finished(gstates, spec.hidden_size, saved.dtype)
     return cast(gy, saved.dtype), ghx, gcx, saved._replace(passes=passes)
 
 

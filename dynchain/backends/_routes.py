@@ -10,7 +10,7 @@ from dynchain.backends.cuda._runtime import runtime
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array
 
-_MEMORY_BOUND = {"activation_declines", "batch_normalization_declines", "pooling_declines", "softmax_declines"}
+_FASTER_IN_A_GRAPH = {f"{name}_declines" for name in ("activation", "batch_normalization", "pooling", "rnn", "softmax")}
 
 
 class RouteRecord(NamedTuple):
@@ -38,7 +38,7 @@ class Routes:
         if self._declines is None:
             return self._kernel
         if cudnn.should_use_cudnn(self._level):
-            if recorder.in_compiled_step and self._declines in _MEMORY_BOUND and config.use_cudnn == "auto":
+            if recorder.in_compiled_step and self._declines in _FASTER_IN_A_GRAPH and config.use_cudnn == "auto":
                 refuse_cudnn = "a compiled step prefers dynchain's own kernel"
             reason = refuse_cudnn or getattr(cudnn, self._declines)(x, *args)
             if reason is None:

@@ -91,12 +91,13 @@ class Compiled:
             recorder.in_compiled_step = False
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        nested, _tuning.scope.in_compiled_step = _tuning.scope.in_compiled_step, True
         try:
             result = self._compiled_function(*args, **kwargs)
             settle()
             return result
         finally:
-            state.postponed = None
+            state.postponed, _tuning.scope.in_compiled_step = None, nested
 
     def _call_tuned(self, /, *args: Any, **kwargs: Any) -> Any:
         _tuning.scope.prepares_a_graph = True

@@ -17,6 +17,7 @@ from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cuda._side_stream import side_stream
 from dynchain.configuration import config, using_config
 from dynchain.core._function_node import FunctionNode, Gradients, Indexes, has_nan
+from dynchain.core._postponed import Unsummed
 from dynchain.core._state import arrays_suffice, is_observed, settle, state
 from dynchain.core._variable import Variable, check_gradient, wrap
 from dynchain.core._variable_node import VariableNode
@@ -82,6 +83,8 @@ def _walk(
             run = type(function).backward if is_plain else _checked_backward
             if has_side_stream and is_plain and function._splits_backward:
                 gradients = _backward_on_two_streams(function, indexes, grad_outputs[0], table)
+            elif function._adds_to_gradient and is_plain and on_arrays and on_current_device and not indexes[0]:
+                gradients = _backward_adding(function, indexes, grad_outputs[0], table)
             elif on_current_device:
                 gradients = run(function, indexes, tuple(grad_outputs))
             else:
@@ -101,7 +104,12 @@ def _walk(
             if (earlier := table.get(node)) is not None:
                 if has_side_stream and creator is None:
                     side_stream.join()
-                gradient = _sum(earlier, gradient) if on_arrays and on_current_device else earlier + gradient
+                if not (on_arrays and on_current_device):
+                    gradient = earlier + gradient
+                elif creator and creator._takes_two_gradients and function._gives_new_gradient and is_plain and not i:
+                    gradient = Unsummed(earlier.array, gradient._data[0])
+                else:
+                    gradient = _sum(earlier, gradient)
             table[node] = gradient
             if creator is not None and id(creator) not in seen:
                 seen.add(id(creator))
@@ -118,6 +126,13 @@ def _sum(a: Variable, b: Variable) -> Variable:
         if type(x) is type(y) and x.shape == y.shape and x.dtype == y.dtype:
             return wrap(_arrays.add(x, y))
     return a + b
+
+
+def _backward_adding(function: Any, indexes: Indexes, gy: Variable, table: Table) -> Gradients:
+    x = function.inputs[0]
+    if x._creator_node is None or type(table.get(x)) is not Variable:  # A leaf's may still be on the side stream.
+        return function.backward(indexes, (gy,))
+    return function.backward_adding(indexes, gy, table.pop(x))
 
 
 def _backward_on_two_streams(function: FunctionNode, indexes: Indexes, gy: Any, table: Table) -> Gradients:
@@ -316,7 +331,7 @@ def grad(
     def take(node: VariableNode) -> Variable | None:
         gradient = table.pop(node, None)
         if gradient is not None and node in sought:
-            found[node] = gradient
+            found[node] = _settled(gradient)  # type: ignore[assignment]
         if retain_grad and (variable := node._variable()) is not None:
             variable._grad_var = _settled(gradient)
         return gradient

@@ -54,6 +54,12 @@ class FunctionNode:
     """Whether the node has `fused_with(consumer, x, *others)`, which gives one node that does both, or None."""
     _splits_backward = False
     """Whether backward for some of the inputs costs only their share, so that weights' can run beside the rest."""
+    _adds_to_gradient = False
+    """Whether the node has `backward_adding(indexes, gy, earlier)`, which adds the first input's gradient so far."""
+    _gives_new_gradient = False
+    """Whether the first input's gradient always has memory of its own."""
+    _takes_two_gradients = False
+    """Whether backward would rather have an `Unsummed` than the sum."""
     _route: Any = None
     _gpu: int | None = None
     _local_function_hooks: dict[str, FunctionHook] | None = None

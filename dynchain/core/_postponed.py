@@ -10,9 +10,11 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from dynchain.backends import _arrays
 from dynchain.configuration import config
 from dynchain.core._state import state
 from dynchain.core._variable import Variable
+from dynchain.utils._dtypes import Array
 
 
 class _Postponed(Variable):
@@ -101,3 +103,22 @@ class Waiting:
         for result in (*(reference() for reference in self._absorbed), self.latest):
             if result is not None:
                 result._run()
+
+
+class Unsummed(Variable):
+    """A gradient whose two terms the next kernel can add as it reads them. Once read, this is an ordinary Variable.
+
+    Nobody else holds the second term, so the sum may be written over it.
+    """
+
+    _requires_grad = True
+
+    def __init__(self, earlier: Array, own: Array) -> None:
+        self.terms = earlier, own
+
+    @property
+    def _data(self) -> list[Array]:  # type: ignore[override]
+        earlier, own = self.__dict__.pop("terms")
+        self.__class__ = Variable  # type: ignore[assignment]
+        self.__dict__.update(_data=[_arrays.add(earlier, own, out=own)], _requires_grad=True)
+        return self._data

@@ -24,10 +24,10 @@ from dynchain.functions.array._repeat import _Repeat
 from dynchain.functions.array._resize import _Resize, _taps
 from dynchain.functions.array._slice import Slice
 from dynchain.functions.array._take import ConstantLike, FlatIndices, Take, _OneHot
-from dynchain.functions.array._views import _Reshape, _Transpose
+from dynchain.functions.array._views import Reshape, _Transpose
 from dynchain.functions.connection._convolution import ConvolutionND, DeconvolutionND
 from dynchain.functions.connection._embed_id import _NO_LABEL, _EmbedID
-from dynchain.functions.connection._linear import _Linear
+from dynchain.functions.connection._linear import Linear
 from dynchain.functions.math._cumulative import _CumSum, _Prod
 from dynchain.functions.math._extremes import _Peak, _Position
 from dynchain.functions.math._matmul import _MatMul
@@ -146,7 +146,7 @@ def _matmul(g: Graph, node: _MatMul, y: Value, a: Value, b: Value) -> Any:
     return g.MatMul(swapped(a) if node.transa else a, swapped(b) if node.transb else b)
 
 
-def _linear(g: Graph, node: _Linear, y: Value, x: Value, W: Value, *b: Value) -> Any:
+def _linear(g: Graph, node: Linear, y: Value, x: Value, W: Value, *b: Value) -> Any:
     rows = x if x.ndim == 2 else g.Flatten(x, axis=node.n_batch_axes)
     product = g.Gemm(rows, g.cast(W, x.dtype), *b, transB=1)
     return product if y.ndim == 2 else g.reshape(product, y.shape)
@@ -272,7 +272,7 @@ _CONVERTERS: dict[type, Callable[..., Any]] = {
     _Copy: lambda g, node, y, x: x,
     Cast: lambda g, node, y, x: g.cast(x, y.dtype),
     ConstantLike: lambda g, node, y, x: node.values,
-    _Reshape: lambda g, node, y, x: g.reshape(x, y.shape),
+    Reshape: lambda g, node, y, x: g.reshape(x, y.shape),
     _Transpose: lambda g, node, y, x: g.Transpose(x, perm=node.axes) if node.axes else x,
     _BroadcastTo: _broadcast,
     Slice: lambda g, node, y, x: _index(g, x, node.place),
@@ -291,7 +291,7 @@ _CONVERTERS: dict[type, Callable[..., Any]] = {
     _CumSum: lambda g, node, y, x: g.CumSum(x, numpy.int64(node.axis)),
     _Softmax: lambda g, node, y, x: (g.LogSoftmax if node.log else g.Softmax)(x, axis=node.axis),
     _MatMul: _matmul,
-    _Linear: _linear,
+    Linear: _linear,
     ConvolutionND: _convolution,
     DeconvolutionND: _deconvolution,
     Pooling: _pooling,

@@ -13,9 +13,9 @@ from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.array._join import Join, Split
 from dynchain.functions.array._slice import Slice, along
 from dynchain.functions.array._take import Take
-from dynchain.functions.array._views import _Reshape, _Transpose
+from dynchain.functions.array._views import Reshape, _Transpose
 from dynchain.functions.connection._embed_id import _EmbedID
-from dynchain.functions.connection._linear import _Linear
+from dynchain.functions.connection._linear import Linear
 from dynchain.functions.math._reduction import _Extreme, _Sum
 from dynchain.functions.rnn._packing import _Interleave
 from dynchain.onnx._steps import Step, Value
@@ -41,7 +41,7 @@ def _apply(node: Any, shape: Shape, *inputs: Value, dtype: Any = None) -> Value:
 
 
 def _reshape(x: Value, shape: Shape) -> Value:
-    return _apply(_Reshape(shape), shape, x)
+    return _apply(Reshape(shape), shape, x)
 
 
 def _move_axis(x: Value, source: int, destination: int) -> Value:
@@ -68,10 +68,10 @@ def _lifted(node: Any, y: Value, count: int) -> tuple[Any, Any] | None:
     """The node that does the same under a new first axis, and the settings that every piece's node must share."""
     if isinstance(node, Slice):
         return Slice(node.name, (slice(None), *node.place)), node.place
-    if isinstance(node, _Reshape):
-        return _Reshape((count, *y.shape)), None
-    if isinstance(node, _Linear):
-        return _Linear(node.n_batch_axes + 1), node.n_batch_axes
+    if isinstance(node, Reshape):
+        return Reshape((count, *y.shape)), None
+    if isinstance(node, Linear):
+        return Linear(node.n_batch_axes + 1), node.n_batch_axes
     if isinstance(node, _Sum | _Extreme):
         lifted = node.again()
         lifted.axes = tuple(axis + 1 for axis in node.axes)

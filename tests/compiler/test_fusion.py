@@ -6,6 +6,8 @@ import pytest
 import dynchain
 import dynchain.functions as F
 import dynchain.links as L
+from dynchain.backends.cuda import _softmax
+from dynchain.functions.loss import _softmax_cross_entropy
 from tests.operations.harness import TOLERANCE, assert_close, channels_last
 from tests.places import KERNEL_PLACES
 
@@ -64,6 +66,25 @@ def second_order(norm, x, r):
     return gx * gr
 
 
+def _residual_blocks(norm, x, r):
+    h = F.relu(norm(x) + r)
+    return h, F.relu(norm(F.convolution_2d(h, F.reshape(r[0, :, 0], (8, 8, 1, 1)))) + h)
+
+
+def two_residual_blocks(norm, x, r):
+    return _residual_blocks(norm, x, r)[1]
+
+
+def gradient_between_blocks(norm, x, r):
+    h, y = _residual_blocks(norm, x, r)
+    gh, gx = dynchain.grad([y], [h, x])
+    return y * gh * gx
+
+
+def second_order_without_residual(norm, x, r):
+    return dynchain.grad([F.relu(norm(x)) * r], [x], enable_double_backprop=True)[0]
+
+
 def to_linear(norm, x, r):
     W = r[0, :, 0]
     with dynchain.autocast():
@@ -83,6 +104,9 @@ def to_linear(norm, x, r):
         (unused, "batch_normalization"),
         (settings_change, "batch_normalization"),
         (second_order, "batch_normalization+add+relu"),
+        (two_residual_blocks, "batch_normalization+add+relu"),
+        (gradient_between_blocks, "batch_normalization+add+relu"),
+        (second_order_without_residual, "batch_normalization+relu"),
         (to_linear, "layer_normalization+cast"),
     ],
 )
@@ -113,3 +137,37 @@ def test_fusion_changes_rounding_and_nothing_else(place, block, fused):
     labels = [entry.split()[-1] for entry in step.explain().splitlines()[2].split(",")]
     assert fused in labels and ("+" in fused or not any("+" in label for label in labels))
     assert "2 replayed" in step.explain()
+    if block is to_linear:
+        assert "layer_normalization" not in labels
+
+
+@pytest.mark.parametrize("use", ["once", "twice", "held", "second order"])
+def test_scores_give_their_memory_to_their_gradient(place, use, mocker):
+    def run(wrapper):
+        dynchain.seed(0)
+        link = L.Linear(8, 16).to_device(place.device)
+        optimizer = dynchain.optimizers.SGD(0.5).setup(link)
+
+        @wrapper
+        def step(x, t):
+            with dynchain.autocast():
+                scores = link(x, n_batch_axes=2).reshape(-1, 16)
+                loss = F.softmax_cross_entropy(scores, t, normalize=False)
+            scores = scores.array[:2] if use == "held" else None
+            link.cleargrads()
+            loss.backward()
+            optimizer.update()
+            if use == "twice":
+                loss.backward()
+            elif use == "second order":
+                F.sum(dynchain.grad([loss], [link.b], enable_double_backprop=True)[0] ** 2).backward()
+            return loss if scores is None else F.cast(scores, "f")
+
+        labels = place.send(numpy.arange(6, dtype="i"))
+        results = [step(place.send(numpy.random.randn(2, 3, 8).astype("f")), labels) for _ in range(4)]
+        return [place.fetch(y) for y in (*results, link.W, link.W.grad, link.b.grad)]
+
+    mocker.patch.object(_softmax_cross_entropy, "_WORTH_OVERWRITING", 0)
+    expected, kernel = run(lambda step: step), mocker.spy(_softmax, "cross_entropy_backward")
+    assert_close(run(dynchain.compile(strict=True)), expected, 1e-3, "result")
+    assert any(len(call.args) == 3 for call in kernel.call_args_list) == (use != "held")

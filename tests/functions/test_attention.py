@@ -3,6 +3,7 @@ import pytest
 
 import dynchain
 import dynchain.functions as F
+from dynchain.backends import _scatter
 from dynchain.testing import record_routes
 from dynchain.utils._dtypes import as_dtype
 from tests.operations.harness import assert_close
@@ -79,3 +80,20 @@ def test_higher_orders_see_the_fused_kernels_dropout_mask(causal):
         y, tangent = dynchain.jvp(lambda v: F.scaled_dot_product_attention(q, k, v, None, 0.5, causal), (v,), (v,))
         assert_close([place.fetch(tangent)], [place.fetch(y)], 1e-2, "tangent")
     assert ("scaled_dot_product_attention", "cudnn", {}) in routes
+
+
+@pytest.mark.gpu
+@pytest.mark.cudnn
+@pytest.mark.parametrize("cut", ["separate", "split_axis"])
+def test_one_projection_gets_its_gradient_with_no_copy(cut, mocker):
+    def gradient(place, array):
+        x = dynchain.Variable(place.send(array))
+        parts = F.separate(x.reshape(2, 128, 3, 4, 32), 2) if cut == "separate" else F.split_axis(x, 3, 2)
+        heads = [F.swapaxes(part.reshape(2, 128, 4, 32), 1, 2) for part in parts]
+        F.sum(F.scaled_dot_product_attention(*heads, causal=True) ** 2).backward()
+        return [place.fetch(x.grad)]
+
+    array = uniform(2, 128, 3 * 4 * 32, dtype="float16")
+    expected, join = gradient(NUMPY, array.astype(float)), mocker.spy(_scatter, "put_pieces")
+    assert_close(gradient(Place("cudnn"), array), expected, TOLERANCE["float16"], "array")
+    assert not join.called

@@ -208,6 +208,28 @@ def test_squares_of_half_precision_do_not_overflow(kind, place):
         assert_close(results(CALLS[kind], arrays, place), exact(CALLS[kind], arrays), 2e-3, "result")
 
 
+@pytest.mark.parametrize("at", [0, -1])
+def test_an_outlier_costs_batch_statistics_no_accuracy(place, at):
+    x = numpy.zeros((60000, 8), "f")
+    x[at] = 1000.1
+    y = F.batch_normalization(place.send(x), *unit(place, 8), eps=1e-12)
+    numpy.testing.assert_allclose(place.fetch(y)[at], (len(x) - 1) ** 0.5, 1e-4)
+
+
+def test_layer_normalization_inside_a_residual_branch(place):
+    def gradients():
+        x, gamma, beta = (dynchain.Variable(place.send(array.astype("f"))) for array in arrays)
+        h = x * x
+        F.sum(F.sin(h + F.layer_normalization(h, gamma, beta))).backward()
+        return x.grad, gamma.grad, beta.grad
+
+    arrays = [numpy.random.uniform(-1, 1, shape) for shape in ((5, 8), 8, 8)]
+    with dynchain.testing.record_routes():  # Observed, so the two gradients are added by a node.
+        expected = list(map(place.fetch, gradients()))
+    for actual, wanted in zip(gradients(), expected):
+        numpy.testing.assert_allclose(place.fetch(actual), wanted, 1e-4, 1e-5)
+
+
 def test_large_batches(place):
     with place.active():
         one, zero = unit(place, 1)

@@ -16,6 +16,7 @@ _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
 _WORKSPACE_LIMIT = 32 << 20
 _TUNED_CANDIDATES = 12
+_WORTH_PADDING = {False: 8e9, True: 5e8}
 # Host scalars for alpha and beta: zero, then one.
 _SCALES: dict[numpy.dtype, Any] = {float32: (ctypes.c_float * 2)(0, 1), float64: (ctypes.c_double * 2)(0, 1)}
 
@@ -50,6 +51,28 @@ def matrix_layout(shape: Shape, strides: Shape, itemsize: int) -> tuple[bool, in
     if (rows == 1 or row_step == 1) and (columns == 1 or column_step >= rows):
         return True, rows if columns == 1 else column_step, batch_step
     return None
+
+
+def aligned_length(length: int, dtype: numpy.dtype) -> int:
+    """The row length, from `length` up, that the fastest kernels need. Only those on tensor cores mind."""
+    if dtype.itemsize == 8 or (dtype.itemsize == 4 and not config.allow_tf32):
+        return length
+    return length + -length % (16 // dtype.itemsize)
+
+
+def padded_sizes(a: Array, b: Array) -> tuple[int, int, int] | None:
+    """The sizes with which `a @ b` is so much faster that padded copies pay, or None."""
+    (rows, inner), columns = a.shape, b.shape[1]
+    # Outside a compiled step, the copies' launches cost the host as well.
+    if rows * inner * columns < _WORTH_PADDING[_tuning.scope.in_compiled_step] or min(rows, inner, columns) < 192:
+        return None
+    a_by_columns, b_by_columns = a.strides[0] < a.strides[1], b.strides[0] < b.strides[1]
+    sizes = (
+        aligned_length(rows, a.dtype) if a_by_columns else rows,
+        aligned_length(inner, a.dtype) if b_by_columns or not a_by_columns else inner,
+        aligned_length(columns, a.dtype),
+    )
+    return None if sizes == (rows, inner, columns) else sizes
 
 
 def _set(setter: Any, target: int, attribute: int, value: Any) -> None:

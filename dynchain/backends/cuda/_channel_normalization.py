@@ -92,10 +92,13 @@ def _tile(view: ChannelView, groups: int | None, *arrays: Array) -> _Tiling:
     return _tiling(view.sizes, group, arrays[0].itemsize, not addresses & 15, runtime.device_id())
 
 
-def _module(tiling: _Tiling, x: Array, gamma: Array, running: Array, relu: bool, residual: bool) -> Module:
+def _module(
+    tiling: _Tiling, x: Array, gamma: Array, running: Array, relu: bool, residual: bool, adds: bool = False
+) -> Module:
     return load(
         "channel_normalization.cu",
-        T=x.dtype, P=gamma.dtype, S=running.dtype, VEC=tiling.vector, LAST=tiling.last, RELU=relu, RESIDUAL=residual,
+        T=x.dtype, P=gamma.dtype, S=running.dtype, VEC=tiling.vector, LAST=tiling.last,
+        RELU=relu, RESIDUAL=residual, ADDS=adds,
     )  # fmt: skip
 
 
@@ -153,12 +156,13 @@ def _backward(
     beta: Array = None,
     y: Array = None,
     fixed: bool = False,
+    addend: Array = None,
 ) -> tuple[Array, ...]:
     x, gy, y, gamma = _in_view(x, view), _in_view(gy, view), _in_view(y, view), dense(gamma)
-    tiling = _tile(view, groups, x, gy, y)
-    module = _module(tiling, x, gamma, gamma, beta is not None or y is not None, y is not None)
+    gresidual = _in_view(addend, view) if y is None or addend is not None else empty(x, x.shape, x.dtype, view.order)
+    tiling = _tile(view, groups, x, gy, y, gresidual)
+    module = _module(tiling, x, gamma, gamma, beta is not None or y is not None, y is not None, addend is not None)
     gx = empty(x, x.shape, x.dtype, view.order)
-    gresidual = None if y is None else empty(x, x.shape, x.dtype, view.order)
     ggamma, gbeta = runtime.empty(gamma.shape, gamma.dtype), runtime.empty(gamma.shape, gamma.dtype)
     samples, _, channels, _ = view.sizes
     of_samples = runtime.empty(2 * tiling.statistics, float64) if samples > 1 else None
@@ -205,14 +209,17 @@ def batch_normalization_backward(
     *,
     relu_beta: Array = None,
     relu_output: Array = None,
+    addend: Array = None,
 ) -> tuple[Array, ...]:
     """The gradients of x, gamma and beta.
 
     After a fused relu alone, give beta as `relu_beta`: the mask is computed again from x. After a fused residual and
-    relu, give forward's result as `relu_output`: the residual's gradient is then a fourth result.
+    relu, give forward's result as `relu_output`: the residual's gradient is then a fourth result. With that, `addend`
+    may be a second term of gy; it is written over.
     """
     view = channel_view(x, channel_axis, False)
-    return _backward(view, None, x, gamma, gy, cast(mean, float64), cast(inv_std, float64), relu_beta, relu_output)
+    statistics = cast(mean, float64), cast(inv_std, float64)
+    return _backward(view, None, x, gamma, gy, *statistics, relu_beta, relu_output, False, addend)
 
 
 def batch_normalization_forward_inference(

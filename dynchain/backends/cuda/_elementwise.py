@@ -8,6 +8,7 @@ import numpy
 
 from dynchain.backends._expression import Dtypes, Program, result_dtype
 from dynchain.backends._layout import channels_last, dense_order, dense_strides, inverse
+from dynchain.backends.cuda import _transposition
 from dynchain.backends.cuda._kernel import THREADS, Kernel, blocks, by_value, c_type, generated
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cuda._scalar_source import device_function
@@ -75,16 +76,20 @@ def _plan(program: Program, descriptions: tuple[Description | None, ...], dtype:
         outputs = [(shape, dense_strides(shape, order, dtype.itemsize), dtype)] * len(program.results)
 
     loop = merge_axes(shape, order, inputs + outputs)
+    result_dtypes = tuple(each[2] for each in outputs)
+    arrangement = result_dtypes, tuple(shape[axis] for axis in order), inverse(order)
+    is_copy = program.results == program.operands and len(operands) == 1
+    if is_copy and (tiled := _transposition.plan(loop.sizes, loop.strides, inputs[0][2], *result_dtypes)):
+        return _Plan(*tiled, *arrangement)
     width, access = choose_access(loop, [each[2].itemsize for each in inputs + outputs], aligned)
     reach = max(sum(n * abs(step) for n, step in zip(loop.sizes, steps)) for steps in loop.strides)
     total = math.prod(loop.sizes)
     narrow = max(total, reach) < 2**31 - THREADS * width
-    result_dtypes = tuple(each[2] for each in outputs)
     source = _source(program, dtypes, result_dtypes, len(loop.sizes), width, access, narrow)
     layout = by_value([total, *loop.sizes, *(step for steps in loop.strides for step in steps)])
     kernel = getattr(generated(source), f"{program.name}_kernel")
     grid = blocks(blocks(total, width))
-    return _Plan(kernel, grid, layout, result_dtypes, tuple(shape[axis] for axis in order), inverse(order))
+    return _Plan(kernel, grid, layout, *arrangement)
 
 
 def _axis_order(shape: Shape, arrays: list[Description]) -> Shape:

@@ -14,6 +14,7 @@ from dynchain.utils._dtypes import Array, Shape, accumulator, is_floating
 _STRUCTS = {"sum": "Sum", "prod": "Product", "max": "Max", "min": "Min"}
 # Below this many accesses to a thread, a second launch costs more than splitting the axis gains.
 _MIN_ACCESSES = 16
+_RESIDENT_BLOCKS = 4  # On each multiprocessor. The parts fill one wave, as a second would be mostly idle.
 
 
 class _Pass(NamedTuple):
@@ -85,7 +86,7 @@ def _shape_pass(outer: int, length: int, inner: int, width: int) -> tuple[str, t
         tiles = blocks(inner // width, columns)
         name, args, grid = "reduce_columns", (length, inner, columns, tiles), outer * tiles  # type: ignore[assignment]
         accesses = length // (THREADS // columns)
-    parts = min(blocks(8 * runtime.multiprocessors(), grid), accesses // _MIN_ACCESSES)
+    parts = min(_RESIDENT_BLOCKS * runtime.multiprocessors() // grid, accesses // _MIN_ACCESSES)
     return name, (grid, max(parts, 1)), args
 
 

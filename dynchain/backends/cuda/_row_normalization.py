@@ -62,10 +62,16 @@ def row_normalization_forward(
 
 
 def row_normalization_backward(
-    x: Array, gamma: Array, gy: Array, statistics: Array, centred: bool, parameter_dtype: numpy.dtype | None
+    x: Array,
+    gamma: Array,
+    gy: Array,
+    statistics: Array,
+    centred: bool,
+    parameter_dtype: numpy.dtype | None,
+    addend: Array = None,
 ) -> tuple[Array, Array, Array]:
-    """The gradients of x and, if `parameter_dtype` is given, of gamma and (if `centred`) beta."""
-    x, gy, gamma = arrays = _dense(x, gy, gamma)
+    """The gradients of x, plus `addend`, and, if `parameter_dtype` is given, of gamma and (if `centred`) beta."""
+    x, gy, gamma, addend = arrays = _dense(x, gy, gamma, addend)
     given, length = [array for array in arrays if array is not None], x.shape[-1]
     dtype = (x if gamma is None else gamma).dtype if parameter_dtype is None else parameter_dtype
     module, threads, rows_to_a_block = _plan(length, vector_width(length, *given), x.dtype, dtype, gy.dtype, centred)
@@ -73,7 +79,7 @@ def row_normalization_backward(
     parts = min(blocks(rows, rows_to_a_block), runtime.multiprocessors() * _RESIDENT_THREADS // threads)
     gx = runtime.empty(x.shape, x.dtype)
     partials = None if parameter_dtype is None else runtime.empty(parts * kinds * length, statistics.dtype)
-    module.backward(parts, threads, x, gy, gamma, statistics, gx, partials, rows, length)
+    module.backward(parts, threads, x, gy, gamma, statistics, addend, gx, partials, rows, length)
     if partials is None:
         return gx, None, None
     ggamma, gbeta = runtime.empty(length, dtype), runtime.empty(length, dtype) if centred else None

@@ -8,7 +8,7 @@ import numpy
 from dynchain.backends._expression import Dtypes, Program, compute_dtype
 from dynchain.backends._scalar import ordered
 from dynchain.backends.cuda._kernel import c_type
-from dynchain.utils._dtypes import is_floating
+from dynchain.utils._dtypes import float32, is_floating, is_half
 
 
 def device_function(program: Program, dtypes: Dtypes, results: Sequence[numpy.dtype]) -> str:
@@ -30,6 +30,9 @@ def device_function(program: Program, dtypes: Dtypes, results: Sequence[numpy.dt
         sorted({f'#include "{node.op.header}"\n' for node in ordered(program.results) if node.op and node.op.header})
     )
     signature = f"__device__ inline void compute({', '.join(parameters)})"
+    if compute == float32 and all(map(is_half, results)):
+        includes += '#include "half_math.cuh"\n'
+        body = f"    using half_math::exp, half_math::normcdf, half_math::sigmoid;\n{body}"
     return f"{includes}using T = {c_type(compute)};\n{signature} {{\n{body}}}\n"
 
 

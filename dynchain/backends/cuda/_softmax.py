@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -26,21 +26,24 @@ class _Launch(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _plan(shape: Shape, order: Shape, axis: int, dtype: numpy.dtype, label: numpy.dtype, aligned: bool) -> _Launch:
+def _plan(shape: Shape, order: Shape, axis: int, dtype: numpy.dtype, label: Any, aligned: bool) -> _Launch:
     length, inner = shape[axis], math.prod([shape[i] for i in order[order.index(axis) + 1 :]])
     lines = math.prod(shape[:axis] + shape[axis + 1 :])
     width = 16 // dtype.itemsize
     if inner > 1 or length % width or not aligned:
         width = 1
     lanes = min(ceil_power_of_two(blocks(length // width, 4)), 1024)
+    # Softmax reads a line twice, so few may be in flight. Cross entropy reads it once, and small blocks overlap better.
+    if label is not None and lines >= 4 * runtime.multiprocessors():
+        lanes = min(lanes, THREADS)
     if inner >= 16:  # Neighbouring threads should then take neighbouring lines.
         lanes = min(lanes, ceil_power_of_two(blocks(512 * runtime.multiprocessors(), max(lines, 1))))
     block = max(lanes, THREADS)
-    module = load("softmax.cu", T=dtype, VEC=width, Label=label)
+    module = load("softmax.cu", T=dtype, VEC=width, Label=_INT32 if label is None else label)
     return _Launch(module, blocks(lines, block // lanes), block, (lines, length, inner, lanes))
 
 
-def _launch(x: Array, order: Shape, axis: int, other: Array, label: numpy.dtype = _INT32) -> _Launch:
+def _launch(x: Array, order: Shape, axis: int, other: Array, label: numpy.dtype | None = None) -> _Launch:
     return _plan(x.shape, order, axis, x.dtype, label, not (runtime.pointer(x) | runtime.pointer(other)) & 15)
 
 
@@ -53,8 +56,14 @@ def softmax_forward(x: Array, axis: int, log: bool) -> Array:
     x, order = _dense(x)
     y = empty(x, x.shape, x.dtype, order)
     module, grid, block, geometry = _launch(x, order, axis, y)
-    module.softmax_forward(grid, block, x, y, log, *geometry)
+    module.softmax_forward(grid, block, x, y, log, False, *geometry)
     return y
+
+
+def repair_softmax(x: Array, y: Array, order: Shape | None, axis: int, log: bool) -> None:
+    """Put right the extreme lines in cuDNN's y. Both arrays are dense in `order`."""
+    module, grid, block, geometry = _launch(x, order or tuple(range(x.ndim)), axis % x.ndim, y)
+    module.softmax_forward(grid, block, x, y, log, True, *geometry)
 
 
 def softmax_backward(y: Array, gy: Array, axis: int, log: bool) -> Array:
@@ -95,9 +104,10 @@ def cross_entropy_forward(
     return _arrays.cast(loss, dtype), (x, order, launch, t, rows, scale)
 
 
-def cross_entropy_backward(saved: tuple, gy: Array) -> Array:
+def cross_entropy_backward(saved: tuple, gy: Array, overwrite: bool = False) -> Array:
+    """`saved` starts with the scores, whose memory the gradient takes if `overwrite` is set."""
     x, order, (module, grid, block, geometry), t, rows, scale = saved
-    gx = empty(x, x.shape, x.dtype, order)
+    gx = x if overwrite else empty(x, x.shape, x.dtype, order)
     module.cross_entropy_backward(
         grid, block, x, t, rows, _arrays.dense(_arrays.cast(gy, rows.dtype)), scale, gx, *geometry
     )

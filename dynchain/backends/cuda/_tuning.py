@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.configuration import config
@@ -20,6 +21,7 @@ _MAX_REMEMBERED = 1 << 16
 
 
 class _Scope(threading.local):
+    in_compiled_step = False
     prepares_a_graph = False
     """Set while a compiled step warms up or is captured. Its shapes will recur, so tuning pays."""
 
@@ -92,7 +94,7 @@ def captured(work: Callable[[], object]) -> Launch:
 
 
 @functools.lru_cache(64)
-def _capture_stream(device_id: int, thread: int) -> contextlib.AbstractContextManager:
+def _capture_stream(device_id: int, thread: int) -> Any:
     return runtime.xp.cuda.Stream(non_blocking=True)
 
 

@@ -53,6 +53,8 @@ def activation_forward(x: Array, mode: str, coef: float = 0.0) -> Array:
 def activation_backward(x: Array | None, y: Array, gy: Array, mode: str, coef: float = 0.0) -> Array:
     """The gradient of x, in the layout of y. Only 'clipped_relu' needs x; otherwise it may be None."""
     order = memory_order(y)
+    if mode == "clipped_relu":  # cuDNN passes the gradient at the ceiling itself.
+        coef = float(numpy.nextafter(y.dtype.type(coef), y.dtype.type(0)))
     activation, tensor, one, zero = _plan(y.size, y.dtype, mode, coef)
     y, gy, gx = prepared(y, order), prepared(gy, order), empty(y, y.shape, y.dtype, order)
     source = y if x is None else prepared(x, order)

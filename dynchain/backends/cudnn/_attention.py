@@ -42,6 +42,8 @@ class _Problem(NamedTuple):
     dropout_ratio: float
     deterministic: bool
     device: int
+    joint: bool = False
+    """Whether the gradients have the strides of q, k and v, which are then the thirds of each position's cells."""
 
 
 @functools.cache
@@ -87,6 +89,8 @@ def _graph(problem: _Problem) -> Any:
         gradients = graph.sdpa_backward(*inputs, stats, use_deterministic_algorithm=problem.deterministic, **options)
         for gradient, name, shape in zip(gradients, ("gq", "gk", "gv"), (q_shape, k_shape, v_shape)):
             result(gradient, name, shape)
+            if problem.joint:
+                gradient.set_stride([step // 2 for step in problem.strides[0]])
     graph.validate()
     graph.build_operation_graph()
     graph.create_execution_plans([frontend.heur_mode.A, frontend.heur_mode.FALLBACK])
@@ -231,9 +235,22 @@ def attention_backward(
     dropout_ratio: float,
     key: Array | None,
 ) -> tuple[Array, Array, Array]:
-    """The gradients of q, k and v, laid out like y. `key` must hold what it held in the forward pass."""
+    """The gradients of q, k and v, laid out like y or as thirds of one array. `key` must be as in forward."""
     q, k, v, y, gy = inputs = [_readable(array) for array in (q, k, v, y, gy)]
-    gq, gk, gv = (empty(q, array.shape, q.dtype, _OUTPUT_ORDER) for array in (q, k, v))
+    if joint := _are_thirds(q, k, v):  # They came from one projection, whose gradient then needs no joining.
+        batch, heads, length, size = q.shape
+        gq, gk, gv = runtime.empty((batch, length, 3, heads, size), q.dtype).transpose(2, 0, 3, 1, 4)
+    else:
+        gq, gk, gv = (empty(q, array.shape, q.dtype, _OUTPUT_ORDER) for array in (q, k, v))
     arrays = {"q": q, "k": k, "v": v, "y": y, "gy": gy, "stats": prepared(stats), "gq": gq, "gk": gk, "gv": gv}
-    _execute(_problem(inputs, bias, scale, causal, dropout_ratio, config.cudnn_deterministic), arrays, bias, key)
+    problem = _problem(inputs, bias, scale, causal, dropout_ratio, config.cudnn_deterministic)
+    _execute(problem._replace(joint=joint), arrays, bias, key)
     return gq, gk, gv
+
+
+def _are_thirds(q: Array, k: Array, v: Array) -> bool:
+    _, heads, length, size = q.shape
+    third = 2 * heads * size
+    strides = 3 * third * length, 2 * size, 3 * third, 2
+    is_spaced = k.data.ptr - q.data.ptr == third == v.data.ptr - k.data.ptr
+    return is_spaced and q.shape == k.shape == v.shape and strides == q.strides == k.strides == v.strides

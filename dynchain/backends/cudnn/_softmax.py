@@ -5,6 +5,7 @@ import functools
 import numpy
 
 from dynchain.backends._layout import empty
+from dynchain.backends.cuda._softmax import repair_softmax
 from dynchain.backends.cudnn import libcudnn
 from dynchain.backends.cudnn._handle import get_handle
 from dynchain.backends.cudnn._tensors import (
@@ -38,6 +39,7 @@ def softmax_forward(x: Array, axis: int, log: bool) -> Array:
     algorithm, mode, tensor, one, zero = _plan(x.shape, x.dtype, order, axis, log)
     x, y = prepared(x, order), empty(x, x.shape, x.dtype, order)
     libcudnn.softmaxForward(get_handle(), algorithm, mode, one, tensor, x.data.ptr, zero, tensor, y.data.ptr)
+    repair_softmax(x, y, order, axis, log)
     return y
 
 

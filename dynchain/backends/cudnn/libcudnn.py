@@ -10,6 +10,7 @@ from dynchain.backends.cudnn._engines import ranked_engines as _ranked_engines
 from dynchain.backends.cudnn._library import CuDNNError as CuDNNError
 from dynchain.backends.cudnn._library import calls as _calls
 from dynchain.backends.cudnn._library import shared_library as _shared_library
+from dynchain.backends.cudnn._repeats import call as _repeatable
 
 CUDNN_STATUS_SUCCESS = 0
 CUDNN_STATUS_BAD_PARAM = 2000
@@ -189,19 +190,19 @@ def dropoutBackward(*arguments: Any) -> None:
 
 def RNNForwardTraining(handle: int, rnn: int, *arguments: Any) -> None:
     """cudnnRNNForward in training mode, without the mode argument."""
-    _calls.RNNForward(handle, rnn, CUDNN_FWD_MODE_TRAINING, *arguments)
+    _repeatable(_calls.RNNForward, handle, rnn, CUDNN_FWD_MODE_TRAINING, *arguments)
 
 
 def RNNForwardInference(handle: int, rnn: int, *arguments: Any) -> None:
     """cudnnRNNForward in inference mode, without the mode argument."""
-    _calls.RNNForward(handle, rnn, CUDNN_FWD_MODE_INFERENCE, *arguments)
+    _repeatable(_calls.RNNForward, handle, rnn, CUDNN_FWD_MODE_INFERENCE, *arguments)
 
 
 def RNNBackwardData(*arguments: Any) -> None:
     """cudnnRNNBackwardData_v8."""
-    _calls.RNNBackwardData_v8(*arguments)
+    _repeatable(_calls.RNNBackwardData_v8, *arguments)
 
 
 def RNNBackwardWeights(*arguments: Any) -> None:
     """cudnnRNNBackwardWeights_v8."""
-    _calls.RNNBackwardWeights_v8(*arguments)
+    _repeatable(_calls.RNNBackwardWeights_v8, *arguments)

@@ -12,7 +12,7 @@ from dynchain.utils._checks import as_integer, invalid, normalize_axis
 from dynchain.utils._dtypes import Array, Shape
 
 
-class _Reshape(LinearOperation):
+class Reshape(LinearOperation):
     name = "reshape"
 
     def __init__(self, shape: Shape) -> None:
@@ -34,7 +34,7 @@ def reshape(x: Input, shape: Sequence[int] | int) -> Variable:
         lengths[unknown[0]] = x.size // known
     elif unknown or known != x.size:
         raise invalid("reshape", f"x whose size fits the shape {tuple(lengths)}", x=x)
-    return as_variable(x) if x.shape == tuple(lengths) else _Reshape(tuple(lengths))(x)
+    return as_variable(x) if x.shape == tuple(lengths) else Reshape(tuple(lengths))(x)
 
 
 class _Transpose(LinearOperation):

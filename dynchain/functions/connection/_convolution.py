@@ -141,7 +141,7 @@ class _Layer(_Product):
     two_dimensional = False
     """Chainer's 2-d functions take only 2-d images, and only a bias of their dtype."""
     cover_all = False
-    _splits_backward = True
+    _splits_backward = _gives_new_gradient = True
     options: tuple
     """stride, pad, dilate, groups, and `cover_all` or `outsize`, as they were given."""
 

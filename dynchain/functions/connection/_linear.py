@@ -1,6 +1,7 @@
 """The fully connected layer."""
 
 import math
+from collections.abc import Callable
 
 from dynchain.backends import _arrays
 from dynchain.core._function_node import Indexes
@@ -12,7 +13,7 @@ from dynchain.utils._checks import invalid, require_floating, require_ndim, requ
 from dynchain.utils._dtypes import Array
 
 
-class _Linear(FusedOperation):
+class Linear(FusedOperation):
     name = "linear"
     _splits_backward = True
     lowered_by_autocast = (0,)  # W and b stay, so that their gradients come out in float32 with no cast.
@@ -26,11 +27,21 @@ class _Linear(FusedOperation):
         if not fits or (b is not None and (b.shape != W.shape[:1] or b.dtype != x.dtype)):
             self._check(x, W, b, size)
         self._input_indexes_to_retain = (0, 1) if b is None else (0, 1, 2)
-        self._W = W = _arrays.cast(W, x.dtype)
+        if W.dtype != x.dtype:
+            W, b = _arrays.cast(W, x.dtype), None if b is None else _arrays.cast(b, x.dtype)
+            self._b = b
+        self._W = W
         if x.ndim == 2:
             return _arrays.matmul(x, W.T, b)
         rows = _arrays.reshape(x, (math.prod(batch), size))
         return _arrays.matmul(rows, W.T, b).reshape(*batch, W.shape[0])
+
+    def recipe(self) -> Callable[[], Array] | None:
+        """A function that gives the result's values again, if no update can have changed them by then."""
+        x, W, *b = self._retained_inputs
+        if self._W is W or (b and b[0] is self._b) or self.inputs[0]._creator_node is None:
+            return None
+        return lambda: _arrays.matmul(_arrays.reshape(x, (-1, W.shape[1])), self._W.T, self._b)
 
     def _check(self, x: Array, W: Array, b: Array, size: int) -> None:
         require_floating(self.name, x=x, W=W)
@@ -49,13 +60,13 @@ class _Linear(FusedOperation):
             count = math.prod(shape[: self.n_batch_axes])
             x, gy = _arrays.reshape(x, (count, W.shape[1])), _arrays.reshape(gy, (count, W.shape[0]))
         gx = gW = gb = None
+        if 2 in wanted:  # First, while gy is still in the cache.
+            gb = _arrays.reduce(gy, "sum", (0,), dtype=inputs[2].dtype)
         if 0 in wanted:
             gx = _arrays.matmul(gy, self._W)
             gx = gx if len(shape) == 2 else gx.reshape(shape)
         if 1 in wanted:
             gW = _arrays.matmul(gy.T, x, dtype=W.dtype)
-        if 2 in wanted:
-            gb = _arrays.reduce(gy, "sum", (0,), dtype=inputs[2].dtype)
         return gx, gW, gb
 
     def composed(self, x: Variable, W: Variable, b: Variable | None = None) -> Variable:
@@ -70,4 +81,4 @@ def linear(x: Input, W: Input, b: Input = None, n_batch_axes: int = 1) -> Variab
     """
     if n_batch_axes < 1:
         raise ValueError(f"linear: n_batch_axes must be at least 1, got {n_batch_axes}")
-    return _Linear(n_batch_axes).apply((x, W) if b is None else (x, W, b))[0]
+    return Linear(n_batch_axes).apply((x, W) if b is None else (x, W, b))[0]

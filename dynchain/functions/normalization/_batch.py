@@ -16,7 +16,9 @@ from dynchain.backends.cuda import _channel_normalization as on_cuda
 from dynchain.configuration import config
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Arrays, FusedOperation, Operation
-from dynchain.core._variable import Input, Variable
+from dynchain.core._postponed import Unsummed
+from dynchain.core._state import arrays_suffice
+from dynchain.core._variable import Input, Variable, wrap
 from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.array._views import cast
 from dynchain.functions.math import _elementary
@@ -145,8 +147,17 @@ class _FusedBatchNormalization(_BatchNormalization):
 
     def compute(self, x: Array, gamma: Array, beta: Array, residual: Array = None) -> Array:
         self._addend = residual
-        self._output_indexes_to_retain = (0,) if self.relu else ()
+        self._output_indexes_to_retain = (0,) if self.relu and self.residual else ()
+        self._takes_two_gradients = self.relu and self.residual
         return super().compute(x, gamma, beta)
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        if type(gy := grad_outputs[0]) is not Unsummed or not arrays_suffice():
+            return super().backward(target_input_indexes, grad_outputs)
+        (x, gamma, _), (y,), (earlier, own) = self._retained_inputs, self._retained_outputs, vars(gy).pop("terms")
+        saved = self.mean, self.inv_std, self.eps, self.axes.channel_axis
+        arrays = on_cuda.batch_normalization_backward(x, gamma, earlier, *saved, relu_output=y, addend=own)
+        return [wrap(arrays[i]) for i in target_input_indexes]
 
     def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
         (x, gamma, beta), (gy,) = inputs, gys
@@ -155,8 +166,15 @@ class _FusedBatchNormalization(_BatchNormalization):
         return (*on_cuda.batch_normalization_backward(x, gamma, gy, *saved, **mask), gy)
 
     def composed_gradient(self, wanted: Indexes, inputs: Gradients, outputs: Gradients, gys: Gradients) -> Gradients:
-        gy = Elementwise(_where_positive)(gys[0], outputs[0]) if self.relu else gys[0]
+        gy = gys[0]
+        if self.relu:
+            gy = Elementwise(_where_positive)(gy, outputs[0] if self.residual else self._rectified_again(inputs))
         return (*super().composed_gradient(wanted, inputs, outputs, [gy]), gy)
+
+    def _rectified_again(self, inputs: Sequence[Variable]) -> Array:
+        """Without a residual the result is not kept, as only higher derivatives need it."""
+        arguments = *[x.array for x in inputs], None, None, self.eps, 0, self.axes.channel_axis
+        return on_cuda.batch_normalization_forward_training(*arguments, relu=True)[0]
 
 
 @formula

@@ -8,9 +8,9 @@ from dynchain.backends._layout import empty_like
 from dynchain.backends._routes import Routes
 from dynchain.backends.cpu import _row_normalization as rows_on_cpu
 from dynchain.backends.cuda import _row_normalization as rows_on_cuda
-from dynchain.core._function_node import Indexes
+from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Arrays, Cast, FusedOperation, Operation
-from dynchain.core._variable import Input, Variable
+from dynchain.core._variable import Input, Variable, wrap
 from dynchain.functions._on_arrays import full_like
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.normalization._batch import OWN_ROUTES as CHANNEL_ROUTES
@@ -57,15 +57,20 @@ class _RowNormalization(FusedOperation):
         self._route = ROW_ROUTES.choose(x)
         if not x.size:
             return empty_like(x)
+        self._adds_to_gradient = self._route is rows_on_cuda
         y, self.statistics = self._route.row_normalization_forward(x, gamma, beta, self.eps, self.centred, *self._cast)
         return y
 
-    def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
+    def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays, *addend: Array) -> Arrays:
         x, gamma = inputs[0], inputs[1] if len(inputs) > 1 else None
         if not x.size:
             return zero_gradients(inputs)
-        parameter_dtype = inputs[1].dtype if any(wanted) else None
-        return self._route.row_normalization_backward(x, gamma, gys[0], self.statistics, self.centred, parameter_dtype)
+        saved = self.statistics, self.centred, inputs[1].dtype if any(wanted) else None
+        return self._route.row_normalization_backward(x, gamma, gys[0], *saved, *addend)
+
+    def backward_adding(self, indexes: Indexes, gy: Variable, earlier: Variable) -> Gradients:
+        arrays = self.compute_gradient(indexes, self._retained_inputs, (), [gy._data[0]], earlier._data[0])
+        return [wrap(arrays[i]) for i in indexes]
 
     def composed(self, x: Variable, gamma: Variable | None = None, beta: Variable | None = None) -> Variable:
         last = (x.ndim - 1,)

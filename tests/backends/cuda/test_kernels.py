@@ -4,15 +4,17 @@ import hypothesis.strategies as st
 import numpy
 import pytest
 from hypothesis import given
-from scipy import stats
+from scipy import special, stats
 
 import dynchain
 from dynchain.backends import _arrays, _seeding
+from dynchain.backends._columns import converted
+from dynchain.backends._erf import normal_cdf
 from dynchain.backends._formula import formula
 from dynchain.backends._layout import is_channels_last
-from dynchain.backends._scalar import where
+from dynchain.backends._scalar import exp, sigmoid, where
 from dynchain.backends.cpu._dropout import philox
-from dynchain.backends.cuda import _kernel
+from dynchain.backends.cuda import _blas, _kernel
 from dynchain.utils._dtypes import as_dtype, float32, float64
 from tests.host.runner import KernelError, kernels_on_host
 from tests.operations.harness import TOLERANCE, assert_close, channels_last, contiguous, misaligned, with_gaps
@@ -45,6 +47,47 @@ def test_elementwise_ends_in_part_of_a_vector(place, dtype):
     y = place.fetch(blend(place.send(a), place.send(b), 3)[0])
     assert y.dtype == a.dtype
     assert_close([y], [a.astype(float) * 3 + b.astype(float)], TOLERANCE[dtype], "result")
+
+
+@pytest.mark.parametrize("shape", [(70, 64, 3, 3), (2, 3, 75, 75), (1, 130, 17, 17)], ids=str)
+def test_tiled_changes_of_layout(place, shape):
+    x = uniform(shape)
+    last = converted(place.send(x), as_dtype("bfloat16"), (0, 2, 3, 1))
+    back = converted(last, float32)
+    assert is_channels_last(last) and back.flags.c_contiguous
+    numpy.testing.assert_array_equal(place.fetch(back), x.astype(last.dtype).astype("f"))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("function", "exact"), [(exp, numpy.exp), (sigmoid, special.expit), (normal_cdf, special.ndtr)]
+)
+def test_half_precision_functions_of_every_value(place, dtype, function, exact):
+    x = numpy.arange(1 << 16, dtype=numpy.uint16).view(as_dtype(dtype))
+    with numpy.errstate(all="ignore"):
+        y = place.fetch(formula(lambda x: function(x))(place.send(x))).astype(float)
+        expected = exact(x.astype(float))
+        expected = numpy.where(numpy.isinf(expected.astype(x.dtype)), numpy.inf, expected)
+    half_a_step, smallest = (2.0**-11, 2.0**-24) if dtype == "float16" else (2.0**-8, 2.0**-125)
+    numpy.testing.assert_allclose(y, expected, half_a_step + 2e-5, smallest)
+
+
+@given(shape=SHAPES, layout=LAYOUTS, data=st.data())
+def test_reshape_copies_only_where_numpy_does(shape, layout, data):
+    x = layout(uniform(shape))
+    target = tuple(data.draw(st.permutations([*shape[1:], *([2, 4] if shape[:1] == (8,) else shape[:1])])))
+    assert _arrays._can_view(x.shape, x.strides, target) == numpy.shares_memory(x.reshape(target), x)
+
+
+@pytest.mark.parametrize("flips", range(4))
+def test_large_misaligned_products_are_padded(place, flips, mocker):
+    mocker.patch.dict(_blas._WORTH_PADDING, {False: 0})
+    a, b, bias = uniform((197, 195), "float16"), uniform((195, 203), "float16"), uniform(203, "float16")
+    left, right = (place.send(x.T.copy()).T if flips & bit else place.send(x) for bit, x in ((1, a), (2, b)))
+    assert place.route == "numpy" or _blas.padded_sizes(left, right)
+    y = _arrays.matmul(left, right, place.send(bias))
+    assert y.flags.c_contiguous
+    assert_close([place.fetch(y)], [a.astype(float) @ b.astype(float) + bias], TOLERANCE["float16"], "result")
 
 
 def test_channels_last_survives(place):

@@ -271,8 +271,10 @@ def test_dropout_follows_the_seed(monkeypatch):
 def rnn_case(dtype, mode, directions, batch_sizes, dropout=0.0):
     spec = RNNSpec(mode, 2, directions, 8, dropout, batch_sizes, dtype.endswith("16"))
     widths = [5] * directions + [8 * directions] * directions
-    ws = [pair((8, n), dtype, scale=0.3) for width in widths for n in [width] * spec.gates + [8] * spec.gates]
-    bs = [pair((8,), dtype, scale=0.3) for _ in ws]
+    # Each ReLU is firmly on or off: one that rounding moves across 0 changes its gradient wholly.
+    scale, offset = (0.02, numpy.tile([1, 1, -1, 1], 2)) if mode == "relu" else (0.3, 0)
+    ws = [pair((8, n), dtype, scale=scale) for width in widths for n in [width] * spec.gates + [8] * spec.gates]
+    bs = [pair((8,), dtype, scale=scale, offset=offset) for _ in ws]
     state = (2 * directions, batch_sizes[0], 8)
     x, hx = pair((sum(batch_sizes), 5), dtype, "strided"), pair(state, dtype)
     cx = pair(state, dtype) if mode == "lstm" else (None, None)
@@ -303,6 +305,16 @@ def dirty_memory():
 
     with cupy.cuda.using_allocator(allocate):
         yield
+
+
+def test_a_recurring_rnn_call_is_replayed_on_its_present_values(mocker):
+    spec, inputs, tensors = rnn_case("float32", "lstm", 1, (4, 2, 2, 1))
+    captures = mocker.spy(_tuning, "captured")
+    for _ in range(12):
+        inputs[0][...] *= -0.9
+        tensors[0].data *= -0.9
+        check(cudnn.rnn_forward_inference(*inputs, spec), rnn_reference(spec, *tensors), "float32", 2)
+    assert captures.called and captures.spy_exception is None
 
 
 @each_dtype

@@ -1,6 +1,7 @@
 // Batch and group normalization of a dense (samples, outer, channels, inner) array.
 // Parameters: T, P and S, the types of x, of gamma and beta, and of the running statistics; VEC, elements to an access;
-// LAST, whether inner is 1, so that an access spans channels; RELU and RESIDUAL, for y = relu(normalized + residual).
+// LAST, whether inner is 1, so that an access spans channels; RELU and RESIDUAL, for y = relu(normalized + residual);
+// ADDS, whether `gresidual` starts out as a second term of gy.
 //
 // A block takes a tile of whole groups of channels in one sample, and one of gridDim.y parts of their cells. With one
 // part, a single launch sums and applies. With more, one launch leaves each part's sums and a second one applies;
@@ -48,11 +49,16 @@ struct Thread {
     }
 };
 
+struct Nothing {
+    __device__ void operator()(Index) const {}
+};
+
 // Calls body(offset, values of each array) for each of a thread's accesses, with many loads in flight.
 // Sums go backwards and results forwards, so that each pass starts with what the one before left in the L2 cache.
-template <bool BACKWARDS, int N, class Body>
-__device__ inline void walk(const Tiling& t, const Thread& me, const T* const (&arrays)[3], Body body) {
-    constexpr int AHEAD = N == 1 ? 8 : N == 2 ? 4 : 3;
+// Between two runs of accesses, it calls pause(accesses so far).
+template <bool BACKWARDS, int N, class Body, class Pause = Nothing>
+__device__ inline void walk(const Tiling& t, const Thread& me, const T* const (&arrays)[4], Body body, Pause pause = {}) {
+    constexpr int AHEAD = N == 1 ? 8 : N == 2 ? 4 : N == 3 ? 3 : 2;
     Index pitch = t.channels * t.inner, plane = LAST ? 1 : t.inner / VEC;
     Index in_plane = me.first_row % plane, distance = me.first_row / plane * pitch + in_plane * VEC;
     Index end = me.origin + (t.outer - 1) * pitch + (plane - 1) * VEC;
@@ -68,12 +74,13 @@ __device__ inline void walk(const Tiling& t, const Thread& me, const T* const (&
         }
         UNROLL for (int k = 0; k < AHEAD; k++) {
             if (k >= left) break;
-            Values values[3];
+            Values values[4];
             UNROLL for (int a = 0; a < N; a++) {
                 UNROLL for (int i = 0; i < VEC; i++) values[a][i] = raw[k][a].pack[i];
             }
             body(offsets[k], values);
         }
+        if (left > AHEAD) pause(me.accesses - left + AHEAD);
     }
 }
 
@@ -177,6 +184,14 @@ KERNEL __launch_bounds__(THREADS, 2) forward(
                     A d = in[0][i] - centre[i % OWN];
                     first[i % OWN] += d, second[i % OWN] += d * d;
                 }
+            }, [&](Index accesses) {
+                // The centre moves to the mean so far, or a first value that is an outlier would swamp the squares.
+                A count = accesses * (VEC / OWN), share = 1 / count;
+                UNROLL for (int i = 0; i < OWN; i++) {
+                    A mean = centre[i] + first[i] * share, moved = mean - centre[i];
+                    second[i] += moved * (count * moved - 2 * first[i]);
+                    first[i] -= count * moved, centre[i] = mean;
+                }
             });
             sums = block_sums<true>(t, me, first, second, centre, common);
         }
@@ -228,9 +243,10 @@ KERNEL __launch_bounds__(THREADS, 2) backward(
         sums = gather(t, me, partials, parts);
     } else {
         Own first = {}, second = {};
-        walk<true, 2 + MASK_BY_Y>(t, me, {x, gy, y}, [&](Index at, Values* in) {
+        walk<true, 2 + MASK_BY_Y + ADDS>(t, me, {x, gy, y, gresidual}, [&](Index at, Values* in) {
             Values g;
             UNROLL for (int i = 0; i < VEC; i++) {
+                if (ADDS) in[1][i] = T(in[1][i] + in[3][i]);
                 g[i] = !MASK_BY_Y || in[2][i] > 0 ? masked(in, i) : 0;
                 first[i % OWN] += g[i], second[i % OWN] += g[i] * (in[0][i] - affine[CENTRE][i % OWN]);
             }

@@ -6,7 +6,7 @@
 constexpr int THREADS = 256;
 
 // inner is 1: `lanes` threads share a row. y is (outer, parts).
-KERNEL reduce_rows(const T* x, Out* y, Index outer, Index length, int lanes, A identity, A scale) {
+KERNEL __launch_bounds__(THREADS, 4) reduce_rows(const T* x, Out* y, Index outer, Index length, int lanes, A identity, A scale) {
     Index row = Index(blockIdx.x) * (THREADS / lanes) + threadIdx.x / lanes;
     int lane = threadIdx.x % lanes;
     Op op;
@@ -14,7 +14,7 @@ KERNEL reduce_rows(const T* x, Out* y, Index outer, Index length, int lanes, A i
     if (row < outer) {
         const T* cells = x + row * length;
         Index step = Index(gridDim.y) * lanes * VEC;
-        _Pragma("unroll 4") for (Index at = (Index(blockIdx.y) * lanes + lane) * VEC; at < length; at += step) {
+        _Pragma("unroll 8") for (Index at = (Index(blockIdx.y) * lanes + lane) * VEC; at < length; at += step) {
             auto values = load<VEC>(cells + at);
             A part = values[0];
             UNROLL for (int i = 1; i < VEC; i++) part = op(part, A(values[i]));
@@ -26,7 +26,7 @@ KERNEL reduce_rows(const T* x, Out* y, Index outer, Index length, int lanes, A i
 }
 
 // A block takes `width` vectors of the inner axis. y is (outer, parts, inner).
-KERNEL reduce_columns(const T* x, Out* y, Index length, Index inner, int width, int tiles, A identity, A scale) {
+KERNEL __launch_bounds__(THREADS, 4) reduce_columns(const T* x, Out* y, Index length, Index inner, int width, int tiles, A identity, A scale) {
     Index slab = blockIdx.x / tiles, column = (Index(blockIdx.x % tiles) * width + threadIdx.x % width) * VEC;
     int height = THREADS / width;
     Op op;
@@ -35,7 +35,7 @@ KERNEL reduce_columns(const T* x, Out* y, Index length, Index inner, int width, 
     if (column < inner) {
         const T* cells = x + slab * length * inner + column;
         Index step = Index(gridDim.y) * height;
-        _Pragma("unroll 4") for (Index row = Index(blockIdx.y) * height + threadIdx.x / width; row < length; row += step) {
+        _Pragma("unroll 8") for (Index row = Index(blockIdx.y) * height + threadIdx.x / width; row < length; row += step) {
             auto values = load<VEC>(cells + row * inner);
             UNROLL for (int i = 0; i < VEC; i++) totals[i] = op(totals[i], A(values[i]));
         }

@@ -63,6 +63,12 @@ __device__ inline Values parameter(const P* values, Index column, A absent) {
     return filled;
 }
 
+__device__ inline void prefetch(const void* address) {
+#ifdef __CUDACC__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // gamma and beta may be null.
 KERNEL __launch_bounds__(THREADS) forward(
     const T* x, const P* gamma, const P* beta, Y* y, Statistics* statistics, Index rows, Index length, Acc<T> eps) {
@@ -86,10 +92,10 @@ KERNEL __launch_bounds__(THREADS) forward(
 }
 
 // Each block takes every gridDim.x-th set of rows. `partials`, unless null, is (gridDim.x, 1 + CENTRED, length), and
-// takes the block's share of the gradients of gamma and beta.
+// takes the block's share of the gradients of gamma and beta. `addend`, unless null, is added to gx.
 KERNEL __launch_bounds__(THREADS, 512 / THREADS) backward(
-    const T* x, const Y* gy, const P* gamma, const Statistics* statistics, T* gx, A* partials, Index rows,
-    Index length) {
+    const T* x, const Y* gy, const P* gamma, const Statistics* statistics, const T* __restrict__ addend,
+    T* __restrict__ gx, A* partials, Index rows, Index length) {
     constexpr int KINDS = 1 + CENTRED;
     Values totals[ITEMS][2] = {};
     A share = A(1) / A(length);
@@ -97,6 +103,8 @@ KERNEL __launch_bounds__(THREADS, 512 / THREADS) backward(
     for (Index set = Index(blockIdx.x) * ROWS; set < rows; set += Index(gridDim.x) * ROWS) {
         Index at = set + threadIdx.x / LANES;
         Row<2> row(x, gy, at, rows, length);
+        // No registers are left to hold it, so it waits in the cache.
+        if (HELD && addend) row.each([&](int, Index column, Values*) { prefetch(addend + at * length + column); });
         Statistics saved = statistics[min(at, rows - 1)];
         A first = row.first(), mean = CENTRED ? saved[0] : 0, inv_std = saved[1], plain = 0, along = 0;
         row.each([&](int k, Index column, Values* in) {
@@ -121,6 +129,10 @@ KERNEL __launch_bounds__(THREADS, 512 / THREADS) backward(
             Values out = parameter(gamma, column, 1);
             UNROLL for (int i = 0; i < VEC; i++)
                 out[i] = in[1][i] * (out[i] * inv_std) + ((in[0][i] - first) * slope + offset);
+            if (addend) {
+                Values earlier = load<VEC>(addend + at * length + column);
+                UNROLL for (int i = 0; i < VEC; i++) out[i] += earlier[i];
+            }
             store(gx + at * length + column, out);
         });
     }

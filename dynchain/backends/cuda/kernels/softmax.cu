@@ -28,13 +28,30 @@ struct Line {
         _Pragma("unroll 4") for (Index at = lane * VEC; at < length; at += lanes * VEC)
             visit(at, first + (VEC > 1 ? at : at * step));
     }
+    // Calls visit(position, offset, the values of x there). The loads go ahead, so `visit` may write over x.
+    template <class Visit> __device__ void read(const T* x, Visit visit) const {
+        constexpr int AHEAD = 4;
+        for (Index start = lane * VEC; start < length; start += AHEAD * lanes * VEC) {
+            PackBits<T, VEC> raw[AHEAD];
+            UNROLL for (int k = 0; k < AHEAD; k++) {
+                Index at = start + k * lanes * VEC;
+                if (at < length) raw[k].word = *reinterpret_cast<const decltype(raw[k].word)*>(x + first + (VEC > 1 ? at : at * step));
+            }
+            UNROLL for (int k = 0; k < AHEAD; k++) {
+                Index at = start + k * lanes * VEC;
+                if (at >= length) break;
+                Pack<A, VEC> values;
+                UNROLL for (int i = 0; i < VEC; i++) values[i] = raw[k].pack[i];
+                visit(at, first + (VEC > 1 ? at : at * step), values);
+            }
+        }
+    }
 };
 
 // The line's maximum, and the sum of exp(x - maximum), in one pass.
 __device__ inline Pack<A, 2> peak_and_total(const T* x, const Line& line) {
     A peak = sizeof(A) == 4 ? -3.4028234663852886e38 : -1.7976931348623157e308, total = 0;
-    line.each([&](Index, Index offset) {
-        auto values = load<VEC>(x + offset);
+    line.read(x, [&](Index, Index offset, Pack<A, VEC> values) {
         A before = peak;
         UNROLL for (int i = 0; i < VEC; i++) peak = fmax(peak, values[i]);
         total *= exponential(before - peak);
@@ -44,12 +61,16 @@ __device__ inline Pack<A, 2> peak_and_total(const T* x, const Line& line) {
     return {{common, lanes_reduce(total * exponential(peak - common), line.lanes, Sum())}};
 }
 
-KERNEL __launch_bounds__(1024) softmax_forward(const T* x, T* y, bool logarithm, Index lines, Index length, Index inner, int lanes) {
+// cuDNN gives a line of -inf zeros, and loses a logarithm's digits to a large maximum. Its first cell tells.
+__device__ inline bool is_sound(A x, A y, bool logarithm) { return logarithm ? magnitude(x - y) < 64 : x > -INF || y != 0; }
+
+// If it `repairs`, y holds cuDNN's result, and only the doubtful lines are computed.
+KERNEL __launch_bounds__(1024) softmax_forward(const T* x, T* y, bool logarithm, bool repairs, Index lines, Index length, Index inner, int lanes) {
     Line line(lines, length, inner, lanes);
+    if (repairs && line.length && is_sound(x[line.first], y[line.first], logarithm)) line.length = 0;
     auto found = peak_and_total(x, line);
     A peak = found[0], log_total = log(found[1]), share = 1 / found[1];
-    line.each([&](Index, Index offset) {
-        auto values = load<VEC>(x + offset);
+    line.read(x, [&](Index, Index offset, Pack<A, VEC> values) {
         UNROLL for (int i = 0; i < VEC; i++)
             values[i] = logarithm ? values[i] - peak - log_total : exponential(values[i] - peak) * share;
         store(y + offset, values);
@@ -110,7 +131,7 @@ KERNEL __launch_bounds__(1024) cross_entropy_mean(const A* sums, Index count, In
     *loss = total * *scale;
 }
 
-// With a `scale`, gy is one number; without, it has one for each line.
+// With a `scale`, gy is one number; without, it has one for each line. gx may be x.
 KERNEL __launch_bounds__(1024) cross_entropy_backward(const T* x, const Label* t, const A* rows, const A* gy, const A* scale, T* gx, Index lines, Index length, Index inner, int lanes) {
     Line line(lines, length, inner, lanes);
     if (line.number >= lines) return;
@@ -118,8 +139,7 @@ KERNEL __launch_bounds__(1024) cross_entropy_backward(const T* x, const Label* t
     Index label = t[line.number];
     A weight = row[2 * lines], peak = row[3 * lines], log_total = row[4 * lines];
     A factor = weight * (scale ? *gy * *scale : gy[line.number]);
-    line.each([&](Index at, Index offset) {
-        auto values = load<VEC>(x + offset);
+    line.read(x, [&](Index at, Index offset, Pack<A, VEC> values) {
         int hot = label >= at && label < at + VEC ? label - at : -1;
         UNROLL for (int i = 0; i < VEC; i++)
             values[i] = weight == 0 ? 0 : factor * (exponential(values[i] - peak - log_total) - (i == hot));
