@@ -91,11 +91,6 @@ class Variable(OtherDevices):
     data = raw_array = array
 
     @property
-    def is_initialized(self) -> bool:
-        """Whether there is an array. Links ask this of a weight, which a hook may have replaced with a Variable."""
-        return self._data[0] is not None
-
-    @property
     def shape(self) -> Shape:
         return self._data[0].shape
 

@@ -173,7 +173,7 @@ class _FusedBatchNormalization(_BatchNormalization):
 
     def _rectified_again(self, inputs: Sequence[Variable]) -> Array:
         """Without a residual the result is not kept, as only higher derivatives need it."""
-        arguments = *[x.array for x in inputs], None, None, self.eps, 0, self.axes.channel_axis
+        arguments: Any = *[x.array for x in inputs], None, None, self.eps, 0, self.axes.channel_axis
         return on_cuda.batch_normalization_forward_training(*arguments, relu=True)[0]
 
 
