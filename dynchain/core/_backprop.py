@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from heapq import heappop, heappush
 from typing import Any
 
@@ -19,8 +19,8 @@ from dynchain.configuration import config, using_config
 from dynchain.core._function_node import FunctionNode, Gradients, Indexes, has_nan
 from dynchain.core._postponed import Unsummed
 from dynchain.core._state import arrays_suffice, is_observed, settle, state
-from dynchain.core._variable import Variable, check_gradient, wrap
-from dynchain.core._variable_node import VariableNode
+from dynchain.core._variable import Variable, as_array, check_gradient, wrap
+from dynchain.core._variable_node import VariableNode, raised_ranks
 from dynchain.utils._dtypes import Array
 
 Table = dict[VariableNode, Variable]
@@ -46,13 +46,32 @@ def _add(table: Table, node: VariableNode, gradient: Variable) -> None:
     table[node] = table[node] + gradient if node in table else gradient
 
 
+def _repair_ranks(starts: Sequence[VariableNode]) -> None:
+    """Put every function behind `starts` above those that it depends on, if a node was given its creator late."""
+    if not raised_ranks:
+        return
+    pending: list[tuple[Any, bool]] = [(node._creator_node, False) for node in starts]
+    seen: set[int] = set()
+    while pending:
+        function, inputs_are_done = pending.pop()
+        if inputs_are_done:
+            function.rank = max([function.rank, *[node._rank for node in function.inputs]])
+            for reference in function.outputs:
+                if (node := reference()) is not None and node._creator_node is function:
+                    node._rank = function.rank + 1
+        elif function is not None and function.inputs is not None and id(function) not in seen:
+            seen.add(id(function))
+            pending += [(function, True), *[(node._creator_node, False) for node in function.inputs]]
+
+
 def _walk(
-    starts: Iterable[VariableNode],
+    starts: Sequence[VariableNode],
     table: Table,
     take: Callable[[VariableNode], Variable | None],
     targets: Callable[[FunctionNode], Indexes] | None = None,
 ) -> None:
     """Run each function's backward, latest first. `take` gives an output's gradient; leaves' stay in `table`."""
+    _repair_ranks(starts)
     pending: list[tuple[int, int, FunctionNode]] = []
     seen: set[int] = set()
     for start in starts:
@@ -128,7 +147,7 @@ def _sum(a: Variable, b: Variable) -> Variable:
     return a + b
 
 
-def _backward_adding(function: Any, indexes: Indexes, gy: Variable, table: Table) -> Gradients:
+def _backward_adding(function: Any, indexes: Indexes, gy: Any, table: Table) -> Gradients:
     x = function.inputs[0]
     if x._creator_node is None or type(table.get(x)) is not Variable:  # A leaf's may still be on the side stream.
         return function.backward(indexes, (gy,))
@@ -180,11 +199,34 @@ def _checked_backward(function: FunctionNode, indexes: Indexes, grad_outputs: Gr
     return gradients
 
 
+def _contiguous_copy(x: Array) -> Array:
+    return _arrays.copy(x) if x.flags.c_contiguous else _arrays.dense(x)
+
+
+class _Copy(FunctionNode):
+    """A copy through which derivatives pass."""
+
+    label = "copy"
+    _is_built_in = True
+
+    def _run(self, in_data: tuple[Array, ...]) -> tuple[Array, ...]:
+        return (_contiguous_copy(in_data[0]),)
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        return grad_outputs
+
+    def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
+        return tangents
+
+
 class _Claims:
     """The memory that stored gradients occupy. Hooks and users change gradients in place, so no two may share any."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: list[Array]) -> None:
         self._spans: list[tuple[int, int]] = []
+        self._given = given  # Kept alive, so that no new array takes their addresses.
+        for array in given:
+            self.claim(array)
 
     def claim(self, array: Array) -> bool:
         start = array.__array_interface__["data"][0] if isinstance(array, numpy.ndarray) else array.data.ptr
@@ -201,8 +243,13 @@ class _Claims:
         flags = array.flags
         if flags.c_contiguous and getattr(flags, "writeable", True) and self.claim(array):
             return gradient
-        with gradient.device.create_context():
-            return wrap(_arrays.dense(array) if not flags.c_contiguous else _arrays.copy(array))
+        if config.enable_backprop or state.tangent_levels:
+            (copy,) = _Copy().apply((gradient,))
+        else:
+            with gradient.device.create_context():
+                copy = wrap(_contiguous_copy(array))
+        self.claim(copy._data[0])
+        return copy
 
 
 def _accumulate(
@@ -210,11 +257,7 @@ def _accumulate(
 ) -> None:
     """Backward from the gradients that `outputs` hold into the leaves' `grad`."""
     table: Table = {}
-    claims = _Claims()
-    # These are kept alive, so that no new array takes their addresses.
-    given = [array for y in outputs if (array := y.grad) is not None]
-    for array in given:
-        claims.claim(array)
+    claims = _Claims([array for y in outputs if (array := y.grad) is not None])
     # What other intermediate Variables hold is left over from an earlier backward, and must not count again.
     starts = [y.node for y in outputs]
     seeded = {output() for y in starts if y._creator_node is not None for output in y._creator_node.outputs or ()}
@@ -226,7 +269,9 @@ def _accumulate(
         if (retain_grad or node in seeded) and (variable := node._variable()) is not None:
             if node in seeded and variable._grad_var is not None:
                 gradient = variable._grad_var if gradient is None else gradient + variable._grad_var
-            variable._grad_var = _settled(gradient) if retain_grad else None
+            if retain_grad and gradient is not None and gradient is not variable._grad_var:
+                gradient = claims.own(gradient)
+            variable._grad_var = gradient if retain_grad else None
         return gradient
 
     def store(node: VariableNode) -> None:
@@ -234,10 +279,9 @@ def _accumulate(
             if leaf._grad_var is not None:
                 gradient = leaf._grad_var + gradient
             check_gradient(leaf._data[0], gradient._data[0])
-            leaf._grad_var = claims.own(gradient) if may_copy else gradient
+            leaf._grad_var = claims.own(gradient)
             leaf._loss_scale = loss_scale
 
-    may_copy = not (config.enable_backprop or state.tangent_levels)
     _walk(starts, table, take)
     for node in list(table):
         store(node)
@@ -327,13 +371,15 @@ def grad(
     leading = _leading_to(sought, [y.node for y in outputs])
     table: Table = {}
     found: Table = {}
+    given = [as_array(g) for g in (*grad_outputs, *grad_inputs) if g is not None] if set_grad or retain_grad else []
+    claims = _Claims(given)
 
     def take(node: VariableNode) -> Variable | None:
         gradient = table.pop(node, None)
+        if retain_grad and (variable := node._variable()) is not None:
+            variable._grad_var = gradient = None if gradient is None else claims.own(gradient)
         if gradient is not None and node in sought:
             found[node] = _settled(gradient)  # type: ignore[assignment]
-        if retain_grad and (variable := node._variable()) is not None:
-            variable._grad_var = _settled(gradient)
         return gradient
 
     with _differentiating(enable_double_backprop):
@@ -344,14 +390,16 @@ def grad(
         for x, gx in zip(inputs, grad_inputs):
             if gx is not None:
                 _add(found, x.node, _as_gradient(gx))
-    gradients = [_settled(found.get(x.node)) for x in inputs]
-    for x, gx in zip(inputs, gradients) if set_grad else ():
-        x.grad_var = gx
-    return gradients
+        for x in inputs if set_grad else ():
+            if (gx := found.get(x.node)) is not None and gx is not x._grad_var:
+                gx = found[x.node] = claims.own(gx)
+            x.grad_var = gx
+    return [_settled(found.get(x.node)) for x in inputs]
 
 
 def _leading_to(sought: set[VariableNode], outputs: list[VariableNode]) -> set[VariableNode]:
     """The nodes behind `outputs` that are, or depend on, one of `sought`."""
+    _repair_ranks(outputs)
     lowest = min((node._rank for node in sought), default=0)
     behind: set[VariableNode] = set()
     functions: dict[int, FunctionNode] = {}

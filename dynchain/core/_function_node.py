@@ -279,7 +279,7 @@ class FunctionNode:
             return node._holding(array)
         # Nothing used this output, so its node is gone. A second derivative may yet flow through it.
         y = wrap(array)
-        y.creator_node = self
+        y.node._creator_node, y.node._rank = self, self.rank + 1
         self.outputs = (*self.outputs[:index], weakref.ref(y.node), *self.outputs[index + 1 :])
         return y
 

@@ -254,8 +254,8 @@ class Variable(OtherDevices):
         gradient = var.grad_var
         if gradient.device != self.device:
             gradient = wrap(self.device.send(gradient.array))
-        elif self._grad_var is None and gradient.creator_node is None:
-            gradient = wrap(gradient.array.copy())  # Hooks change gradients in place.
+        elif self._grad_var is None:  # A copy, because hooks change gradients in place.
+            gradient = wrap(gradient.array.copy()) if gradient.creator_node is None else gradient * 1
         self.grad_var = gradient if self._grad_var is None else self._grad_var + gradient
 
     def copydata(self, var: Variable) -> None:

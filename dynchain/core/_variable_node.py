@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from dynchain.core._function_node import FunctionNode
     from dynchain.core._variable import Variable
 
+raised_ranks: weakref.WeakSet[VariableNode] = weakref.WeakSet()
+"""Nodes whose rank went up when they were given a creator. Functions that had used them by then rank too low."""
+
 
 class VariableNode:
     """The graph refers to nodes and not to Variables, so an array that no operation retained is freed with its
@@ -68,6 +71,8 @@ class VariableNode:
     def creator_node(self, node: FunctionNode | None) -> None:
         self._creator_node = node
         if node is not None:
+            if self._rank <= node.rank:
+                raised_ranks.add(self)
             self._rank = node.rank + 1
 
     @property

@@ -73,6 +73,40 @@ def test_stored_gradients_share_no_memory(place):
     assert a.grad.flags.c_contiguous
 
 
+_STORE_GRADIENTS = {
+    "double": lambda y, xs: y.backward(enable_double_backprop=True),
+    "retained": lambda y, xs: y.backward(retain_grad=True),
+    "set_grad": lambda y, xs: dynchain.grad([y], xs, set_grad=True),
+    "all at once": lambda y, xs: dynchain.grad([y], xs, set_grad=True, retain_grad=True, enable_double_backprop=True),
+}
+
+
+@pytest.mark.parametrize("store", _STORE_GRADIENTS.values(), ids=_STORE_GRADIENTS)
+@pytest.mark.parametrize(("finish", "expected"), [(F.sum, 1), (lambda h: F.sum(h * h), 6)])
+def test_every_way_of_storing_gradients_lets_hooks_change_each_alone(store, finish, expected):
+    a, b = Variable(floats(1, 1)), Variable(floats(2, 2))
+    h = a + b
+    store(finish(h), [a, b])
+    gradients = [x.grad for x in (a, b, h) if x.grad is not None]
+    for gradient in gradients:
+        gradient += 1
+    assert [gradient.tolist() for gradient in gradients] == [[expected + 1] * 2] * max(len(gradients), 2)
+
+
+def test_gradients_that_were_copied_apart_stay_differentiable():
+    a, b = Variable(floats(1, 1)), Variable(floats(2, 2))
+    F.sum((a + b) ** 3).backward(enable_double_backprop=True)
+    for x in a, b:
+        assert dynchain.grad([F.sum(x.grad_var)], [a])[0].array.tolist() == [18, 18]
+
+    def gradients(a, b):
+        F.sum((a + b) ** 3).backward()
+        return a.grad_var, b.grad_var
+
+    _, tangents = dynchain.jvp(gradients, (a.array, b.array), (floats(1, 0), floats(0, 2)))
+    assert [tangent.array.tolist() for tangent in tangents] == [[18, 36]] * 2
+
+
 def test_bare_arrays_take_the_variables_dtype_and_no_gradient():
     x = Variable(floats(1, 2))
     assert (numpy.ones(2) + x).dtype == (x * numpy.float64(2)).dtype == (numpy.float64(2) / x).dtype == "f"
@@ -109,6 +143,32 @@ def test_unchain_and_unchain_backward():
     y = h * 3
     y.unchain_backward()
     assert y.creator is None and h.creator is None
+
+
+def test_a_creator_that_is_put_back_gets_every_branch_of_the_gradient():
+    def graph():
+        x = Variable(floats(1, 2))
+        h = x * 1 * 1 * 2
+        creator = h.creator_node
+        h.unchain()
+        y = F.sum(h * h + h * 1 * 1)
+        h.set_creator_node(creator)
+        return x, h, y
+
+    x, h, y = graph()
+    y.backward()
+    assert x.grad.tolist() == [10, 18]
+    x, h, y = graph()
+    assert [g.array.tolist() for g in dynchain.grad([y], [x, h])] == [[10, 18], [5, 9]]
+
+
+def test_addgrad_copies_a_gradient_that_has_a_graph():
+    a, b = Variable(floats(1, 2)), Variable(floats(1, 2))
+    F.sum(a * a).backward(enable_double_backprop=True)
+    b.addgrad(a)
+    assert dynchain.grad([F.sum(b.grad_var)], [a])[0].array.tolist() == [2, 2]
+    b.grad *= 0
+    assert a.grad.tolist() == [2, 4]
 
 
 def test_no_backprop_mode():
