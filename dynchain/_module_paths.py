@@ -26,7 +26,6 @@ _ALIASES = {
 
 _FAMILIES = {
     "functions": "activation array connection evaluation loss math noise normalization pooling rnn util",
-    "gradient_check": "testing.assert_allclose",
     "links": "activation connection loss model normalization rnn",
 }
 _PACKAGES = {f"{home}.{family}" for home, families in _FAMILIES.items() for family in families.split()} | {
@@ -106,6 +105,7 @@ _NAMES = {
     "functions.rnn.n_step_gru": "n_step_bigru",
     "functions.rnn.n_step_lstm": "n_step_bilstm",
     "functions.rnn.n_step_rnn": "n_step_birnn",
+    "gradient_check": "testing.assert_allclose",
     "graph_optimizations": "static_code",
     "graph_optimizations.static_graph": "",
     "graph_optimizations.static_graph_utilities": "static_code",
