@@ -196,4 +196,4 @@ class Guards:
         return None
 
     def __len__(self) -> int:
-        return sum(map(len, (self._fixed, self._renewed, self._lengths, self._contents, self._kinds, self.carried)))
+        return len([*self._fixed, *self._renewed, *self._lengths, *self._contents, *self._kinds, *self.carried])

@@ -272,8 +272,8 @@ class Recording:
         for owner, gradient, loss_scale in self._gradients:
             owner._grad_var, owner._loss_scale = gradient, loss_scale
         everything = leaves + outputs
-        for holder, gradient in self._handed_out:
-            everything[holder]._grad_var = everything[gradient]
+        for holder, position in self._handed_out:
+            everything[holder]._grad_var = everything[position]
         if self._has_reports and (reporter := current_reporter_or_none()):
             reporter.observation.update(self._reports(outputs))
         return self._result(outputs)

@@ -112,7 +112,7 @@ class Transfer:
                 grid += -(-array.nbytes // _BYTES_PER_BLOCK)
             job = by_value(cells, 5 + 4 * room + _NUMBERS)
             changing = struct.Struct(f"{copies}q{8 * (room - copies)}x{known}d")
-            write = functools.partial(changing.pack_into, memoryview(job.view(numpy.uint8)), 8 * (5 + 3 * room))
+            write = functools.partial(changing.pack_into, job.view(numpy.uint8).data, 8 * (5 + 3 * room))
             self._launches.append((arrays, values, write, kernel.bound(grid + 1, THREADS, job)))
 
     def __call__(self, others: Sequence[Array], numbers: Sequence[float] = ()) -> None:

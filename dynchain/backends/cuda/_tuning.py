@@ -75,8 +75,13 @@ def _elapsed(launch: Launch) -> float:
 def _milliseconds(launch: Launch) -> float:
     if (time := _elapsed(launch)) > _LONG_MS:
         return min(time, _elapsed(launch)) if time < 20 * _LONG_MS else time
+
+    def repeat() -> None:
+        for _ in range(_REPEATS):
+            launch()
+
     # The host takes longer over a small launch than the card does, and a graph leaves the host out.
-    graph = captured(lambda: [launch() for _ in range(_REPEATS)])
+    graph = captured(repeat)
     return min(_elapsed(graph), _elapsed(graph)) / _REPEATS
 
 
