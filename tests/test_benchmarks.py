@@ -14,6 +14,7 @@ from benchmarks import (
     cpu_cases,
     dynchain_models,
     dynchain_training,
+    growth,
     measuring,
     scheduling,
     torch_training,
@@ -78,3 +79,8 @@ def test_the_cpu_comparison_wants_equal_losses_on_one_numpy():
     for theirs in (ours | {"numpy": "1.19"}, ours | {"losses": [2.0, 1.1]}):
         with pytest.raises(SystemExit):
             cpu.require_comparable("mlp", ours, theirs)
+
+
+def test_growth_runs_every_case(capsys):
+    growth.main(["--scale", "0.01", "--repeats", "1"])
+    assert len(capsys.readouterr().out.splitlines()) == 2 + len(growth.CASES)

@@ -41,8 +41,37 @@ def get_random_state() -> dict[str, numpy.ndarray]:
     }
 
 
+# The dtype and the shape of each array, with None for any length.
+_STATE = {
+    "cudnn_devices": ("int64", (None,)),
+    "numpy_keys": ("uint32", (624,)),
+    "numpy_position": ("int64", (2,)),
+    "numpy_gauss": ("float64", ()),
+    "gpu_seed": ("int64", ()),
+    "gpu_positions": ("int64", (None, 3)),
+}
+
+
+def _check_state(state: Mapping[str, Any]) -> None:
+    devices = numpy.size(state.get("cudnn_devices", ()))
+    expected = _STATE | {"cudnn_states": ("uint8", (devices, None) if devices else (0,))}
+    for name, (dtype, shape) in expected.items():
+        if name not in state and name.startswith("cudnn"):
+            continue
+        array = numpy.asarray(state.get(name))
+        if (
+            array.dtype != dtype
+            or array.ndim != len(shape)
+            or any(n not in (m, None) for n, m in zip(shape, array.shape))
+        ):
+            raise ValueError(f"the random state's {name} must be {dtype} {shape}, got {array.dtype} {array.shape}")
+    if not 0 <= state["numpy_position"][0] <= 624:  # NumPy would read beyond its keys.
+        raise ValueError(f"the random state's numpy_position must be in [0, 624], got {state['numpy_position'][0]}")
+
+
 def set_random_state(state: Mapping[str, Any]) -> None:
     """Continue from what `get_random_state` returned."""
+    _check_state(state)
     position, has_gauss = map(int, state["numpy_position"])
     numpy.random.set_state(("MT19937", state["numpy_keys"], position, has_gauss, float(state["numpy_gauss"])))
     positions = {device_id: (key, counter) for device_id, key, counter in state["gpu_positions"].tolist()}

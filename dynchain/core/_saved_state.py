@@ -21,7 +21,14 @@ def serialize_optional(serializer: Any, key: str, value: Any) -> Any:
 def serialize_json(serializer: Any, key: str, value: Any) -> Any:
     """`serialize_optional` for nested lists and dictionaries of any size. Arrays come back as lists."""
     text = json.dumps(value, default=lambda array: array.tolist())
-    return json.loads(str(serialize_optional(serializer, key, text)))
+    stored = str(serialize_optional(serializer, key, text))
+    try:
+        loaded = json.loads(stored)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{key} is not JSON: {error}") from None
+    if text[0] in "[{" and type(loaded) is not type(json.loads(text)):
+        raise ValueError(f"{key} must be a JSON {'array' if text[0] == '[' else 'object'}, got {stored:.100}")
+    return loaded
 
 
 def serialize_number(serializer: Any, key: str, value: Any) -> Any:

@@ -3,6 +3,7 @@
 import io
 import pathlib
 import pickle
+import pickletools
 import tarfile
 from typing import Any
 
@@ -44,6 +45,10 @@ class _DataUnpickler(pickle.Unpickler):
 
 
 def _parse_batch(data: bytes) -> tuple[numpy.ndarray, numpy.ndarray]:
+    # The unpickler would allocate whatever a length or a memo index declares. This pass reads only what is there.
+    for opcode, index, _ in pickletools.genops(data):
+        if opcode.name.endswith("PUT") and index > len(data):  # type: ignore[operator]
+            raise ValueError(f"it declares a memo of {index} entries")
     entries = _DataUnpickler(io.BytesIO(data), encoding="bytes").load()
     batch = {key.decode() if isinstance(key, bytes) else key: value for key, value in entries.items()}
     labels = numpy.array(batch.get("fine_labels") or batch["labels"], numpy.uint8)

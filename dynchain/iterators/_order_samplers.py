@@ -27,7 +27,10 @@ class ShuffleOrderSampler(OrderSampler):
     def serialize(self, serializer: Any) -> None:
         """Save or load the state of a generator of its own."""
         if isinstance(self._random, numpy.random.RandomState):
-            self._random.set_state(serialize_json(serializer, "random_state", self._random.get_state(legacy=False)))
+            state = serialize_json(serializer, "random_state", self._random.get_state(legacy=False))
+            if not 0 <= state["state"].get("pos", 0) <= 624:  # NumPy would read beyond its keys.
+                raise ValueError(f"random_state has the position {state['state']['pos']}")
+            self._random.set_state(state)
         elif isinstance(self._random, numpy.random.Generator):
             self._random.bit_generator.state = serialize_json(
                 serializer, "random_state", self._random.bit_generator.state

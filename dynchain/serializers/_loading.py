@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import json
 import math
 import os
 import warnings
@@ -148,6 +149,7 @@ class _Transaction:
         self.before: dict[str, tuple[Any, Any]] = {}
         self.undo: list[Callable[[], None]] = []
         self.used: set[str] = set()
+        self.latest: str | None = None
         self.recorded_all = False
         with contextlib.suppress(Exception):  # Some objects can be loaded before they can be saved.
             obj.serialize(_Recorder(self.before, path))
@@ -155,6 +157,7 @@ class _Transaction:
 
     def about_to_load(self, key: str, value: Any) -> None:
         self.used.add(key)
+        self.latest = key
         if key not in self.before and not self.recorded_all:
             self.before[key] = value, _backup(value)
         if is_array(value):
@@ -210,10 +213,12 @@ class FileDeserializer(Deserializer):
                 transaction.roll_back()
             except Exception as second:
                 error.add_note(f"The object may be partly loaded, as putting it back failed too: {second!r}")
-            if type(error) is ValueError and name not in str(error):
-                error.args = (f"{name}: {error}",)
-            elif name not in str(error):
-                error.add_note(f"While loading {name}")
+            if name not in str(error):
+                where = name if transaction.latest is None else f"{name}, at or before {transaction.latest!r}"
+                if type(error) in (ValueError, TypeError, json.JSONDecodeError):
+                    error.args = (f"{where}: {error}",)
+                else:
+                    error.add_note(f"While loading {where}")
             raise
         finally:
             loader._transaction = None

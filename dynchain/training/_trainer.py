@@ -211,9 +211,9 @@ def _methods(entries: list[_Entry], name: str) -> list[Any]:
 def _serialize_random_state(serializer: Any) -> None:
     loading, current = is_loading(serializer), get_random_state()
     # Names and shapes depend on the devices that the run has drawn on, so arrays are not loaded in place.
-    names = serialize_json(serializer, "names", list(current))
-    arrays = {name: serialize_optional(serializer, name, None if loading else current[name]) for name in names}
+    names = serialize_json(serializer, "names", [] if loading else list(current))  # Chainer saves none.
+    arrays = {name: serializer(name, None if loading else current[name]) for name in map(str, names)}
     version, words, gauss = serialize_json(serializer, "python", random.getstate())
-    if loading and all(array is not None for array in arrays.values()):
+    if loading and any(array is not None for array in arrays.values()):
         set_random_state(arrays)
         random.setstate((version, tuple(words), gauss))

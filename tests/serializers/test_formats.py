@@ -234,3 +234,19 @@ def test_truncated_files_are_refused(form):
         form.path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match="wéights: cannot read"):
             form.load(form.path, target)
+
+
+def test_another_models_file_that_has_every_key_loads_with_a_warning(form):
+    lstm, gru = L.NStepLSTM(1, 3, 3, 0), L.NStepGRU(1, 3, 3, 0)
+    form.save(form.path, lstm)
+    with pytest.warns(UserWarning, match="4 entries unused: 0/b6, 0/b7, 0/w6, 0/w7"):
+        form.load(form.path, gru)
+    numpy.testing.assert_array_equal(gru[0].w5.array, lstm[0].w5.array)
+
+
+def test_another_models_file_that_does_not_fit_changes_nothing(form):
+    form.save(form.path, L.NStepLSTM(1, 2, 3, 0))
+    before = contents(gru := L.NStepGRU(1, 2, 3, 0))
+    with pytest.raises(ValueError, match=r"'0/w3' has shape \(3, 2\)"):
+        form.load(form.path, gru)
+    assert contents(gru) == before

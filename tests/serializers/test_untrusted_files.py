@@ -11,6 +11,7 @@ import pytest
 import dynchain
 from dynchain import Link, serializers
 from tests.oracle.model_cases import saved_model
+from tests.rounds import for_seeds
 from tests.serializers.test_formats import contents
 
 
@@ -117,9 +118,12 @@ def source():
 def test_a_corrupt_npz_never_gives_other_values(source, compression):
     serializers.save_npz(stream := io.BytesIO(), source, compression)
     assert loaded_or_refused(serializers.load_npz, stream.getvalue()) == contents(source)
-    rng = numpy.random.default_rng(0)
-    for _ in range(200):
-        assert loaded_or_refused(serializers.load_npz, corrupted(stream.getvalue(), rng)) in (None, contents(source))
+
+    def check(seed):
+        data = corrupted(stream.getvalue(), numpy.random.default_rng(seed))
+        assert loaded_or_refused(serializers.load_npz, data) in (None, contents(source))
+
+    for_seeds(200, check)
 
 
 def test_corrupt_members_behind_good_checksums(source):

@@ -70,7 +70,7 @@ class _Shift(Extension):
         self._t = int(serializer("_t", self._t))
         if self._saves_last_value:
             self._last_value = serialize_number(serializer, "_last_value", self._last_value)
-        state = self._resumed
+        state = None if is_loading(serializer) else self._resumed
         if self._driven is not None and not is_loading(serializer):
             state = {"init": self._init, "current": getattr(self._driven, self._attr)}
         state = serialize_json(serializer, "_attribute", state)
