@@ -82,5 +82,7 @@ def test_the_cpu_comparison_wants_equal_losses_on_one_numpy():
 
 
 def test_growth_runs_every_case(capsys):
-    growth.main(["--scale", "0.01", "--repeats", "1"])
-    assert len(capsys.readouterr().out.splitlines()) == 2 + len(growth.CASES)
+    for function, _ in growth.CASES.values():
+        function(4)
+    growth.main(["deep_graph", "--scale", "0.01", "--repeats", "1"])
+    assert "| deep graph | 50 |" in capsys.readouterr().out

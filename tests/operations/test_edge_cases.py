@@ -1,5 +1,7 @@
 """Every record on awkward input: NaN, empty axes, broadcast arrays, autocast, misfits, and shapes drawn at random."""
 
+import itertools
+import math
 import re
 import warnings
 
@@ -26,6 +28,8 @@ from tests.rounds import for_seeds
 CASES_IN_KERNELS = 2  # Each further case costs compilations.
 NAMES_AN_OPERATION = re.compile(r"Invalid input to \w+|\w+: ")
 RANK_SCORES = {"accuracy", "classification_summary", "precision", "recall", "f1_score", "fbeta_score"}
+# An output for each row, or a matrix of rows by rows.
+TOO_LARGE_FOR_LONG_BATCHES = {"separate", "transpose_sequence", "cholesky"}
 
 
 def sweep(keep=lambda record: True, places=WIDE_SWEEP_PLACES):
@@ -54,8 +58,8 @@ def single(record):
 
 def results(run):
     """The outputs and then the gradients, or the error that refused the call."""
-    dynchain.seed(0)
     with run.place.active():
+        dynchain.seed(0)
         try:
             values = run.values()
         except Exception as error:
@@ -98,8 +102,8 @@ def test_nan_reaches_every_output_that_depends_on_it(record, cases, at):
                 changed = x.copy()
                 changed.flat[x.size // 2] += change
                 run = Run(record, case, single(record), place, arrays=[*arrays[:i], changed, *arrays[i + 1 :]])
-                dynchain.seed(0)
                 with place.active():
+                    dynchain.seed(0)
                     return run.values()
 
             for y, *others in zip(values(numpy.nan, at), values(0), values(0.1), values(-0.1)):
@@ -176,6 +180,54 @@ def test_autocast(record, cases, at):
                     gxs = run.fetch(dynchain.grad(ys, xs, run.variables(run.directions(ys, "gy"))), xs)
                     assert [gx.dtype for gx in gxs] == [x.dtype for x in xs]
                     assert_close(gxs, gradients, run.tolerance, f"{first}: gradient")
+
+
+@sweep(lambda record: record.name not in ("cholesky", "gumbel_softmax"))  # One's record squares x; the other draws.
+def test_large_values_overflow_only_if_the_result_does(record, cases, at):
+    """Nor do tiny ones vanish on the way, and a large offset costs little accuracy."""
+    changes = [("float16", 300, 0), ("float16", 1e4, 0), ("float16", 1e-3, 0), ("float32", 1, 1e3)]
+    for case, (dtype, factor, offset) in itertools.product(cases[:CASES_IN_KERNELS], changes):
+        arrays, floats = kit.draw(record, case), [i for i, t in enumerate(case.tensors()) if not t.fixed_dtype]
+        if dtype not in record.dtypes or not floats:
+            continue
+        arrays[floats[0]] = numpy.asarray(arrays[floats[0]] * factor + offset)
+        exact = Run(record, case, dtype, compute_in=record.dtypes[0], arrays=arrays)
+        expected = results(exact)
+        if not isinstance(expected, Exception) and all((abs(y * 1.0) < 6e4).all() for y in exact.primals + expected):
+            actual = results(Run(record, case, dtype, at, arrays=arrays))
+            assert_close(actual, expected, 0.05 if dtype == "float16" else 2e-3, f"{dtype} * {factor} + {offset}:")
+
+
+def has_indices(case):
+    return any(x.dtype.kind == "i" and x.size for x in [numpy.asarray(t.make(kit.generator())) for t in case.tensors()])
+
+
+@sweep(lambda record: any(map(has_indices, record.cases)))
+def test_an_index_out_of_range(record, cases, at):
+    """Whether it is an error or has a meaning, every route agrees, and no error is left over for the next call."""
+    for case in [case for case in record.cases if has_indices(case)][:CASES_IN_KERNELS]:
+        arrays = kit.draw(record, case)
+        for i, value in itertools.product(range(len(arrays)), (5000, -5000, -2)):
+            if arrays[i].dtype.kind == "i" and arrays[i].size and arrays[i].itemsize > 1:
+                changed = [x.copy() for x in arrays]
+                changed[i].flat[-1] = value
+                run, on_cpu = (Run(record, case, single(record), place, arrays=changed) for place in (at, NUMPY))
+                assert_same_outcome(results(run), results(on_cpu), run.tolerance, f"{value} in input {i}")
+        assert not isinstance(results(Run(record, case, single(record), at)), Exception)
+
+
+@sweep(lambda record: record.name not in TOO_LARGE_FOR_LONG_BATCHES, WIDE_SWEEP_PLACES[1:])
+def test_a_batch_longer_than_a_launch_grid(record, cases, at):
+    for case in cases:
+        arrays = kit.draw(record, case)
+        first = arrays[0].shape[:1]
+        shapes = [(66_000, *x.shape[1:]) if first and x.shape[:1] == first else x.shape for x in arrays]
+        if first in ((), (0,)) or sum(map(math.prod, shapes)) > 5e6:
+            continue
+        arrays = [numpy.resize(x, shape) for x, shape in zip(arrays, shapes)]
+        if not isinstance(expected := results(Run(record, case, arrays=arrays)), Exception):
+            run = Run(record, case, None, at, arrays=arrays)
+            return assert_same_outcome(results(run), expected, 1000 * run.tolerance, "result")
 
 
 def misfits(x):
