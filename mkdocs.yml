@@ -1,5 +1,6 @@
 site_name: dynchain
 site_dir: build/manual
+use_directory_urls: false
 strict: true
 hooks: [docs/_build.py]
 exclude_docs: |

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import textwrap
 from pathlib import Path
 
 from mkdocs.structure.files import File
@@ -60,7 +61,7 @@ def _reference(package):
     parts = []
     for path in (package, *(f"{package}.{name}" for name in PACKAGES[package].split())):
         module = importlib.import_module(path)
-        parts += [f"# {path}", inspect.getdoc(module) or ""]
+        parts += [f"# {path}", _prose(module)]
         for name in sorted(getattr(module, "__all__", vars(module)), key=str.lower):
             if name[0] != "_" and callable(value := getattr(module, name)):
                 parts += _entry(name, value)
@@ -69,13 +70,19 @@ def _reference(package):
 
 def _entry(name, value):
     yield f"## {name}"
-    yield f"```python\n{name}{_signature(value)}\n```"
-    yield inspect.getdoc(value) or ""
+    call = textwrap.fill(name + _signature(value), 100, subsequent_indent="    ")
+    yield f"```python\n{call}\n```"
+    yield _prose(value)
     if inspect.isclass(value):
         public = [base for base in value.__mro__[1:] if base.__module__.startswith("dynchain") and _is_listed(base)]
         if public:
             yield f"It also has the members of `{public[0].__name__}`."
         yield "\n".join(_members(value, public))
+
+
+def _prose(value):
+    """The docstring. Outside code, a star belongs to a shape such as (*batch, n), and is no emphasis."""
+    return re.sub(r"(`[^`]*`|^    .*)|\*", lambda match: match[1] or r"\*", inspect.getdoc(value) or "", flags=re.M)
 
 
 def _is_listed(cls):
@@ -92,7 +99,7 @@ def _members(cls, described_bases):
         function = getattr(member, "fget", member)
         if inspect.isfunction(function) and function.__module__.startswith("dynchain") and member.__doc__:
             call = re.sub(r"^\((self|cls)\b(, )?", "(", _signature(member)) if function is member else ""
-            yield f"- `{name}{call}`: {' '.join(member.__doc__.split())}"
+            yield f"- `{name}{call}`: {' '.join(_prose(member).split())}"
 
 
 def _signature(value):
