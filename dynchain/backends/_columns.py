@@ -72,7 +72,7 @@ def grouped(image: Array, groups: int) -> Array:
     return image.reshape(image.shape[0], groups, image.shape[1] // groups, *image.shape[2:])
 
 
-def _is_pointwise(window: Window) -> bool:
+def is_pointwise(window: Window) -> bool:
     return window.in_size == window.out_size and {*window.ksize, *window.stride} <= {1} and not any(window.pad)
 
 
@@ -134,7 +134,7 @@ class ColumnConvolution:
 
     def _column_matrices(self, x: Array, window: Window, groups: int, last: bool, dtype: numpy.dtype) -> Array:
         """(groups, a column's length, batch * windows)."""
-        if _is_pointwise(window):
+        if is_pointwise(window):
             return _image_matrices(x, groups, last, dtype)
         shape, order = _column_layout(x.shape[0], groups, x.shape[1] // groups, window, last)
         columns = empty(x, shape, dtype, order)
@@ -165,7 +165,7 @@ class ColumnConvolution:
         if not (gy.size and math.prod(shape)):
             return _arrays.zeros(gy, shape, gy.dtype, order)
         # Copying windows of gy is cheaper than summing those of x, unless gy has many more channels.
-        if _is_pointwise(window) or (set(window.stride) == {1} and gy.shape[1] <= 2 * shape[1]):
+        if is_pointwise(window) or (set(window.stride) == {1} and gy.shape[1] <= 2 * shape[1]):
             return self.convolution_forward(gy, *_reversed(W, spec))
         last, dtype = self.prefers_channels_last(gy, W.shape[1], window), self.product_dtype(gy.dtype)
         filters, gx = _filter_matrices(W, groups, last, dtype).swapaxes(1, 2), empty(gy, shape, gy.dtype, order)

@@ -1,4 +1,5 @@
 import contextlib
+import random
 from unittest import mock
 
 import numpy
@@ -60,8 +61,14 @@ def test_any_geometry_in_pieces_of_any_size(at, data):
     with at.active(), column_budget(data.draw(st.sampled_from([1, 200, 2000, 10**9]))):
         layout = data.draw(st.sampled_from([contiguous, channels_last]))
         y, gx, gW = map(at.fetch, products(at, x, W, gy, layout, groups=groups, **options))
+    assert_products(x, W, gy, [y, gx, gW], groups, options)
+
+
+def assert_products(x, W, gy, actual, groups, options):
+    (y, gx, gW), size, ksize = actual, x.shape[2:], W.shape[2:]
+    stride, pad, dilate = options["stride"], options["pad"], options["dilate"]
     expected_gW = numpy.zeros((len(W), x.shape[1], *ksize))
-    for tap, window, cell in reference.links(size, out, ksize, stride, pad, dilate):
+    for tap, window, cell in reference.links(size, gy.shape[2:], ksize, stride, pad, dilate):
         expected_gW[tap] += gy[window].T @ x[cell]
     expected = [
         reference.convolution(x, W, groups=groups, **options),
@@ -69,6 +76,29 @@ def test_any_geometry_in_pieces_of_any_size(at, data):
         expected_gW * reference.ungrouped(numpy.ones(W.shape), groups),
     ]
     assert_close([y, gx, reference.ungrouped(gW, groups)], expected, 2e-5, "product")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_numpy_on_images_large_enough_for_a_product_each(seed):
+    choose = random.Random(seed).choice
+    size = choose([(9, 11), (40, 2), (3, 30), (5, 4, 5), (90,)])
+    ksize, dilate = (tuple(choose(among) for _ in size) for among in ([1, 3, 3, 5], [1, 1, 2]))
+    # Most keep the image's size, which lets whole planes be copied.
+    pad = tuple((k - 1) * d // 2 + choose([0] * 7 + [1]) for k, d in zip(ksize, dilate))
+    options = {"stride": (choose([1, 1, 1, 2]),) * len(size), "pad": pad, "cover_all": False, "dilate": dilate}
+    groups, inputs, outputs = choose([1, 2]), choose([1, 5]), choose([1, 3])
+    x, W = uniform(2, groups * inputs, *size), uniform(groups * outputs, inputs, *ksize)
+    gy = uniform(2, len(W), *reference.windows_in(size, ksize, **options))
+    with column_budget(choose([1, 500, 10**9])):
+        actual = [v.array for v in products(NUMPY, x, W, gy, groups=groups, **options)]
+    assert_products(x, W, gy, actual, groups, options)
+
+
+def test_a_nan_at_the_end_of_a_row_does_not_reach_the_start_of_the_next():
+    x = numpy.zeros((1, 1, 9, 9), "f")
+    x[0, 0, 4, 8] = numpy.nan
+    y = F.convolution_2d(x, uniform(1, 1, 3, 3), pad=1).array[0, 0]
+    assert numpy.argwhere(numpy.isnan(y)).tolist() == [[i, j] for i in (3, 4, 5) for j in (7, 8)]
 
 
 @pytest.mark.parametrize(("groups", "stride"), [(1, 1), (1, 2), (8, 2)])

@@ -38,14 +38,17 @@ class _Axis(NamedTuple):
     def resized(self, array: Array, length: int) -> Shape:
         return (*array.shape[: self.number], length, *array.shape[self.number + 1 :])
 
-    def cells(self) -> Iterator[tuple[int, tuple[slice, ...], tuple[slice, ...]]]:
+    @functools.lru_cache(512)  # noqa: B019
+    def cells(self) -> list[tuple[int, tuple[slice, ...], tuple[slice, ...]]]:
         """Each cell of a window, the windows in which it is no padding, and where it lies in the input for those."""
+        cells = []
         for cell in range(self.ksize):
             shift = cell - self.pad
             first, end = max(0, -(shift // self.stride)), min(self.out_size, -((shift - self.size) // self.stride))
             if first < end:
                 start, last = first * self.stride + shift, (end - 1) * self.stride + shift
-                yield cell, self.part(first, end), self.part(start, last + 1, self.stride)
+                cells.append((cell, self.part(first, end), self.part(start, last + 1, self.stride)))
+        return cells
 
     def windows(self) -> Iterator[tuple[int, tuple[slice, ...], tuple[slice, ...]]]:
         """For each window with real cells: the first of them, the window, and where they lie in the input."""
@@ -121,9 +124,10 @@ def _max_along(x: Array, axis: _Axis) -> Array:
 
 def _search_along(x: Array, found: Array, axis: _Axis, weight: int, dtype: numpy.dtype) -> tuple[Array, Array]:
     """The maxima, and `cell * weight + found[cell]` for the first cell that has each. `found` may be None."""
-    y = numpy.full(axis.resized(x, axis.out_size), -numpy.inf, x.dtype)
+    y = numpy.empty(axis.resized(x, axis.out_size), x.dtype)
     winners = numpy.zeros(y.shape, dtype)
     if axis.has_few_windows:
+        y.fill(-numpy.inf)
         for first, window, cells in axis.windows():
             best = x[cells].argmax(axis.number, keepdims=True)
             y[window] = numpy.take_along_axis(x[cells], best, axis.number)
@@ -131,17 +135,21 @@ def _search_along(x: Array, found: Array, axis: _Axis, weight: int, dtype: numpy
             winners[window] = (first + best) * weight + earlier
         return y, winners
     # One strided copy for each cell lets the rest run on dense arrays, with no branch.
-    values, numbers = numpy.empty_like(y), numpy.zeros_like(winners)
-    for number, windows, cell in axis.cells():
-        if y[windows].shape != y.shape:
-            values.fill(-numpy.inf)
-        values[windows] = x[cell]
-        offset = dtype.type(number * weight)
+    values, numbers = numpy.empty_like(y), numpy.zeros(y.shape, dtype)
+    if not (taps := axis.cells()) or taps[0][0]:
+        y.fill(-numpy.inf)
+    for number, windows, cell in taps:
+        # A window's first cell has nothing to be compared with.
+        into, into_numbers = (values, numbers) if number else (y, winners)
+        if into[windows].shape != y.shape:
+            into.fill(-numpy.inf)
+        into[windows] = x[cell]
         if found is not None:
-            numbers[windows] = found[cell]
-        better = (values > y).view(numpy.uint8)
-        numpy.maximum(winners, better * (offset if found is None else numbers + offset), out=winners)
-        numpy.maximum(y, values, out=y)
+            into_numbers[windows] = found[cell]
+        if number:
+            better, offset = (values > y).view(numpy.uint8), dtype.type(number * weight)
+            numpy.maximum(winners, better * (offset if found is None else numbers + offset), out=winners)
+            numpy.maximum(y, values, out=y)
     return y, winners
 
 
@@ -197,6 +205,9 @@ class _Canvas:
         return places.ravel()
 
 
+_canvas = functools.lru_cache(32)(_Canvas)
+
+
 def pooling_backward(x: Array, y: Array, saved: PoolingState, gy: Array, window: Window, mode: str) -> Array:
     """The gradient of x, in its layout. It reads neither x nor y."""
     order, wide = saved.order, accumulator(gy.dtype)
@@ -204,11 +215,14 @@ def pooling_backward(x: Array, y: Array, saved: PoolingState, gy: Array, window:
     gxs, gys = _planes(gx, order), _planes(gy, order)
     with numpy.errstate(invalid="ignore", over="ignore", divide="ignore"):
         if mode == "max":
-            canvas, winners = _Canvas(window, gxs.shape[-1]), _planes(saved.winners, order)
+            canvas, winners = _canvas(window, gxs.shape[-1]), _planes(saved.winners, order)
+            is_canvas = canvas.shape == gxs.shape[1:] and gx.dtype == wide
             for chunk in _chunks(gxs, gys):
-                padded = numpy.zeros((len(gys[chunk]), *canvas.shape), wide)
+                padded = gxs[chunk] if is_canvas else numpy.empty((len(gys[chunk]), *canvas.shape), wide)
+                padded.fill(0)
                 numpy.add.at(padded.ravel(), canvas.places(winners[chunk]), _arrays.cast(gys[chunk], wide).ravel())
-                gxs[chunk] = padded[canvas.real]
+                if not is_canvas:
+                    gxs[chunk] = padded[canvas.real]
         else:
             divisors = None if mode == "sum" else _divisors(window, mode, wide)
             for chunk in _chunks(gxs, gys):
@@ -223,7 +237,7 @@ def pooling_pick(x: Array, saved: PoolingState, values: Array, window: Window) -
     order = saved.order
     y = empty(values, saved.winners.shape, values.dtype, order)
     sources, winners, ys = _planes(values, order), _planes(saved.winners, order), _planes(y, order)
-    canvas = _Canvas(window, ys.shape[-1])
+    canvas = _canvas(window, ys.shape[-1])
     for chunk in _chunks(sources, ys):
         padded = numpy.zeros((len(ys[chunk]), *canvas.shape), values.dtype)
         padded[canvas.real] = sources[chunk]
