@@ -5,11 +5,12 @@ dynchain and Chainer run the very same code, passed in as `chainer`. Each case r
 
 import importlib
 import json
+import os
+import statistics
 import sys
+import time
 
 import numpy
-
-from benchmarks.measuring import seconds_per_step
 
 CHAIN_LENGTH = 50
 UNITS, SEQUENCES, LENGTH = 128, 16, 30
@@ -118,6 +119,17 @@ def torch_lstm(torch):
 CASES = {"tiny": (tiny, torch_tiny), "mlp": (mlp, torch_mlp), "conv": (conv, torch_conv), "lstm": (lstm, torch_lstm)}
 
 
+def seconds_per_step(step, duration):
+    """The median. On one thread it counts CPU time, which leaves out the turns of other processes."""
+    clock = time.process_time if os.environ.get("OMP_NUM_THREADS") == "1" else time.perf_counter
+    times, end = [], time.perf_counter() + duration
+    while len(times) < 5 or time.perf_counter() < end:
+        start = clock()
+        step()
+        times.append(clock() - start)
+    return statistics.median(times)
+
+
 def measure(framework, case, seconds):
     if framework == "chainer" and not hasattr(numpy, "sctypes"):
         # Chainer reads this on import, and NumPy 2 has dropped it.
@@ -128,7 +140,7 @@ def measure(framework, case, seconds):
     numpy.random.seed(0)
     step = CASES[case][framework == "torch"](module)
     losses = [step().item() for _ in range(2)]
-    return {"numpy": numpy.__version__, "losses": losses, "seconds": seconds_per_step(step, lambda: None, seconds)}
+    return {"numpy": numpy.__version__, "losses": losses, "seconds": seconds_per_step(step, seconds)}
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 import threading
@@ -133,12 +134,31 @@ class using_config:
             setattr(self._config, self._name, previous)
 
     def __call__(self, function: Any) -> Any:
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(f"using_config cannot decorate {function!r}: a setting belongs to a thread, not to a task")
+
         @functools.wraps(function)
         def configured(*args: Any, **kwargs: Any) -> Any:
             with using_config(self._name, self._value, self._config):
                 return function(*args, **kwargs)
 
-        return configured
+        @functools.wraps(function)
+        def configured_generator(*args: Any, **kwargs: Any) -> Any:
+            # The body runs later, in turns with its consumer, which must keep its own settings.
+            generator = function(*args, **kwargs)
+            resume, given = generator.send, None
+            while True:
+                try:
+                    with using_config(self._name, self._value, self._config):
+                        item = resume(given)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, given = generator.send, (yield item)
+                except BaseException as error:
+                    resume, given = generator.throw, error
+
+        return configured_generator if inspect.isgeneratorfunction(function) else configured
 
 
 def no_backprop_mode() -> using_config:

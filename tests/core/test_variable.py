@@ -290,6 +290,33 @@ def test_settings_are_per_thread():
     assert "train" not in vars(dynchain.config)
 
 
+def test_a_decorated_generator_has_its_setting_and_its_consumer_has_not():
+    seen = []
+
+    @dynchain.using_config("train", False)
+    def predictions():
+        try:
+            seen.append((yield dynchain.config.train))
+            yield dynchain.config.train
+        finally:
+            seen.append(dynchain.config.train)
+
+    assert [(inside, dynchain.config.train) for inside in predictions()] == [(False, True)] * 2
+    generator = predictions()
+    next(generator)
+    generator.send("sent")
+    generator.close()
+    assert seen == [None, False, "sent", False] and dynchain.config.train
+
+
+def test_a_coroutine_cannot_be_decorated_with_a_setting():
+    async def predict():
+        pass
+
+    with pytest.raises(TypeError, match="cannot decorate"):
+        dynchain.no_backprop_mode()(predict)
+
+
 def test_global_settings_show_through(monkeypatch):
     monkeypatch.setattr(dynchain.global_config, "dtype", numpy.float64)
     assert Parameter(0.0, (1,)).dtype == "d"
