@@ -50,11 +50,11 @@ def both_ways(function, inputs, forward_passes, backward_passes):
 
 
 def adam(dtype):
-    model = dynchain.ChainList(*[dynchain.links.Parameter(normal(dtype, SIZE // 128)) for _ in range(32)])
+    model = dynchain.ChainList(*[dynchain.links.Parameter(normal(dtype, SIZE // 32)) for _ in range(32)])
     for param in model.params():
         param.grad = normal(dtype, param.size)
     itemsize = dynchain.get_dtype(dtype).itemsize
-    yield "update", seconds(dynchain.optimizers.Adam().setup(model).update), SIZE // 4 * (3 * itemsize + 16)
+    yield "update", seconds(dynchain.optimizers.Adam().setup(model).update), SIZE * (3 * itemsize + 16)
 
 
 def operations(dtype):

@@ -12,10 +12,11 @@ from typing import Any
 import numpy
 
 from dynchain.backends._formula import formula
-from dynchain.backends._layout import array_module, axis_order, dense_strides, empty
+from dynchain.backends._layout import array_module, axis_order, empty, lies_in
 from dynchain.backends._scalar import equal, not_equal
 from dynchain.backends.cuda import _blas, _reduction
-from dynchain.backends.cuda._runtime import on_gpu
+from dynchain.backends.cuda._elementwise import convert, evaluate
+from dynchain.backends.cuda._runtime import on_gpu, runtime
 from dynchain.utils._dtypes import Array, Shape, accumulator, float32, is_floating
 
 _UFUNCS: dict[str, Any] = {"sum": numpy.add, "prod": numpy.multiply, "max": numpy.maximum, "min": numpy.minimum}
@@ -48,8 +49,8 @@ def multiply(a: Any, b: Any) -> Any:
 
 def copy_into(target: Array, source: Array) -> Array:
     """Write `source`, broadcast and cast, into `target`, and return that."""
-    if on_gpu(target):
-        return _copy(source, out=target)
+    if not isinstance(target, runtime.host_types):
+        return evaluate(_copy, (source,), None, (target,))[0]
     target[...] = source
     return target
 
@@ -63,7 +64,7 @@ def cast(x: Array, dtype: numpy.dtype) -> Array:
     """`x` in `dtype` and in its own layout; `x` itself if it has that dtype."""
     if x.dtype == dtype:
         return x
-    return _copy(x, dtype=dtype) if on_gpu(x) else x.astype(dtype)
+    return x.astype(dtype) if isinstance(x, runtime.host_types) else evaluate(_copy, (x,), dtype, None)[0]
 
 
 def copy(x: Array) -> Array:
@@ -74,11 +75,22 @@ def copy(x: Array) -> Array:
 def dense(x: Array, order: Shape | None = None) -> Array:
     """`x` with no gaps and its axes in `order` (C order by default); `x` itself if it is so already."""
     if order is None:
-        if x.flags.c_contiguous:
+        if x.flags.c_contiguous if isinstance(x, runtime.host_types) else runtime.is_contiguous(x):
             return x
-    elif all(n == 1 or a == b for n, a, b in zip(x.shape, x.strides, dense_strides(x.shape, order, x.itemsize))):
+    elif lies_in(order, x.shape, x.strides, x.itemsize):
         return x
-    return copy_into(empty(x, x.shape, x.dtype, order), x)
+    return _rearranged(x, x.dtype, order)
+
+
+def converted(x: Array, dtype: numpy.dtype, order: Shape | None = None) -> Array:
+    """`x` in `dtype` and dense in `order`, by one copy at most."""
+    return dense(x, order) if x.dtype == dtype else _rearranged(x, dtype, order)
+
+
+def _rearranged(x: Array, dtype: numpy.dtype, order: Shape | None) -> Array:
+    if isinstance(x, runtime.host_types):
+        return copy_into(empty(x, x.shape, dtype, order), x)
+    return convert(_copy, x, dtype, order)
 
 
 def differ(a: Array, b: Array) -> bool:
@@ -88,7 +100,7 @@ def differ(a: Array, b: Array) -> bool:
 
 def reshape(x: Array, shape: Shape) -> Array:
     """`x.reshape(shape)`, with any copy made by dynchain's kernel."""
-    if x.flags.c_contiguous or not on_gpu(x):
+    if isinstance(x, runtime.host_types) or runtime.is_contiguous(x):
         return x.reshape(shape)
     return (x if _can_view(x.shape, x.strides, shape) else dense(x)).reshape(shape)
 
@@ -249,7 +261,4 @@ def _stacked(x: Array, batch: Shape) -> Array:
 
 
 def _as_matrix(x: Array) -> Array:
-    flags = x.flags
-    if flags.c_contiguous or (x.ndim == 2 and flags.f_contiguous):
-        return x
     return x if _blas.matrix_layout(x.shape, x.strides, x.itemsize) else dense(x)

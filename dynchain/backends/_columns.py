@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy
 
 from dynchain.backends import _arrays
+from dynchain.backends._arrays import converted
 from dynchain.backends._layout import channels_last, empty, image_order, inverse
 from dynchain.backends._specs import ConvolutionSpec
 from dynchain.utils._dtypes import Array, Shape, accumulator
@@ -60,11 +61,6 @@ def _clip(start: int, stop: int, length: int) -> slice:
     """The part of a range that lies within `length`, or the nearest cell if none does."""
     start = min(max(start, 0), length - 1)
     return slice(start, min(max(stop, start + 1), length))
-
-
-def converted(x: Array, dtype: numpy.dtype, order: Shape | None = None) -> Array:
-    """`x` in `dtype` and dense in `order`, by one copy at most."""
-    return _arrays.dense(x, order) if x.dtype == dtype else _arrays.copy_into(empty(x, x.shape, dtype, order), x)
 
 
 def grouped(image: Array, groups: int) -> Array:

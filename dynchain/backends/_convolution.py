@@ -5,7 +5,7 @@ import functools
 import numpy
 
 from dynchain.backends import _arrays, cudnn
-from dynchain.backends._columns import converted
+from dynchain.backends._arrays import converted
 from dynchain.backends._layout import channels_last, empty, image_order
 from dynchain.backends._routes import Routes
 from dynchain.backends._tensor_core import should_use_cudnn_tensor_core

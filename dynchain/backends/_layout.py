@@ -14,6 +14,7 @@ def array_module(array: Array) -> Any:
     return runtime.xp if on_gpu(array) else numpy
 
 
+@functools.cache
 def channels_last(ndim: int) -> Shape:
     """The axis order of a channels-last array."""
     return (0, *range(2, ndim), 1)
@@ -30,12 +31,12 @@ def dense_order(shape: Shape, strides: Shape, itemsize: int) -> Shape | None:
     ndim = len(shape)
     by_stride = tuple(sorted(range(ndim), key=lambda axis: -strides[axis]))
     for order in (tuple(range(ndim)), channels_last(ndim) if ndim > 2 else by_stride, by_stride):
-        expected = dense_strides(shape, order, itemsize)
-        if 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, expected)):
+        if 0 in shape or lies_in(order, shape, strides, itemsize):
             return order
     return None
 
 
+@functools.lru_cache(4096)
 def dense_strides(shape: Shape, order: Shape, itemsize: int = 1) -> Shape:
     """The strides of a dense array whose axes lie in memory in `order`."""
     strides = [0] * len(shape)
@@ -52,7 +53,13 @@ def is_channels_last(array: Array) -> bool:
 
 def image_order(array: Array) -> Shape | None:
     """Channels-last if `array` is so, or else C order, which is written None."""
-    return channels_last(array.ndim) if not array.flags.c_contiguous and is_channels_last(array) else None
+    return _image_order(array.shape, array.strides, array.itemsize)
+
+
+@functools.lru_cache(4096)
+def _image_order(shape: Shape, strides: Shape, itemsize: int) -> Shape | None:
+    order = dense_order(shape, strides, itemsize)
+    return order if len(shape) > 2 and order == channels_last(len(shape)) else None
 
 
 @functools.cache
@@ -63,10 +70,24 @@ def inverse(order: Shape) -> Shape:
 
 def empty(like: Array, shape: Shape, dtype: Any, order: Shape | None = None) -> Array:
     """An uninitialised dense array on the device of `like`, with its axes in `order` (C order by default)."""
-    allocate = runtime.empty if on_gpu(like) else numpy.empty
+    if not isinstance(like, runtime.host_types):
+        if order is None or 0 in shape:
+            return runtime.empty(shape, dtype)
+        return runtime.empty(shape, dtype, None, _byte_strides(tuple(shape), order, dtype))
     if order is None or not (undo := inverse(order)):
-        return allocate(shape, dtype)
-    return allocate(tuple([shape[axis] for axis in order]), dtype).transpose(undo)
+        return numpy.empty(shape, dtype)
+    return numpy.empty(tuple([shape[axis] for axis in order]), dtype).transpose(undo)
+
+
+@functools.lru_cache(4096)
+def _byte_strides(shape: Shape, order: Shape, dtype: Any) -> Shape:
+    return dense_strides(shape, order, numpy.dtype(dtype).itemsize)
+
+
+@functools.lru_cache(4096)
+def lies_in(order: Shape, shape: Shape, strides: Shape, itemsize: int) -> bool:
+    """Whether an array of this description is dense with its axes in `order`."""
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape, order, itemsize)))
 
 
 def empty_like(array: Array, dtype: Any = None) -> Array:

@@ -1,8 +1,8 @@
 """Recurrent networks on NumPy and on generated kernels, with the functions and shapes of `backends.cudnn`'s.
 
-A layer is one product for all its inputs, and then one small product and one formula for each step. The states are
-updated in place, each step touching only the sequences that it holds, so unequal lengths need no other care in either
-direction. The states may have more rows than any step; those pass through.
+A layer is one product for all its inputs, and then one small product and one formula for each step, which one kernel
+does where it suits. The states are updated in place, each step touching only the sequences that it holds, so unequal
+lengths need no other care in either direction. The states may have more rows than any step; those pass through.
 """
 
 import functools
@@ -16,7 +16,9 @@ from dynchain.backends._arrays import add, cast, copy, copy_into, copy_many, den
 from dynchain.backends._cells import CELLS, Cell
 from dynchain.backends._layout import empty
 from dynchain.backends._specs import RNNSpec
+from dynchain.backends.cuda import _recurrent_step as fused
 from dynchain.backends.cuda._blas import aligned_length
+from dynchain.backends.cuda._recurrent_step import Operand
 from dynchain.backends.cuda._runtime import on_gpu
 from dynchain.utils._dtypes import Array, Shape, accumulator
 
@@ -98,6 +100,13 @@ def _forward_pass(
     old_h = empty(x, y.shape, x.dtype)
     kept = [*slots, old_h, *[empty(x, y.shape, sums.dtype) for _ in range(cell.kept - cell.slots - 1)]]
     transposed, states = state_weights.T, [states[0], states[0][:, : y.shape[1]], *states[1:]]
+    if fused.suits(len(states[0]), state_weights, states[0]):
+        packed, own = [Operand(x, True) for x in (y, *kept)], [Operand(state, False) for state in states[1:]]
+        both_h = copy_into(empty(x, (2, *states[0].shape), x.dtype), states[0])
+        fused.forward(
+            cell, state_weights, both_h, [*packed[1 : 1 + cell.slots], *own, packed[0], *own, *packed[1:]], steps
+        )
+        steps = []
     for rows in steps:
         count = rows.stop - rows.start
         padded_h, *active = states if len(states[0]) == count else [state[:count] for state in states]
@@ -112,6 +121,12 @@ def _backward_pass(cell: Cell, saved: _Pass, gy: Array, gstates: list[Array], st
     gradient = empty(gy, (len(gy), cell.slots * hidden), saved.x.dtype)
     slots, recurrent = _columns(gradient, cell.slots), gradient[:, cell.shift * hidden :]
     gstates = [gstates[0], gstates[0][:, :hidden], *gstates[1:]]
+    if fused.suits(len(gstates[0]), saved.state_weights, recurrent):
+        gy, own = gy if gy.strides[1] == gy.itemsize else dense(gy), [Operand(state, False) for state in gstates[1:]]
+        packed = [Operand(x, True) for x in (*saved.kept, *slots)]
+        operands = [Operand(gy, True), *own, *packed, *own[not cell.carries_h :]]
+        fused.backward(cell, dense(saved.state_weights[:, :hidden].T), recurrent, operands, steps)
+        steps = []
     for rows in steps:
         count = rows.stop - rows.start
         padded_gh, *active = gstates if len(gstates[0]) == count else [state[:count] for state in gstates]

@@ -62,7 +62,7 @@ def _rebuilt(tensor: Tensor, array: Array) -> Any:
 
 
 def _dense(array: Array) -> Array:
-    return array if array.flags.c_contiguous or axis_order(array) is not None else _arrays.copy(array)
+    return array if runtime.is_contiguous(array) or axis_order(array) is not None else _arrays.copy(array)
 
 
 def _allocator(like: Array) -> Callable[[], Array]:
@@ -197,6 +197,9 @@ class Recording:
             with collector_paused(), _collecting_reports() as reports, graph.capturing() as new, tape.recording(new):
                 result = self._function(*args, **kwargs)
                 self._note_outputs(result, reports, stand_ins[: len(leaves)], new)
+                if len(tape.values) + len(self._outputs) > _graph.Numbers.CAPACITY:
+                    raise ValueError(f"it has {len(self._outputs)} results")
+                _graph.deliver(self._outputs, self._numbers, len(tape.values))
         except BaseException as error:
             tape.take_back()
             for slot, value in before:
@@ -209,8 +212,7 @@ class Recording:
         tape.forget_addresses_in(self._buffers)
         self.refusal = tape.refusal or tape.difference(self.tape)
         self.graph, self.tape = graph, tape
-        self._copy_in = _graph.Transfer(self._buffers, True, self._numbers, len(tape.values))
-        self._copy_out = _graph.Transfer(self._outputs, False, self._numbers)
+        self._intake = _graph.Intake(self._buffers, self._numbers, len(tape.values) + len(self._outputs))
         return self._launch(leaves, sources, tape.values)
 
     def _note_outputs(self, result: Any, reports: dict[str, Any], arguments: list[Any], is_new: Function) -> None:
@@ -257,10 +259,9 @@ class Recording:
     def _launch(self, leaves: list[Any], sources: Sequence[Array], values: Sequence[float]) -> Any:
         if self.tape.used_cudnn_dropout:
             cudnn.get_cudnn_dropout_states()  # Starts the states afresh after a `seed`.
-        self._copy_in(sources, values)
-        self.graph.launch()
         copies = [allocate() for allocate in self._allocators]
-        self._copy_out(copies)
+        self._intake(sources, [*values, *map(runtime.pointer, copies)])
+        self.graph.launch()
         for position, array in self._lasting.items():
             copies.insert(position, array)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dynchain.backends import cudnn
 from dynchain.backends._batching import Launch
-from dynchain.backends.cuda._graph import Numbers, Transfer
+from dynchain.backends.cuda._graph import Intake, Numbers
 from dynchain.backends.cuda._kernel import launches
 from dynchain.backends.cuda._runtime import on_gpu, runtime
 from dynchain.compiler._trees import PLAIN, fingerprint
@@ -104,7 +104,7 @@ class Tape:
         self.values += first.scalars
         self.updates.append(Update([], numbers))
         if not self._deferred:
-            Transfer((), True, self._numbers(), len(first.scalars), start)((), first.scalars)
+            Intake((), self._numbers(), len(first.scalars), start)((), first.scalars)
         return first._replace(scalars=self._numbers().views(start, len(first.scalars), dtype)), self.updates[-1].rules
 
     def forget_addresses_in(self, arrays: Sequence[Array]) -> None:

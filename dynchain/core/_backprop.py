@@ -157,6 +157,8 @@ def _backward_adding(function: Any, indexes: Indexes, gy: Any, table: Table) -> 
 def _backward_on_two_streams(function: FunctionNode, indexes: Indexes, gy: Any, table: Table) -> Gradients:
     inputs = function.inputs
     aside = tuple([i for i in indexes if i and inputs[i]._creator_node is None and inputs[i] not in table])
+    if aside == indexes:  # In a first layer the main stream has nothing else to do.
+        aside = aside[1:]
     read = gy.array, *function._retained_inputs[:1]
     if not aside or config.enable_backprop or not side_stream.accepts(*read):
         return function.backward(indexes, (gy,))
@@ -240,8 +242,11 @@ class _Claims:
     def own(self, gradient: Variable) -> Variable:
         """`gradient`, or a copy if it is not contiguous, writable and unshared."""
         array = gradient._data[0]
-        flags = array.flags
-        if flags.c_contiguous and getattr(flags, "writeable", True) and self.claim(array):
+        if isinstance(array, numpy.ndarray):
+            is_storable = array.flags.c_contiguous and array.flags.writeable
+        else:
+            is_storable = runtime.is_contiguous(array)
+        if is_storable and self.claim(array):
             return gradient
         if config.enable_backprop or state.tangent_levels:
             (copy,) = _Copy().apply((gradient,))

@@ -12,6 +12,7 @@ from dynchain import functions as F
 from dynchain import links as L
 from dynchain import testing
 from dynchain.backends._seeding import get_random_state, set_random_state
+from dynchain.backends.cuda import _recurrent_step
 from dynchain.utils._dtypes import as_dtype
 from tests.operations.harness import assert_close
 from tests.oracle.sequence_cases import STACKS
@@ -88,6 +89,31 @@ def test_unused_outputs(used, at):
         actual = Problem("NStepBiLSTM", (1, 12), at, dtype="float32").results(used)
     assert all(numpy.isfinite(array).all() for array in actual)
     assert_close(actual, expected, 1e-4, "result")
+
+
+@pytest.mark.parametrize("at", KERNEL_PLACES[:2])
+@pytest.mark.parametrize(
+    ("name", "dtype", "hidden", "lengths"),
+    [
+        ("NStepBiLSTM", "float32", 22, (3, 1, 4, 2) * 7),
+        ("NStepLSTM", "bfloat16", 18, (3, 3)),
+        ("NStepBiGRU", "float16", 24, (2, 4, 0, 1)),
+        ("NStepRNNTanh", "float32", 20, (2,) * 19),
+    ],
+)
+def test_a_small_batch_takes_one_launch_a_step(at, name, dtype, hidden, lengths, mocker):
+    expected = Problem(name, lengths, layers=1, sizes=(3, hidden)).results()
+    passes = [mocker.spy(_recurrent_step, direction) for direction in ("forward", "backward")]
+    with at.active(), dynchain.using_config("allow_tf32", True):
+        actual = Problem(name, lengths, at, layers=1, sizes=(3, hidden), dtype=dtype).results()
+    assert all(each.called for each in passes)
+    assert_close(actual, expected, 3e-2 if dtype == "bfloat16" else 4e-3, "result")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_small_batch_in_a_wide_layer(dtype, mocker):
+    test_a_small_batch_takes_one_launch_a_step(Place("kernel"), "NStepLSTM", dtype, 650, (5,) * 20, mocker)
 
 
 def test_a_second_backward_gives_the_same(place):

@@ -126,10 +126,10 @@ def _compile(source):
     return launcher
 
 
-def _poisoned(shape, dtype):
+def _poisoned(shape, dtype, memory=None, strides=None):
     """An array whose floats are NaN, so that a cell which no kernel writes shows."""
-    array = numpy.empty(shape, dtype)
-    array.reshape(-1).view(numpy.uint8)[...] = 0xFF
+    array = numpy.ndarray(shape, dtype, strides=strides)
+    array.ravel("K").view(numpy.uint8)[...] = 0xFF
     for allocated in _watchers:
         allocated[id(array)] = array
     return array
@@ -199,6 +199,7 @@ def kernels_on_host():
         "using_device": lambda device_id: contextlib.nullcontext(),
         "stream": lambda: 0,
         "empty": _poisoned,
+        "is_contiguous": lambda array: array.flags.c_contiguous,
         "pointer": lambda array: array.ctypes.data,
         "shared_with_host": lambda size: numpy.zeros(size, numpy.int64),
         "draw_seed": lambda: 1,

@@ -62,6 +62,8 @@ BINARY(pow) BINARY(fmod) BINARY(atan2) BINARY(fmax) BINARY(fmin) BINARY(copysign
 #undef BINARY
 inline float __expf(float x) { return exp(x); }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+#define memcpy __builtin_memcpy
 inline float __logf(float x) { return log(x); }
 template <class T> inline bool isnan(T x) { return x != x; }
 template <class T> inline bool isinf(T x) { return __builtin_isinf(x); }

@@ -39,6 +39,7 @@ def _handle(device_id: int) -> int:
     return _library().create()
 
 
+@functools.lru_cache(4096)
 def matrix_layout(shape: Shape, strides: Shape, itemsize: int) -> tuple[bool, int, int] | None:
     """(stored by columns, leading dimension, batch stride) of a matrix or a stack of them; None if BLAS has no such."""
     rows, columns = shape[-2:]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from dynchain.backends._expression import Dtypes, Program, result_dtype
-from dynchain.backends._layout import channels_last, dense_order, dense_strides, inverse
+from dynchain.backends._layout import channels_last, dense_order, dense_strides
 from dynchain.backends.cuda import _transposition
 from dynchain.backends.cuda._kernel import THREADS, Kernel, blocks, by_value, c_type, generated
 from dynchain.backends.cuda._runtime import runtime
@@ -34,8 +34,8 @@ class _Plan(NamedTuple):
     grid: int
     layout: numpy.ndarray
     result_dtypes: tuple[numpy.dtype, ...]
-    stored_shape: Shape
-    restore: Shape
+    shape: Shape
+    result_strides: tuple[Shape | None, ...]
 
 
 def evaluate(program: Program, operands: tuple[Any, ...], dtype: Any, out: tuple[Array, ...] | None) -> tuple:
@@ -51,14 +51,39 @@ def evaluate(program: Program, operands: tuple[Any, ...], dtype: Any, out: tuple
             x = pointer(x)
             addresses |= x
         args.append(x)
-    plan = _plan(program, tuple(descriptions), dtype, not addresses & 15)
+    kernel, grid, layout, dtypes, shape, strides = _plan(program, tuple(descriptions), dtype, not addresses & 15)
     if out is None:
-        out = tuple([runtime.empty(plan.stored_shape, each) for each in plan.result_dtypes])
-        if plan.restore:
-            out = tuple([y.transpose(plan.restore) for y in out])
-        args += map(pointer, out)
-    plan.kernel(plan.grid, THREADS, *args, plan.layout)
+        out = ()
+        for each in zip(dtypes, strides):
+            out += (y := runtime.empty(shape, each[0], None, each[1]),)
+            args.append(pointer(y))
+    kernel(grid, THREADS, *args, layout)
     return out
+
+
+def convert(copy: Program, x: Array, dtype: numpy.dtype, order: Shape | None) -> Array:
+    """A new array in `dtype`, dense in `order`. Every weight goes through here at every step, hence the short path."""
+    source = runtime.pointer(x)
+    kernel, grid, layout, _, shape, (strides,) = _conversion(
+        copy, x.shape, x.strides, x.dtype, dtype, order, not source & 15
+    )
+    y = runtime.empty(shape, dtype, None, strides)
+    kernel(grid, THREADS, source, runtime.pointer(y), layout)
+    return y
+
+
+@functools.lru_cache(4096)
+def _conversion(
+    copy: Program,
+    shape: Shape,
+    strides: Shape,
+    source: numpy.dtype,
+    dtype: numpy.dtype,
+    order: Shape | None,
+    aligned: bool,
+) -> _Plan:
+    target = shape, dense_strides(shape, order or tuple(range(len(shape))), dtype.itemsize), dtype
+    return _plan(copy, ((shape, strides, source), target), None, aligned)
 
 
 @functools.lru_cache(8192)
@@ -77,7 +102,7 @@ def _plan(program: Program, descriptions: tuple[Description | None, ...], dtype:
 
     loop = merge_axes(shape, order, inputs + outputs)
     result_dtypes = tuple(each[2] for each in outputs)
-    arrangement = result_dtypes, tuple(shape[axis] for axis in order), inverse(order)
+    arrangement = result_dtypes, shape, tuple(each[1] if shape and 0 not in shape else None for each in outputs)
     is_copy = program.results == program.operands and len(operands) == 1
     if is_copy and (tiled := _transposition.plan(loop.sizes, loop.strides, inputs[0][2], *result_dtypes)):
         return _Plan(*tiled, *arrangement)

@@ -82,7 +82,7 @@ class Graph:
 class Numbers:
     """Scalars in device memory, which a graph can read anew at each launch."""
 
-    CAPACITY = 4096
+    CAPACITY = 16384
 
     def __init__(self) -> None:
         self.narrow, self.wide = (runtime.empty(self.CAPACITY, dtype) for dtype in (numpy.float32, numpy.float64))
@@ -92,30 +92,48 @@ class Numbers:
         return tuple(cells[i, ...] for i in range(start, start + count))
 
 
-class Transfer:
-    """Copies into (`inward`) or out of its `own` dense arrays, and sets `count` of `numbers` from `first` on.
+def _job(
+    own: Sequence[Array], room: int, inward: bool, numbers: Numbers, first: int, known: int
+) -> tuple[Any, int, Array]:
+    """The kernel, its grid and its argument."""
+    pointer, grid = runtime.pointer, 0
+    cells = [len(own), known, inward, pointer(numbers.narrow) + 4 * first, pointer(numbers.wide) + 8 * first]
+    for array in own:
+        cells += grid, array.nbytes, pointer(array)
+        grid += -(-array.nbytes // _BYTES_PER_BLOCK)
+    return (
+        load("transfer.cu", COPIES=room, NUMBERS=_NUMBERS).transfer,
+        grid + 1,
+        by_value(cells, 5 + 4 * room + _NUMBERS),
+    )
 
-    It is called with arrays of the same layouts, and the numbers. That happens at each replay, so all else is prepared.
+
+class Intake:
+    """Copies arrays into `buffers` of the same dense layouts, and sets `count` of `numbers` from `first` on.
+
+    It is called at each replay, so all else is prepared.
     """
 
-    def __init__(self, own: Sequence[Array], inward: bool, numbers: Numbers, count: int = 0, first: int = 0) -> None:
-        room, pointer = _FEW_COPIES if len(own) <= _FEW_COPIES else _MANY_COPIES, runtime.pointer
-        kernel = load("transfer.cu", COPIES=room, NUMBERS=_NUMBERS).transfer
+    def __init__(self, buffers: Sequence[Array], numbers: Numbers, count: int, first: int = 0) -> None:
+        room = _FEW_COPIES if len(buffers) <= _FEW_COPIES else _MANY_COPIES
         self._launches = []
-        for part in range(max(-(-len(own) // room), -(-count // _NUMBERS))):
+        for part in range(max(-(-len(buffers) // room), -(-count // _NUMBERS))):
             arrays, values = slice(part * room, (part + 1) * room), slice(part * _NUMBERS, (part + 1) * _NUMBERS)
-            copies, known, start = len(own[arrays]), len(range(count)[values]), first + values.start
-            cells = [copies, known, inward, pointer(numbers.narrow) + 4 * start, pointer(numbers.wide) + 8 * start]
-            grid = 0
-            for array in own[arrays]:
-                cells += grid, array.nbytes, pointer(array)
-                grid += -(-array.nbytes // _BYTES_PER_BLOCK)
-            job = by_value(cells, 5 + 4 * room + _NUMBERS)
+            copies, known = len(buffers[arrays]), len(range(count)[values])
+            kernel, grid, job = _job(buffers[arrays], room, True, numbers, first + values.start, known)
             changing = struct.Struct(f"{copies}q{8 * (room - copies)}x{known}d")
             write = functools.partial(changing.pack_into, job.view(numpy.uint8).data, 8 * (5 + 3 * room))
-            self._launches.append((arrays, values, write, kernel.bound(grid + 1, THREADS, job)))
+            self._launches.append((arrays, values, write, kernel.bound(grid, THREADS, job)))
 
-    def __call__(self, others: Sequence[Array], numbers: Sequence[float] = ()) -> None:
+    def __call__(self, sources: Sequence[Array], numbers: Sequence[float]) -> None:
         for arrays, values, write, launch in self._launches:
-            write(*map(runtime.pointer, others[arrays]), *numbers[values])
+            write(*map(runtime.pointer, sources[arrays]), *numbers[values])
             launch()
+
+
+def deliver(results: Sequence[Array], numbers: Numbers, first: int) -> None:
+    """Copy dense arrays to the addresses that `numbers` hold from `first` on. A float64 holds any address exactly."""
+    room = _FEW_COPIES if len(results) <= _FEW_COPIES else _MANY_COPIES
+    for start in range(0, len(results), room):
+        kernel, grid, job = _job(results[start : start + room], room, False, numbers, first + start, 0)
+        kernel(grid, THREADS, job)

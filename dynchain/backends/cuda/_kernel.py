@@ -128,21 +128,27 @@ class Kernel:
     """One kernel of a `Module`."""
 
     def __init__(self, module: Module, name: str, converters: list[Callable[[Any], Any] | None]) -> None:
-        self._module, self._name, self._converters = module, name, converters
+        self._module, self._name, self._count = module, name, len(converters)
+        self._numbers = [(position, convert) for position, convert in enumerate(converters) if convert]
         self._functions: dict[int, Any] = {}
 
     def __call__(self, grid: int | tuple[int, ...], block: int | tuple[int, ...], *args: Any) -> None:
-        grid = grid if isinstance(grid, tuple) else (grid,)
-        if 0 in grid:
+        if not grid or (isinstance(grid, tuple) and 0 in grid):
             return
+        if len(args) != self._count:
+            raise TypeError(f"the kernel {self._name} takes {self._count} arguments, got {len(args)}")
         device = runtime.device_id()
         function = self._functions.get(device) or self._functions.setdefault(device, self._module.function(self._name))
-        converted = [x if convert is None else convert(x) for convert, x in zip(self._converters, args, strict=True)]
-        if launches.log is not None and (
-            numbers := [repr(x) for x in converted if isinstance(x, (float, numpy.floating))]
-        ):
-            launches.log.append((self._name, *numbers))
-        function(grid, block if isinstance(block, tuple) else (block,), tuple(converted))
+        if self._numbers:
+            converted = list(args)
+            for position, convert in self._numbers:
+                converted[position] = convert(args[position])
+            args = tuple(converted)
+            if launches.log is not None and (
+                floats := [repr(x) for x in args if isinstance(x, (float, numpy.floating))]
+            ):
+                launches.log.append((self._name, *floats))
+        function(grid if isinstance(grid, tuple) else (grid,), block if isinstance(block, tuple) else (block,), args)
 
     def bound(self, grid: int, block: int, *args: Any) -> Callable[[], None]:
         """A launch on the current device with nothing left to work out. The arguments are passed as they are."""

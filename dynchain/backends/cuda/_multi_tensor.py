@@ -1,6 +1,7 @@
 """Applies one formula in place to many dense arrays in a single launch, as an optimizer's step needs."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from dynchain.utils._dtypes import Array
 # The table of addresses travels as a kernel argument, of at most 4 KiB, so that no copy to the device is needed.
 _TABLE_CELLS = 480
 _VECTORS_PER_THREAD = 2
+_dtype_of = operator.attrgetter("dtype")
 
 _TEMPLATE = """{function}
 constexpr int VEC = {width}, PER_BLOCK = {per_block};
@@ -47,19 +49,19 @@ def update(
     program: Program, groups: Sequence[Sequence[Array]], scalars: Sequence[Any], writes: tuple[int, ...]
 ) -> list[Sequence[Array]]:
     """Update the groups whose arrays are all C-contiguous and of one shape, and return the others."""
-    pointer = runtime.pointer
+    pointer, is_contiguous = runtime.pointer, runtime.is_contiguous
     by_dtypes: dict[tuple[numpy.dtype, ...], list[list[int]]] = {}
     others = []
     for group in groups:
         shape = group[0].shape
         entry = [0, group[0].size]
         for array in group:
-            if array.shape != shape or not array.flags.c_contiguous:
+            if array.shape != shape or not is_contiguous(array):
                 others.append(group)
                 break
             entry.append(pointer(array))
         else:
-            by_dtypes.setdefault(tuple([array.dtype for array in group]), []).append(entry)
+            by_dtypes.setdefault(tuple(map(_dtype_of, group)), []).append(entry)
 
     scalar_dtypes = tuple([None if isinstance(x, (int, float, numpy.generic)) else x.dtype for x in scalars])
     for dtypes, entries in by_dtypes.items():

@@ -11,6 +11,7 @@ from dynchain.backends import _arrays, _faults
 from dynchain.backends._layout import empty
 from dynchain.backends._planes import outer_and_inner, plane_order, winner_dtype
 from dynchain.backends._specs import PoolingState
+from dynchain.backends.cuda import _pooling_strips
 from dynchain.backends.cuda._kernel import THREADS, blocks, by_value, c_type, generated, load, vector_width
 from dynchain.utils._dtypes import Array, Shape
 from dynchain.utils._geometry import Window
@@ -96,6 +97,11 @@ def _launch(
 ) -> None:
     present = [array for array in arrays if array is not None]
     outer, inner = outer_and_inner(present[0].shape, order)
+    is_aligned = vector_width(16, *present) > 1
+    strips = not order and is_aligned and _pooling_strips.plan(backward, window, mode, present[0].dtype, outer)
+    if strips:
+        strips(*arrays) if backward else strips(arrays[0], *arrays[2:])
+        return
     width = vector_width(inner, *present) if order else 1
     _plan(source, backward, window, mode, present[0].dtype, outer, inner, width)(*arrays)
 

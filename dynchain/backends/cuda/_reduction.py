@@ -14,7 +14,7 @@ from dynchain.utils._dtypes import Array, Shape, accumulator, is_floating
 _STRUCTS = {"sum": "Sum", "prod": "Product", "max": "Max", "min": "Min"}
 # Below this many accesses to a thread, a second launch costs more than splitting the axis gains.
 _MIN_ACCESSES = 16
-_RESIDENT_BLOCKS = 4  # On each multiprocessor. The parts fill one wave, as a second would be mostly idle.
+_RESIDENT_BLOCKS = 3  # On each multiprocessor. The parts fill one wave, as a second would be mostly idle.
 
 
 class _Pass(NamedTuple):
@@ -77,7 +77,7 @@ def _plan(
 
 def _shape_pass(outer: int, length: int, inner: int, width: int) -> tuple[str, tuple[int, int], tuple[int, ...]]:
     if inner == 1:
-        lanes = min(ceil_power_of_two(blocks(length // width, 4)), THREADS)
+        lanes = min(ceil_power_of_two(blocks(length // width, 8)), THREADS)
         name, args, grid = "reduce_rows", (outer, length, lanes), blocks(outer, THREADS // lanes)
         accesses = length // (lanes * width)
     else:

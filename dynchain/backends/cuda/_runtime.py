@@ -1,11 +1,12 @@
 """The few things that GPU code asks of CuPy, which is imported on first use."""
 
 import functools
+import operator
 from typing import Any
 
 import numpy
 
-from dynchain.utils._dtypes import Array, Shape
+from dynchain.utils._dtypes import Array
 
 COMPILER_OPTIONS = ("--std=c++17",)
 
@@ -57,11 +58,14 @@ class Runtime:
         """The address of CuPy's current stream."""
         return self.xp.cuda.get_current_stream().ptr
 
-    def empty(self, shape: Shape | int, dtype: Any) -> Array:
-        return self.xp.ndarray(shape, dtype)
+    # The next three are called thousands of times in a step, so they add no Python frame.
+    @functools.cached_property
+    def empty(self) -> Any:
+        """`empty(shape, dtype)`, or `empty(shape, dtype, None, strides)` for another dense layout."""
+        return self.xp.ndarray
 
-    def pointer(self, array: Array) -> int:
-        return array.data.ptr
+    pointer: Any = operator.attrgetter("data.ptr")
+    is_contiguous: Any = operator.attrgetter("_c_contiguous")
 
     def compile(self, source: str) -> Any:
         """A function from a kernel's name to its launcher on the current device: `(grid, block, args)`."""

@@ -10,6 +10,8 @@ from dynchain.backends._scalar import ordered
 from dynchain.backends.cuda._kernel import c_type
 from dynchain.utils._dtypes import float32, is_floating, is_half
 
+_HALF_MATH = ("half_math::exp", "half_math::normcdf", "half_math::sigmoid")
+
 
 def device_function(program: Program, dtypes: Dtypes, results: Sequence[numpy.dtype]) -> str:
     """Source that defines the compute type `T` and `compute(operands..., results&...)` for one element."""
@@ -30,9 +32,10 @@ def device_function(program: Program, dtypes: Dtypes, results: Sequence[numpy.dt
         sorted({f'#include "{node.op.header}"\n' for node in ordered(program.results) if node.op and node.op.header})
     )
     signature = f"__device__ inline void compute({', '.join(parameters)})"
-    if compute == float32 and all(map(is_half, results)):
-        includes += '#include "half_math.cuh"\n'
-        body = f"    using half_math::exp, half_math::normcdf, half_math::sigmoid;\n{body}"
+    if compute == float32:
+        quick = _HALF_MATH if all(map(is_half, results)) else ("float_math::normcdf",)
+        if used := [name for name in quick if f"{name.partition('::')[2]}(" in body]:
+            includes, body = f'{includes}#include "quick_math.cuh"\n', f"    using {', '.join(used)};\n{body}"
     return f"{includes}using T = {c_type(compute)};\n{signature} {{\n{body}}}\n"
 
 

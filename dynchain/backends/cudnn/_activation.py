@@ -36,7 +36,7 @@ def _plan(size: int, dtype: numpy.dtype, mode: str, coef: float) -> tuple[int, .
 
 def activation_declines(x: Array) -> str | None:
     """Why cuDNN cannot apply an activation to x, or None."""
-    if not x.flags.c_contiguous and axis_order(x) is None:
+    if not x._c_contiguous and axis_order(x) is None:
         return "x is not dense"
     return tensor_declines(x.dtype, x.shape)
 
@@ -51,7 +51,7 @@ def activation_forward(x: Array, mode: str, coef: float = 0.0) -> Array:
 
 
 def activation_backward(x: Array | None, y: Array, gy: Array, mode: str, coef: float = 0.0) -> Array:
-    """The gradient of x, in the layout of y. Only 'clipped_relu' needs x; otherwise it may be None."""
+    """The gradient of x, in the layout of y. y tells all that is needed, so x may be None."""
     order = memory_order(y)
     if mode == "clipped_relu":  # cuDNN passes the gradient at the ceiling itself.
         coef = float(numpy.nextafter(y.dtype.type(coef), y.dtype.type(0)))

@@ -6,11 +6,13 @@ import numpy
 
 from dynchain.backends._arrays import cast, copy_into
 from dynchain.backends._layout import empty
+from dynchain.backends.cuda._kernel import THREADS, load
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cudnn import libcudnn
 from dynchain.backends.cudnn._handle import get_handle
 from dynchain.backends.cudnn._library import calls
 from dynchain.backends.cudnn._tensors import (
+    ALIGNMENT,
     CACHED_PLANS,
     address,
     around_axis,
@@ -22,7 +24,7 @@ from dynchain.backends.cudnn._tensors import (
     tensor_declines,
     tensor_descriptor,
 )
-from dynchain.utils._dtypes import Array, Shape, accumulator
+from dynchain.utils._dtypes import Array, Shape, accumulator, float32
 
 _MAX_TRAINING_BATCH = 880_801
 _MAX_INFERENCE_BATCH = 65_535
@@ -44,6 +46,8 @@ class _Plan:
     def __init__(self, shape: Shape, dtype: numpy.dtype, order: Shape | None, channel_axis: int, device: int) -> None:
         image, last = _as_image(shape, order, channel_axis)
         self.channels, self.wide = image[1], accumulator(dtype)
+        outer, _, inner = around_axis(shape, order, channel_axis)
+        self.repair = (load("channel_repair.cu").repair, outer, inner) if dtype == float32 else None
         self.one, self.zero = one_and_zero(dtype)
         self.tensor = tensor = tensor_descriptor(image, dtype, last)
         self.vectors = vectors = tensor_descriptor((1, self.channels, 1, 1), self.wide)
@@ -67,6 +71,8 @@ class _Plan:
 
     def vector(self, array: Array) -> Array:
         """`array` as cuDNN wants parameters and statistics: dense, and float32 beside half-precision data."""
+        if array.dtype == self.wide and array._c_contiguous and not array.data.ptr % ALIGNMENT:
+            return array
         return prepared(array if array.dtype == self.wide else cast(array, self.wide))
 
     def new_vector(self) -> Array:
@@ -123,6 +129,9 @@ def batch_normalization_forward_training(
         plan.vectors, gamma.data.ptr, beta.data.ptr, 1.0 - decay, address(new_mean), address(new_var),
         eps, mean.data.ptr, inv_std.data.ptr, None, workspace.ptr, plan.forward_size, None, 0,
     )  # fmt: skip
+    if plan.repair:
+        kernel, outer, inner = plan.repair
+        kernel(plan.channels, THREADS, x, gamma, beta, y, mean, inv_std, outer, inner, eps)
     if new_mean is not running_mean:
         copy_into(running_mean, new_mean)
     if new_var is not running_var:

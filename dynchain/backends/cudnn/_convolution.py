@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy
 
-from dynchain.backends._columns import converted
+from dynchain.backends._arrays import converted
 from dynchain.backends._layout import channels_last, empty, image_order
 from dynchain.backends._specs import ConvolutionSpec
 from dynchain.backends.cuda import _tuning
+from dynchain.backends.cuda._folded_rows import folded_filters, folded_image, folded_spec, unfolded_filters
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cudnn import libcudnn
 from dynchain.backends.cudnn._convolution_methods import (
@@ -143,6 +144,8 @@ def _geometry_declines(batch: int, W_shape: Shape, dtype: numpy.dtype, spec: Con
 
 def convolution_forward(x: Array, W: Array, spec: ConvolutionSpec) -> Array:
     """y, without a bias. It is channels-last in half precision, and where a float32 x is."""
+    if folded := folded_spec(x, spec):
+        x, W, spec = folded_image(x, spec.window), folded_filters(W), folded
     return _plan("Forward", x, W.shape, spec).run(libcudnn.convolutionForward, x, W)
 
 
@@ -153,6 +156,10 @@ def convolution_backward_data(W: Array, gy: Array, spec: ConvolutionSpec) -> Arr
 
 def convolution_backward_filter(x: Array, gy: Array, spec: ConvolutionSpec, W_dtype: Any = None) -> Array:
     """The gradient of W, C-contiguous and by default in the dtype of x."""
+    channels, taps = x.shape[1], spec.window.ksize[-1]
+    if folded := folded_spec(x, spec):
+        x, spec = folded_image(x, spec.window), folded
     plan = _plan("BackwardFilter", x, (gy.shape[1], x.shape[1] // spec.groups, *spec.window.ksize), spec)
     gW = plan.run(libcudnn.convolutionBackwardFilter_v3, x, gy)
+    gW = unfolded_filters(gW, channels, taps) if folded else gW
     return converted(gW, gW.dtype if W_dtype is None else W_dtype)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy
 
 from dynchain.backends._arrays import copy_into, dense
-from dynchain.backends._layout import axis_order, channels_last, dense_strides, empty
+from dynchain.backends._layout import channels_last, dense_order, dense_strides, empty, lies_in
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cudnn import libcudnn
 from dynchain.backends.cudnn._library import calls
@@ -98,7 +98,7 @@ def tensor_declines(dtype: numpy.dtype, *shapes: Shape) -> str | None:
 
 def memory_order(array: Array) -> Shape | None:
     """The layout to work in: that of `array` if it is dense, or else C order, which is written None."""
-    return None if array.flags.c_contiguous else axis_order(array)
+    return None if array._c_contiguous else dense_order(array.shape, array.strides, array.itemsize)
 
 
 def around_axis(shape: Shape, order: Shape | None, axis: int) -> tuple[int, int, int]:
@@ -111,7 +111,7 @@ def around_axis(shape: Shape, order: Shape | None, axis: int) -> tuple[int, int,
 
 def prepared(array: Array, order: Shape | None = None) -> Array:
     """`array`, or a copy, that is dense in `order` and aligned for cuDNN's vector loads."""
-    if order is not None or not array.flags.c_contiguous:
+    if not (array._c_contiguous if order is None else lies_in(order, array.shape, array.strides, array.itemsize)):
         array = dense(array, order)
     if array.data.ptr % ALIGNMENT == 0:
         return array

@@ -11,7 +11,9 @@ from dynchain.backends._erf import normal_cdf
 from dynchain.backends._formula import Formula, formula
 from dynchain.backends._routes import Routes
 from dynchain.backends._scalar import Primitive, expm1, maximum, minimum, numpy_maximum, numpy_minimum, where
-from dynchain.core._variable import Input, Variable
+from dynchain.core._function_node import Gradients, Indexes
+from dynchain.core._state import arrays_suffice
+from dynchain.core._variable import Input, Variable, wrap
 from dynchain.functions._elementwise import Elementwise, unary
 from dynchain.utils._checks import delegating, require_choice
 from dynchain.utils._dtypes import Array
@@ -33,6 +35,12 @@ class _Activation(Elementwise):
             return cudnn.activation_forward(xs[0], self.name, *self._numbers)
         return self._formula(*xs, *self._numbers)
 
+    def _gradients(self, indexes: Indexes, grad_outputs: Gradients) -> list[Any]:
+        if self._route is not cudnn or not arrays_suffice():
+            return super()._gradients(indexes, grad_outputs)
+        (y,), gy = self._retained_outputs, grad_outputs[0]._data[0]
+        return [wrap(cudnn.activation_backward(None, y, gy, self.name, *self._numbers))]
+
     def _derivative_node(self, formula: Formula) -> Elementwise:
         return _CudnnGradient(formula, self) if self._route is cudnn else super()._derivative_node(formula)
 
@@ -48,7 +56,7 @@ class _CudnnGradient(Elementwise):
 
     def _evaluate(self, xs: Sequence[Array]) -> Array:
         gy, y = xs
-        return cudnn.activation_backward(y, y, gy, self._mode, *self._numbers)
+        return cudnn.activation_backward(None, y, gy, self._mode, *self._numbers)
 
 
 # These two derive their gradient from the result, so that the input can be freed.

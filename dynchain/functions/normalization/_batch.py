@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy
+
 from dynchain.backends import _arrays
 from dynchain.backends._channels import ChannelAxis
 from dynchain.backends._formula import formula
@@ -34,7 +36,7 @@ from dynchain.functions.normalization._statistics import (
     zero_gradients,
 )
 from dynchain.utils._checks import invalid, normalize_axes
-from dynchain.utils._dtypes import Array, Shape, accumulator
+from dynchain.utils._dtypes import Array, Shape, accumulator, float32, is_floating
 
 ROUTES = Routes(on_cpu, on_cuda, "batch_normalization_declines")
 OWN_ROUTES = Routes(on_cpu, on_cuda)
@@ -66,6 +68,17 @@ def _batch_axes(operation: str, shape: Shape, gamma_ndim: int, axis: Axis) -> Ba
     return BatchAxes(reduced, kept, kept[0] if len(kept) == 1 else kept, tuple(shape[a] for a in kept))
 
 
+def _are_plain(x: Array, shape: Shape, gamma: Array, beta: Array, mean: Any, var: Any) -> bool:
+    """Whether the arguments are of the usual kind, which passes every check, and is much quicker to tell."""
+    return (
+        type(x) is type(mean) is type(var)
+        and shape == gamma.shape == beta.shape == mean.shape == var.shape
+        and float32 is gamma.dtype is beta.dtype is mean.dtype is var.dtype
+        and is_floating(x.dtype)
+        and (isinstance(x, numpy.ndarray) or x.data.device_id == mean.data.device_id == var.data.device_id)
+    )
+
+
 class _BatchNormalization(FusedOperation):
     name = "batch_normalization"
     lowered_by_autocast = ()
@@ -86,9 +99,11 @@ class _BatchNormalization(FusedOperation):
 
     def compute(self, x: Array, gamma: Array, beta: Array) -> Array:
         axes = self.axes = batch_axes(self.name, x, gamma.ndim, self.axis)
-        check_parameters(self.name, x, axes.parameter_shape, gamma=gamma, beta=beta)
-        mean, var = running_arrays(self.name, x, running_mean=self.running_mean, running_var=self.running_var)
-        check_parameters(self.name, x, axes.parameter_shape, running_mean=mean, running_var=var)
+        mean, var = self.running_mean, self.running_var
+        if not _are_plain(x, axes.parameter_shape, gamma, beta, mean, var):
+            check_parameters(self.name, x, axes.parameter_shape, gamma=gamma, beta=beta)
+            mean, var = running_arrays(self.name, x, running_mean=mean, running_var=var)
+            check_parameters(self.name, x, axes.parameter_shape, running_mean=mean, running_var=var)
         self._input_indexes_to_retain = (0, 1, 2)
         self._route = self._choose_route(x, gamma)
         if not x.size:

@@ -69,28 +69,32 @@ class PoolingNDKernelForward(_PoolingNDKernel):
             const I window = {axes.flat("window_#", "out_#")};
             constexpr bool SEARCHES = MODE == MAX || MODE == PICK_AT_MAX;
             const bool has_cells = {axes.each("(span_#.low < span_#.high)", " & ")};
-            Lanes<A> result;
+            Lanes<A> result = {{}};
             Lanes<I> winner;
-            EACH_LANE {{
-                result[lane] = SEARCHES ? -INF : 0;
-                winner[lane] = has_cells ? {axes.flat("span_#.low", "ksize_#")} : 0;
-            }}
+            EACH_LANE winner[lane] = has_cells ? {axes.flat("span_#.low", "ksize_#")} : 0;
             if constexpr (MODE == PICK_AT_WINNERS) {{
                 const auto given = output.read(winners, window);
                 EACH_LANE winner[lane] = given[lane];
+            }} else if constexpr (SEARCHES) {{
+                Search<LANES, I, UNROLLED> search(winner);
+                {axes.each("UNROLL for (I cell_# = span_#.begin(); cell_# < span_#.end(); cell_#++)")} {{
+                    const I position = {axes.flat("span_#.position(cell_#)", "in_#")};
+                    search.offer(input.fetch(x, position), {axes.flat("span_#.nearest(cell_#)", "ksize_#")});
+                }}
+                const bool has_nan = search.finish();
+                EACH_LANE result[lane] = has_cells ? search.maxima[lane] : -INF;
+                if (has_cells) winner = search.winners;
+                if (has_nan) {{
+                    {axes.each("ROLLED for (I cell_# = span_#.high - 1; cell_# >= span_#.low; cell_#--)")} {{
+                        const auto value = input.read(x, {axes.flat("span_#.position(cell_#)", "in_#")});
+                        EACH_LANE if (value[lane] != value[lane]) winner[lane] = {axes.flat("cell_#", "ksize_#")};
+                    }}
+                }}
             }} else {{
                 {axes.each("UNROLL for (I cell_# = span_#.begin(); cell_# < span_#.end(); cell_#++)")} {{
                     const bool is_real = {axes.each("span_#.has(cell_#)", " & ")};
                     const auto value = input.read(x, {axes.flat("span_#.position(cell_#)", "in_#")});
-                    EACH_LANE {{
-                        if constexpr (SEARCHES) {{
-                            const bool wins = is_real & beats(value[lane], result[lane]);
-                            result[lane] = choose<A>(wins, value[lane], result[lane]);
-                            winner[lane] = choose(wins, {axes.flat("cell_#", "ksize_#")}, winner[lane]);
-                        }} else {{
-                            result[lane] += choose<A>(is_real, value[lane], 0);
-                        }}
-                    }}
+                    EACH_LANE result[lane] += choose<A>(is_real, value[lane], 0);
                 }}
             }}
             if constexpr (MODE == MAX) {{
@@ -128,7 +132,10 @@ class PoolingNDKernelBackward(_PoolingNDKernel):
                     if constexpr (MODE == MAX) {{
                         const auto winner = output.read(winners, window);
                         const I cell = exists ? {axes.flat("cover_#.cell(back_#)", "ksize_#")} : -1;
-                        EACH_LANE total[lane] += choose<A>(winner[lane] == cell, gradient[lane], 0);
+                        EACH_LANE {{
+                            if constexpr (UNROLLED) add_if_equal<A>(total[lane], gradient[lane], winner[lane], cell);
+                            else total[lane] += choose<A>(winner[lane] == cell, gradient[lane], 0);
+                        }}
                     }} else {{
                         {axes.each("const Span span_#(cover_#.window(back_#), in_#, ksize_#, stride_#, pad_#);")}
                         const A share = 1 / ({axes.each("span_#.divisor()", " * ")});

@@ -7,15 +7,17 @@ from hypothesis import given
 from scipy import special, stats
 
 import dynchain
+import dynchain.functions as F
 from dynchain.backends import _arrays, _seeding
-from dynchain.backends._columns import converted
+from dynchain.backends._arrays import converted
 from dynchain.backends._erf import normal_cdf
 from dynchain.backends._formula import formula
 from dynchain.backends._layout import is_channels_last
 from dynchain.backends._scalar import exp, sigmoid, where
 from dynchain.backends.cpu._dropout import philox
-from dynchain.backends.cuda import _blas, _kernel
+from dynchain.backends.cuda import _blas, _folded_rows, _kernel
 from dynchain.utils._dtypes import as_dtype, float32, float64
+from dynchain.utils._geometry import Window
 from tests.host.runner import KernelError, kernels_on_host
 from tests.operations.harness import TOLERANCE, assert_close, channels_last, contiguous, misaligned, with_gaps
 
@@ -88,6 +90,35 @@ def test_large_misaligned_products_are_padded(place, flips, mocker):
     y = _arrays.matmul(left, right, place.send(bias))
     assert y.flags.c_contiguous
     assert_close([place.fetch(y)], [a.astype(float) @ b.astype(float) + bias], TOLERANCE["float16"], "result")
+
+
+@pytest.mark.host_kernels
+def test_folding_rows_into_channels_keeps_a_convolution():
+    x, W = uniform((2, 3, 9, 12), "float16"), uniform((4, 3, 2, 7), "float16")
+    window = Window((9, 12), (5, 3), (2, 7), (2, 2), (1, 3), (1, 2))
+    with kernels_on_host():
+        image, filters = _folded_rows.folded_image(x, window), _folded_rows.folded_filters(W)
+    numpy.testing.assert_array_equal(_folded_rows.unfolded_filters(filters, 3, 7), W)
+    folded = F.convolution_2d(image.astype(float), filters.astype(float), None, (2, 1), (1, 0))
+    expected = F.convolution_2d(x.astype(float), W.astype(float), None, 2, (1, 3), dilate=(1, 2))
+    numpy.testing.assert_allclose(folded.array, expected.array, 1e-12, 1e-12)
+
+
+def test_float32_normal_distribution_function(place):
+    x = numpy.append(numpy.linspace(-12.5, 6, 9001), [-numpy.inf, numpy.inf, numpy.nan, 1e30]).astype("f")
+    y = place.fetch(formula(lambda x: normal_cdf(x))(place.send(x)))
+    numpy.testing.assert_allclose(y, special.ndtr(x.astype(float)), 2e-5 if place.route == "numpy" else 1e-6)
+
+
+@pytest.mark.host_kernels
+def test_repair_of_channels_with_large_offsets():
+    x = (uniform((50, 2, 7)) * [[1], [0.01]] + [[0], [255.3]]).astype("f")
+    exact = x.astype(float) - x.mean((0, 2), float, keepdims=True)
+    exact /= numpy.sqrt((exact * exact).mean((0, 2), keepdims=True) + 1e-5)
+    y, ones, (means, inv_stds) = numpy.zeros_like(x), numpy.ones(2, "f"), numpy.float32([[0, 255.301], [1, 150]])
+    with kernels_on_host():
+        _kernel.load("channel_repair.cu").repair(2, 64, x, ones, 0 * ones, y, means, inv_stds, 50, 7, 1e-5)
+    assert_close([y], [exact * [[0], [1]]], 1e-6, "result")
 
 
 def test_channels_last_survives(place):

@@ -10,7 +10,7 @@ import pytest
 from dynchain.backends import cudnn
 from dynchain.backends._layout import is_channels_last
 from dynchain.backends._specs import ConvolutionSpec, RNNSpec
-from dynchain.backends.cuda import _tuning
+from dynchain.backends.cuda import _folded_rows, _tuning
 from dynchain.backends.cudnn import _convolution, _dropout, libcudnn
 from dynchain.configuration import using_config
 from dynchain.utils._dtypes import accumulator, as_dtype
@@ -135,6 +135,16 @@ def test_entry_points(deterministic, searches):
         convolve(*arguments)
         convolve(*arguments)
     assert (entry.call_count, search.call_count) == (2, searches)
+
+
+@each_layout
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("geometry", [((20, 23), (3, 16), 7, 2, 3, 1, 1), ((30, 31), (4, 5), 11, 3, 2, 2, 1)], ids=str)
+def test_wide_filters_on_few_channels(dtype, geometry, layout, mocker):
+    mocker.patch.dict(_folded_rows._MIN_WINDOWS, {False: 0})
+    arguments, expected = convolution_case(dtype, layout, *geometry, tensor_core=True)
+    assert _folded_rows.folded_spec(arguments[0], arguments[3])
+    check(convolve(*arguments), expected, dtype)
 
 
 @each_dtype

@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 import dynchain
 import dynchain.functions as F
 from dynchain.backends._layout import is_channels_last
+from dynchain.backends.cuda import _pooling_strips
 from dynchain.backends.cuda._pooling import repair_gradient, repair_maxima
 from dynchain.testing import record_routes
+from dynchain.utils._dtypes import as_dtype
 from dynchain.utils._geometry import Window
 from tests.functions.pooling.cases import MODES
 from tests.operations.harness import channels_last, contiguous
@@ -223,6 +225,35 @@ def test_any_geometry_on_the_cpu(geometry, mode, layout):
 def test_any_geometry_in_kernels(at, geometry, mode, layout):
     with at.active():
         check_geometry(at, geometry, mode, layout)
+
+
+@pytest.mark.parametrize("at", KERNEL_PLACES[:2])
+@pytest.mark.parametrize(
+    ("function", "sizes", "dtype", "size"),
+    [
+        (F.max_pooling_2d, (3, 2, 1, False), "bfloat16", (9, 16)),
+        (F.max_pooling_2d, (3, 2, 0, True), "float16", (8, 12)),
+        (F.max_pooling_2d, (3, 1, 1, False), "float32", (5, 8)),
+        (F.max_pooling_2d, ((1, 2), 2, 0, False), "float64", (7, 6)),
+        (F.average_pooling_2d, (2,), "float16", (7, 24)),
+        (F.average_pooling_2d, (3, 2, 1), "float32", (6, 8)),
+    ],
+    ids=str,
+)
+def test_large_images_are_pooled_in_strips(at, function, sizes, dtype, size, mocker):
+    mocker.patch.object(_pooling_strips, "_MIN_ELEMENTS", 0)
+    plan = mocker.patch.object(_pooling_strips, "plan", wraps=_pooling_strips.plan.__wrapped__)
+    loaded = mocker.spy(_pooling_strips, "load")
+    x = awkward((2, 5, *size), 0, as_dtype(dtype))
+    x[0] = numpy.random.randint(-2, 3, x[0].shape)
+    with numpy.errstate(invalid="ignore"):
+        gy = numpy.random.randint(1, 9, function(x, *sizes).shape)
+        expected = run(NUMPY, lambda x: function(x, *sizes), x, gy)
+    with at.active():
+        actual = run(at, lambda x: function(x, *sizes), x, gy)
+    assert plan.call_count == loaded.call_count == 2
+    for a, b in zip(actual, expected):
+        numpy.testing.assert_allclose(a.astype(float), b.astype(float), 1e-6, 1e-6)
 
 
 def test_regions_that_are_empty_or_not_finite(place):

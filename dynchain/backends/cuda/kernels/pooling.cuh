@@ -5,9 +5,11 @@
 // PACKED: a thread's planes are neighbours along `inner`, and move in one access. Otherwise they lie along `outer`.
 // UNROLLED: windows and strides are constants. Padding is then read at the nearest real cell and ignored, so that no
 // branch keeps the loads apart.
+#include "search.cuh"
 
 enum { MAX, SUM, AVERAGE_INC_PAD, AVERAGE_EXC_PAD, PICK_AT_WINNERS, PICK_AT_MAX };
 
+#define ROLLED _Pragma("unroll 1")
 #define EACH_LANE UNROLL for (int lane = 0; lane < LANES; lane++)
 template <class V> using Lanes = Pack<V, LANES>;
 
@@ -41,6 +43,13 @@ struct Planes {
         return values;
     }
 
+    __device__ Lanes<T> fetch(const T* array, I position) const {
+        PackBits<T, LANES> raw;
+        if constexpr (PACKED) raw.word = *reinterpret_cast<const decltype(raw.word)*>(array + at(position, 0));
+        else { EACH_LANE raw.pack[lane] = array[at(position, lane)]; }
+        return raw.pack;
+    }
+
     template <class V, class W> __device__ void write(V* array, I position, const Lanes<W>& values) const {
         if constexpr (PACKED) return store(array + at(position, 0), values);
         EACH_LANE if (lane < count) array[at(position, lane)] = V(Acc<V>(values[lane]));
@@ -59,6 +68,7 @@ struct Span {
     __device__ I end() const { return UNROLLED ? ksize : high; }
     __device__ bool has(I cell) const { return (low <= cell) & (cell < high); }
     __device__ I position(I cell) const { return clamp(start + cell, 0, size - 1); }
+    __device__ I nearest(I cell) const { return position(cell) - start; }
 
     // This axis's factor in what the window's sum is divided by.
     __device__ A divisor() const {
@@ -85,6 +95,3 @@ struct Cover {
     __device__ I window(I back) const { return clamp(nearest - back, 0, count - 1); }
     __device__ I cell(I back) const { return offset + back * stride; }
 };
-
-// A tie goes to the earlier cell, and so does NaN against NaN.
-__device__ inline bool beats(A value, A best) { return !(value <= best) & (best == best); }

@@ -4,6 +4,7 @@
 #include "block.cuh"
 
 using A = Acc<T>;
+using Values = Pack<A, VEC>;
 
 // The fast exponential's error is far below a 16-bit type's rounding.
 __device__ inline A exponential(A x) {
@@ -23,35 +24,36 @@ struct Line {
         first = inner == 1 ? number * full_length : number / inner * full_length * inner + number % inner;
         length = number < lines ? full_length : 0;
     }
-    // Calls visit(position along the line, offset in the array) for each of this thread's vectors.
-    template <class Visit> __device__ void each(Visit visit) const {
-        _Pragma("unroll 4") for (Index at = lane * VEC; at < length; at += lanes * VEC)
-            visit(at, first + (VEC > 1 ? at : at * step));
-    }
-    // Calls visit(position, offset, the values of x there). The loads go ahead, so `visit` may write over x.
-    template <class Visit> __device__ void read(const T* x, Visit visit) const {
+    // Calls visit(position along the line, offset, the values of each array there) for each of this thread's vectors.
+    // The loads go ahead, so that many are in flight, and so that `visit` may write over an array.
+    template <int N, class Visit> __device__ void read(const T* const (&arrays)[N], Visit visit) const {
         constexpr int AHEAD = 4;
         for (Index start = lane * VEC; start < length; start += AHEAD * lanes * VEC) {
-            PackBits<T, VEC> raw[AHEAD];
+            PackBits<T, VEC> raw[AHEAD][N];
             UNROLL for (int k = 0; k < AHEAD; k++) {
                 Index at = start + k * lanes * VEC;
-                if (at < length) raw[k].word = *reinterpret_cast<const decltype(raw[k].word)*>(x + first + (VEC > 1 ? at : at * step));
+                UNROLL for (int a = 0; a < N; a++)
+                    if (at < length) raw[k][a].word = *reinterpret_cast<const decltype(raw[k][a].word)*>(arrays[a] + offset(at));
             }
             UNROLL for (int k = 0; k < AHEAD; k++) {
                 Index at = start + k * lanes * VEC;
                 if (at >= length) break;
-                Pack<A, VEC> values;
-                UNROLL for (int i = 0; i < VEC; i++) values[i] = raw[k].pack[i];
-                visit(at, first + (VEC > 1 ? at : at * step), values);
+                Values values[N];
+                UNROLL for (int a = 0; a < N; a++) {
+                    UNROLL for (int i = 0; i < VEC; i++) values[a][i] = raw[k][a].pack[i];
+                }
+                visit(at, offset(at), values);
             }
         }
     }
+    __device__ Index offset(Index at) const { return first + (VEC > 1 ? at : at * step); }
 };
 
 // The line's maximum, and the sum of exp(x - maximum), in one pass.
 __device__ inline Pack<A, 2> peak_and_total(const T* x, const Line& line) {
     A peak = sizeof(A) == 4 ? -3.4028234663852886e38 : -1.7976931348623157e308, total = 0;
-    line.read(x, [&](Index, Index offset, Pack<A, VEC> values) {
+    line.read({x}, [&](Index, Index offset, Values* in) {
+        Values& values = in[0];
         A before = peak;
         UNROLL for (int i = 0; i < VEC; i++) peak = fmax(peak, values[i]);
         total *= exponential(before - peak);
@@ -70,7 +72,8 @@ KERNEL __launch_bounds__(1024) softmax_forward(const T* x, T* y, bool logarithm,
     if (repairs && line.length && is_sound(x[line.first], y[line.first], logarithm)) line.length = 0;
     auto found = peak_and_total(x, line);
     A peak = found[0], log_total = log(found[1]), share = 1 / found[1];
-    line.read(x, [&](Index, Index offset, Pack<A, VEC> values) {
+    line.read({x}, [&](Index, Index offset, Values* in) {
+        Values& values = in[0];
         UNROLL for (int i = 0; i < VEC; i++)
             values[i] = logarithm ? values[i] - peak - log_total : exponential(values[i] - peak) * share;
         store(y + offset, values);
@@ -80,17 +83,12 @@ KERNEL __launch_bounds__(1024) softmax_forward(const T* x, T* y, bool logarithm,
 KERNEL __launch_bounds__(1024) softmax_backward(const T* y, const T* gy, T* gx, bool logarithm, Index lines, Index length, Index inner, int lanes) {
     Line line(lines, length, inner, lanes);
     A total = 0;
-    line.each([&](Index, Index offset) {
-        auto g = load<VEC>(gy + offset);
-        if (!logarithm) {
-            auto values = load<VEC>(y + offset);
-            UNROLL for (int i = 0; i < VEC; i++) g[i] *= values[i];
-        }
-        UNROLL for (int i = 0; i < VEC; i++) total += g[i];
+    line.read({y, gy}, [&](Index, Index, Values* in) {
+        UNROLL for (int i = 0; i < VEC; i++) total += logarithm ? in[1][i] : in[0][i] * in[1][i];
     });
     total = lanes_reduce(total, lanes, Sum());
-    line.each([&](Index, Index offset) {
-        auto values = load<VEC>(y + offset), g = load<VEC>(gy + offset);
+    line.read({y, gy}, [&](Index, Index offset, Values* in) {
+        Values &values = in[0], &g = in[1];
         UNROLL for (int i = 0; i < VEC; i++)
             g[i] = logarithm ? g[i] - exponential(values[i]) * total : values[i] * (g[i] - total);
         store(gx + offset, g);
@@ -139,7 +137,8 @@ KERNEL __launch_bounds__(1024) cross_entropy_backward(const T* x, const Label* t
     Index label = t[line.number];
     A weight = row[2 * lines], peak = row[3 * lines], log_total = row[4 * lines];
     A factor = weight * (scale ? *gy * *scale : gy[line.number]);
-    line.read(x, [&](Index at, Index offset, Pack<A, VEC> values) {
+    line.read({x}, [&](Index at, Index offset, Values* in) {
+        Values& values = in[0];
         int hot = label >= at && label < at + VEC ? label - at : -1;
         UNROLL for (int i = 0; i < VEC; i++)
             values[i] = weight == 0 ? 0 : factor * (exponential(values[i] - peak - log_total) - (i == hot));

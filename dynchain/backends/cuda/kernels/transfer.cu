@@ -1,7 +1,8 @@
 // Moves a replayed step's inputs or results, of whatever dtypes, and sets its changing numbers, in one launch.
 // Parameters: COPIES and NUMBERS, the most that a launch takes.
 
-// Only the last two fields change from one launch to the next.
+// Only the last two fields change from one launch to the next. Copies go inward, from `others` to their own arrays; or
+// outward, as a graph's last node, to the addresses that the launch before the graph has left among the numbers.
 struct Job {
     Index copies, known, inward;
     float* narrow;
@@ -22,7 +23,7 @@ KERNEL transfer(const Job job) {
     int i = job.copies - 1;
     while (job.at[i].first_block > blockIdx.x) i--;
     const char* __restrict__ from = job.inward ? job.others[i] : job.at[i].own;
-    char* __restrict__ to = job.inward ? job.at[i].own : job.others[i];
+    char* __restrict__ to = job.inward ? job.at[i].own : reinterpret_cast<char*>(Index(job.wide[i]));
     Index start = (blockIdx.x - job.at[i].first_block) * PER_BLOCK, stop = minimum(start + PER_BLOCK, job.at[i].bytes);
     if ((Index(from) | Index(to)) % 16 == 0) {
         using Wide = Word<16>::type;
