@@ -82,7 +82,7 @@ class WalkerAlias(DeviceResident):
         if not self.use_gpu:
             raise ValueError("WalkerAlias: sample_gpu needs the table on a GPU; call to_device first")
         with self.device.create_context():
-            samples = runtime.empty(shape, numpy.int32)  # type: ignore[arg-type]
+            samples = runtime.empty(shape, numpy.int32)
             table = self.threshold, self.values, len(self.threshold)
             load("alias.cu").sample_alias(
                 blocks(samples.size), THREADS, _random.next_key(), *table, samples, samples.size

@@ -29,7 +29,7 @@ struct Matrix {{ void* cells; Index pitch, is_packed; }};
 struct Table {{ Matrix at[{count}]; }};
 
 // A block takes UNITS hidden units of COLUMNS sequences. Of those, `multiplied` get a product, and `stepped` the cell.
-KERNEL __launch_bounds__(WARPS * 32) {name}_step(
+KERNEL __launch_bounds__(WARPS * 32, 16 / WARPS) {name}_step(
     const W* weights, const W* x, W* next_x, int pitch, int length, int hidden, int multiplied, int stepped,
     Index first_row, const Table table) {{
     __shared__ float sums[WARPS][COLUMNS][17];

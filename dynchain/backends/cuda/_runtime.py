@@ -37,7 +37,7 @@ class Runtime:
     """Allocation, addresses and compilation. Kernel code reaches CuPy only through here, which lets the tests run
     the same kernels on host memory."""
 
-    host_types: tuple[type, ...] = (numpy.ndarray, numpy.generic)
+    host_types: Any = (numpy.ndarray, numpy.generic)
 
     @functools.cached_property
     def xp(self) -> Any:

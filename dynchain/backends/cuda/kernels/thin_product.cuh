@@ -19,7 +19,13 @@ __device__ inline void multiply(float (&c)[4], unsigned a0, unsigned a1, unsigne
 
 __device__ inline uint4 rounded(uint4 cells) {
     unsigned* words = &cells.x;
-    UNROLL for (int i = 0; i < 4 && sizeof(W) == 4; i++) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(words[i]) : "f"(__uint_as_float(words[i])));
+    UNROLL for (int i = 0; i < 4 && sizeof(W) == 4; i++) {
+#if __CUDA_ARCH__ >= 900
+        asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(words[i]) : "f"(__uint_as_float(words[i])));
+#else
+        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(words[i]) : "f"(__uint_as_float(words[i])));
+#endif
+    }
     return cells;
 }
 #endif
