@@ -17,7 +17,7 @@ from dynchain.configuration import config
 from dynchain.utils._dtypes import Array
 
 _MAX_BATCH, _MAX_WEIGHT_BYTES = 48, 24 << 20  # Beyond these, rereading from the cache costs more than the launches.
-_FORWARD_WARPS, _BACKWARD_WARPS, _BACKWARD_TILES = 8, 16, 1
+_FORWARD_WARPS, _BACKWARD_WARPS, _BACKWARD_TILES = 4, 8, 1
 
 _TEMPLATE = """{function}
 using W = {weights};

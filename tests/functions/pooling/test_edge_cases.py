@@ -238,7 +238,6 @@ def test_any_geometry_in_kernels(at, geometry, mode, layout):
         (F.average_pooling_2d, (2,), "float16", (7, 24)),
         (F.average_pooling_2d, (3, 2, 1), "float32", (6, 8)),
     ],
-    ids=str,
 )
 def test_large_images_are_pooled_in_strips(at, function, sizes, dtype, size, mocker):
     mocker.patch.object(_pooling_strips, "_MIN_ELEMENTS", 0)
