@@ -19,6 +19,7 @@ nav:
       - compile.md
       - operators.md
       - saving.md
+      - reliability.md
       - distributed.md
       - exchange.md
       - inspection.md

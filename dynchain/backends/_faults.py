@@ -2,6 +2,8 @@
 it would stall the GPU: it writes NaN and leaves word in host memory, and the error is raised when dynchain next waits
 for the device."""
 
+import itertools
+
 import numpy
 
 from dynchain.backends.cuda._runtime import runtime
@@ -15,7 +17,8 @@ class IndexOutOfRange(IndexError, ValueError):
 _mailboxes: dict[tuple[str, str], numpy.ndarray] = {}
 _devices: set[int] = set()
 """The GPUs whose kernels have been given a mailbox."""
-
+_last_used: dict[tuple[str, str], int] = {}
+_clock = itertools.count()
 
 SINGULAR, INDEFINITE = "a matrix is singular", "the matrix is not positive definite"
 """What a mailbox may stand for, other than the name of an index."""
@@ -44,6 +47,7 @@ def check_indices(
 def mailbox(operation: str, what: str) -> int:
     """The address that a kernel of `operation` passes to `report_index`."""
     _devices.add(runtime.device_id())
+    _last_used[operation, what] = next(_clock)
     if (cells := _mailboxes.get((operation, what))) is None:
         cells = _mailboxes.setdefault((operation, what), runtime.shared_with_host(3))
     return cells.__array_interface__["data"][0]
@@ -56,7 +60,8 @@ def raise_pending() -> None:
     # Kernels that are still to run would report again, into a later step.
     _wait_for_devices()
     errors = []
-    for key, cells in list(_mailboxes.items()):
+    # One bad label may trouble several operations. The CPU would have raised in the first.
+    for key, cells in sorted(_mailboxes.items(), key=lambda item: _last_used[item[0]]):
         if cells[0]:
             errors.append(_error(*key, int(cells[1]), int(cells[2])))
             cells[0] = 0

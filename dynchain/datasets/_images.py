@@ -1,5 +1,6 @@
 """Datasets of image files, loose or in zip archives."""
 
+import contextlib
 import functools
 import io
 import os
@@ -26,7 +27,7 @@ def _read_image(source: Any, name: Any, dtype: numpy.dtype) -> numpy.ndarray:
     try:
         with pillow.open(source) as image:
             pixels = numpy.array(image, dtype)
-    except OSError as error:
+    except Exception as error:  # Pillow's decoders raise several kinds.
         error.add_note(f"The image is {name}.")
         raise
     return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
@@ -103,6 +104,17 @@ class LabeledImageDataset(DatasetMixin):
         return _read_file(self._root, path, self._dtype), numpy.array(label, self._label_dtype)
 
 
+@contextlib.contextmanager
+def _damage_in(where: str) -> Iterator[None]:
+    """`zipfile` fails on a damaged archive with many kinds of error, none of which names the file."""
+    try:
+        yield
+    except Exception as error:
+        if getattr(error, "filename", None):
+            raise
+        raise zipfile.BadZipFile(f"cannot read {where}: {str(error) or type(error).__name__}") from error
+
+
 class ZippedImageDataset(DatasetMixin):
     """The images in a zip archive, in its order, as in `ImageDataset`. Nothing is extracted to disk."""
 
@@ -110,7 +122,7 @@ class ZippedImageDataset(DatasetMixin):
         self._zipfilename, self._dtype = zipfilename, get_dtype(dtype)
         source = os.path.abspath(zipfilename) if is_path(zipfilename) else zipfilename
         self._archive = SharedFile(functools.partial(zipfile.ZipFile, source))
-        with self._archive as archive:
+        with _damage_in(str(zipfilename)), self._archive as archive:
             self._paths = [name for name in archive.namelist() if not _is_clutter(name)]
 
     def __len__(self) -> int:
@@ -120,10 +132,11 @@ class ZippedImageDataset(DatasetMixin):
         """The image at an index, or with a name in the archive."""
         name = os.fspath(i_or_filename) if is_path(i_or_filename) else self._paths[i_or_filename]
         with self._archive as archive:
-            entry = archive.getinfo(_spelling(name, archive.NameToInfo.__contains__))
+            if (entry := archive.NameToInfo.get(_spelling(name, archive.NameToInfo.__contains__))) is None:
+                raise KeyError(f"{self._zipfilename} has no member {name!r}")
             if entry.file_size > _MAX_ZIPPED_IMAGE_BYTES:
                 raise ValueError(f"{name} in {self._zipfilename} declares {entry.file_size} bytes; the limit is 1 GiB")
-            with archive.open(entry) as member:
+            with _damage_in(f"{name} in {self._zipfilename}"), archive.open(entry) as member:
                 data = member.read(entry.file_size)
         return _read_image(io.BytesIO(data), f"{name} in {self._zipfilename}", self._dtype)
 

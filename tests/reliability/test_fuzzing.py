@@ -6,6 +6,7 @@ import pickle
 import re
 import tracemalloc
 import warnings
+import zipfile
 
 import numpy
 import pytest
@@ -99,6 +100,21 @@ def test_idx(tmp_path, pack):
             within_memory(lambda: _idx.read_idx(path))
         except ValueError as error:
             assert str(path) in str(error)
+
+    for_seeds(100, check)
+
+
+def test_zipped_images(tmp_path):
+    pytest.importorskip("PIL.Image").new("L", (3, 2), 9).save(image := io.BytesIO(), "png")
+    with zipfile.ZipFile(stream := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.png", image.getvalue())
+
+    def check(seed):
+        (path := tmp_path / "damaged").write_bytes(damaged(stream.getvalue(), seed))
+        try:
+            assert datasets.ZippedImageDataset(path).get_example("a.png").tolist() == [[[9] * 3] * 2]
+        except (zipfile.BadZipFile, KeyError, ValueError, OSError) as error:
+            assert str(path) in "".join([str(error), *getattr(error, "__notes__", ())])
 
     for_seeds(100, check)
 
