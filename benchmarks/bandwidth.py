@@ -59,7 +59,7 @@ def adam(dtype):
 
 def operations(dtype):
     def images(last):
-        return normal(dtype, 256, 64, 112, 112, channels_last=last)
+        return normal(dtype, 512, 64, 112, 112, channels_last=last)
 
     def pair(size):
         return normal(dtype, size), normal(dtype, size)

@@ -221,7 +221,8 @@ def _matmul_on_cublas(a: Array, b: Array, bias: Array | None, y: Array, accumula
         if not y.flags.c_contiguous:
             return False
         a, b, y = _stacked(a, y.shape[:-2]), _stacked(b, y.shape[:-2]), y.reshape(-1, *y.shape[-2:])
-    a, b = _as_matrix(a), _as_matrix(b)
+    a = a if _blas.matrix_layout(a.shape, a.strides, a.itemsize) else dense(a)
+    b = b if _blas.matrix_layout(b.shape, b.strides, b.itemsize) else dense(b)
     if y.ndim == 2 and not accumulate and (sizes := _blas.padded_sizes(a, b)):
         rows, inner, columns = sizes
         bias = None if bias is None else _padded(bias[None], 1, columns)[0]
@@ -258,7 +259,3 @@ def _stacked(x: Array, batch: Shape) -> Array:
     if x.strides[-2] < x.strides[-1] and x.shape[:-2] == batch and x.swapaxes(-1, -2).flags.c_contiguous:
         return x.swapaxes(-1, -2).reshape(-1, *x.shape[:-3:-1]).swapaxes(-1, -2)
     return dense(array_module(x).broadcast_to(x, batch + x.shape[-2:])).reshape(-1, *x.shape[-2:])
-
-
-def _as_matrix(x: Array) -> Array:
-    return x if _blas.matrix_layout(x.shape, x.strides, x.itemsize) else dense(x)

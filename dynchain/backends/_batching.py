@@ -1,5 +1,6 @@
 """Work on many arrays with few launches."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,11 +8,12 @@ from dynchain.backends import _arrays
 from dynchain.backends._device import get_device_from_array, is_cupy_array
 from dynchain.backends._formula import Formula
 from dynchain.backends._layout import empty
+from dynchain.backends.cuda._runtime import runtime
 from dynchain.utils._dtypes import Array, float32, float64
 
 
 def device_number(array: Array) -> int:
-    return array.device.id if is_cupy_array(array) else -1
+    return array.data.device_id if is_cupy_array(array) else -1
 
 
 class Launch(NamedTuple):
@@ -23,7 +25,8 @@ class Launch(NamedTuple):
     device: int
 
     def run(self, groups: Sequence[Sequence[Array]]) -> None:
-        with get_device_from_array(groups[0][0]).create_context():
+        is_current = self.device < 0 or self.device == runtime.device_id()
+        with contextlib.nullcontext() if is_current else runtime.using_device(self.device):
             self.formula.update_many(groups, self.scalars, self.writes)
 
 

@@ -22,7 +22,7 @@ _COLUMN_ROUTES = Routes(*_OWN)
 
 def can_use_tensor_cores(route: object, x: Array) -> bool:
     """Whether `route` has a math mode, the settings allow tensor cores, and the GPU has some for x's dtype."""
-    wanted = route is cudnn and should_use_cudnn_tensor_core(x.dtype) and x.dtype.itemsize < 8
+    wanted = route is cudnn and should_use_cudnn_tensor_core(x.dtype) and x.itemsize < 8
     return wanted and _compute_capability(runtime.device_id()) >= 70
 
 

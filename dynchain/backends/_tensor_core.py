@@ -1,5 +1,6 @@
 """Whether cuDNN may use tensor cores."""
 
+import functools
 from typing import Any
 
 from dynchain.configuration import config
@@ -13,8 +14,13 @@ def should_use_cudnn_tensor_core(dtype: Any) -> bool:
     """
     setting = config.use_cudnn_tensor_core
     if setting == "auto":
-        dtype = as_dtype(dtype)
-        return bool(config.allow_tf32) if dtype == float32 else is_half(dtype)
+        return _suits_tensor_cores(dtype, bool(config.allow_tf32))
     if setting not in ("always", "never"):
         raise ValueError(f"config.use_cudnn_tensor_core must be 'always', 'auto' or 'never', got {setting!r}")
     return setting == "always"
+
+
+@functools.lru_cache(64)
+def _suits_tensor_cores(dtype: Any, tf32: bool) -> bool:
+    dtype = as_dtype(dtype)
+    return tf32 if dtype == float32 else is_half(dtype)

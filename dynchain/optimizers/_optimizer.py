@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import numpy
@@ -33,6 +34,13 @@ def _all_finite(arrays: list[Array]) -> bool:
         return all(numpy.isfinite(array).all() for array in arrays)
     with numpy.errstate(invalid="ignore"):
         return bool(CPU.send(total(_zero_if_finite, arrays, [0.0] * len(arrays))) == 0)
+
+
+def _give_zero_gradients(params: Iterable[Any]) -> None:
+    for param in params:
+        if param._grad_var is None:
+            param._fill_grad(0)
+            param._loss_scale = None
 
 
 class Optimizer:
@@ -202,7 +210,7 @@ class GradientMethod(Optimizer):
 
     def update(self, lossfun: Any = None, *args: Any, **kwds: Any) -> None:
         """Update the parameters from their gradients, or from those of `lossfun(*args, **kwds)` if it is given."""
-        self._require_setup()
+        hooks = self._require_setup()
         if lossfun is not None:
             loss = lossfun(*args, **kwds)
             if self._use_cleargrads:
@@ -211,23 +219,23 @@ class GradientMethod(Optimizer):
                 self.target.zerograds()
             loss.backward(loss_scale=self._loss_scale)
             del loss
-        self.reallocate_cleared_grads()
+        # Walking a model takes long, so it is done once unless somebody's code runs in between.
+        is_plain = type(self).reallocate_cleared_grads is GradientMethod.reallocate_cleared_grads
+        params = list(self.target.params()) if is_plain and not (hooks.pre or hooks.post) else None
+        self.reallocate_cleared_grads() if params is None else _give_zero_gradients(params)
         self.check_nan_in_grads()
         self.call_hooks("pre")
         self.t += 1
         if state.tape is not None:
             state.tape.counters.append(self)
         if self.is_safe_to_update():
-            queue_updates(self.target.params()).run()
+            queue_updates(params or self.target.params()).run()
         self.call_hooks("post")
         self.update_loss_scale()
 
     def reallocate_cleared_grads(self) -> None:
         """Give zeros to the initialised parameters that have no gradient."""
-        for param in self.target.params():
-            if param._grad_var is None:
-                param._fill_grad(0)
-                param._loss_scale = None
+        _give_zero_gradients(self.target.params())
 
     def call_hook(self, hook: Any) -> None:
         """Call one hook, and replace the gradients that it cleared with zeros."""

@@ -9,6 +9,7 @@ import numpy
 
 from dynchain.backends.cuda import _tuning
 from dynchain.backends.cuda._runtime import runtime
+from dynchain.backends.cuda._workspace import scratch
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array, Shape, float32, float64
 
@@ -152,18 +153,14 @@ class _Plan:
             self.library.matmul_desc_set_attribute(*self.bias_args)
         if self.untimed:
             self._time(a, b, y, accumulate)
-        self._launch(a, b, y, accumulate, self._workspace())
-
-    def _workspace(self) -> Any:
-        # From the pool each time, so that streams and captured graphs never share one.
-        return runtime.xp.cuda.alloc(self.workspace_size) if self.workspace_size else None
+        self._launch(a, b, y, accumulate, scratch(self.workspace_size))
 
     def _launch(self, a: int, b: int, y: int, accumulate: bool, workspace: Any) -> None:
         of_a, of_b, of_y = self.layouts
         self.library.matmul(
             self.handle, self.operation, self.one, b, of_b, a, of_a,
             self.one if accumulate else self.zero, y, of_y, y, of_y, self.algorithm,
-            workspace.ptr if workspace else 0, self.workspace_size, runtime.stream(),
+            workspace.ptr, self.workspace_size, runtime.stream(),
         )  # fmt: skip
 
     def _time(self, a: int, b: int, y: int, accumulate: bool) -> None:
@@ -174,7 +171,7 @@ class _Plan:
 
         def prepare(candidate: int) -> _tuning.Launch:
             self._choose(candidate)
-            return functools.partial(self._launch, a, b, y, accumulate, self._workspace())
+            return functools.partial(self._launch, a, b, y, accumulate, scratch(self.workspace_size))
 
         job, winner = ("cuBLASLt", self.library.get_version(), self.job), None
         try:

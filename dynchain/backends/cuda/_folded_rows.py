@@ -20,7 +20,7 @@ _MIN_WINDOWS = {False: 1 << 20, True: 1 << 14}
 
 def folded_spec(x: Array, spec: ConvolutionSpec) -> ConvolutionSpec | None:
     """The convolution of the folded arrays, or None if it would be no faster."""
-    if x.shape[1] >= 8 or x.itemsize != 2 or not spec.tensor_core or spec.groups > 1 or x.ndim != 4:
+    if x.shape[1] >= 8 or x.itemsize != 2 or spec.groups > 1 or x.ndim != 4:
         return None
     window = spec.window
     if not 16 < x.shape[1] * window.ksize[1] <= 64 or len(x) * window.in_size[0] * window.out_size[1] >= 2**24:

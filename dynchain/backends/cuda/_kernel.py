@@ -2,6 +2,7 @@
 
 import functools
 import re
+import struct
 import threading
 from collections.abc import Callable, Sequence
 from importlib import resources
@@ -61,9 +62,9 @@ def vector_width(length: int, *arrays: Array) -> int:
 
 def by_value(values: Sequence[int], fields: int = 0) -> numpy.ndarray:
     """The kernel argument for a struct of `Index` fields or addresses, filled up with zeros to `fields` of them."""
-    cells = numpy.zeros(max(len(values), fields), numpy.int64)
-    cells[: len(values)] = values
-    return cells.view((numpy.void, cells.nbytes))
+    cells = bytearray(8 * max(len(values), fields))
+    struct.pack_into(f"{len(values)}q", cells, 0, *values)
+    return numpy.ndarray(1, f"V{len(cells)}", cells)
 
 
 @functools.cache

@@ -15,10 +15,11 @@ import numpy
 from dynchain.backends._layout import dense_strides, empty
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cuda._tuning import is_capturing
+from dynchain.backends.cuda._workspace import scratch
 from dynchain.backends.cudnn._availability import version
 from dynchain.backends.cudnn._handle import get_handle
 from dynchain.backends.cudnn._library import shared_library
-from dynchain.backends.cudnn._tensors import ALIGNMENT, CACHED_PLANS, prepared, scratch, tensor_declines
+from dynchain.backends.cudnn._tensors import ALIGNMENT, CACHED_PLANS, prepared, tensor_declines
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array, Shape, float32, is_bfloat16, is_half
 

@@ -8,6 +8,7 @@ from dynchain.backends._arrays import cast, copy_into
 from dynchain.backends._layout import empty
 from dynchain.backends.cuda._kernel import THREADS, load
 from dynchain.backends.cuda._runtime import runtime
+from dynchain.backends.cuda._workspace import scratch
 from dynchain.backends.cudnn import libcudnn
 from dynchain.backends.cudnn._handle import get_handle
 from dynchain.backends.cudnn._library import calls
@@ -20,7 +21,6 @@ from dynchain.backends.cudnn._tensors import (
     one_and_zero,
     prepared,
     queried_size,
-    scratch,
     tensor_declines,
     tensor_descriptor,
 )
@@ -69,14 +69,13 @@ class _Plan:
             handle, mode, _UNFUSED, tensor, None, tensor, None, tensor, vectors, None,
         )  # fmt: skip
 
-    def vector(self, array: Array) -> Array:
-        """`array` as cuDNN wants parameters and statistics: dense, and float32 beside half-precision data."""
-        if array.dtype == self.wide and array._c_contiguous and not array.data.ptr % ALIGNMENT:
-            return array
-        return prepared(array if array.dtype == self.wide else cast(array, self.wide))
-
-    def new_vector(self) -> Array:
-        return runtime.empty(self.channels, self.wide)
+    def vectors_of(self, *arrays: Array) -> list[Array]:
+        """Parameters and statistics as cuDNN wants them: dense, and float32 beside half-precision data."""
+        found = []
+        for x in arrays:
+            is_ready = x is None or (x.dtype is self.wide and x._c_contiguous and not x.data.ptr % ALIGNMENT)
+            found.append(x if is_ready else prepared(cast(x, self.wide)))
+        return found
 
 
 _plan = functools.lru_cache(CACHED_PLANS)(_Plan)
@@ -119,9 +118,8 @@ def batch_normalization_forward_training(
     order = memory_order(x)
     plan = _plan(x.shape, x.dtype, order, channel_axis, runtime.device_id())
     x, y = prepared(x, order), empty(x, x.shape, x.dtype, order)
-    gamma, beta, mean, inv_std = plan.vector(gamma), plan.vector(beta), plan.new_vector(), plan.new_vector()
-    new_mean = None if running_mean is None else plan.vector(running_mean)
-    new_var = None if running_var is None else plan.vector(running_var)
+    gamma, beta, new_mean, new_var = plan.vectors_of(gamma, beta, running_mean, running_var)
+    mean, inv_std = runtime.empty(plan.channels, plan.wide), runtime.empty(plan.channels, plan.wide)
     workspace = scratch(plan.forward_size)
     libcudnn.batchNormalizationForwardTraining(
         get_handle(), plan.mode, _UNFUSED, plan.one, plan.zero,
@@ -146,8 +144,9 @@ def batch_normalization_backward(
     order, dtype = memory_order(x), gamma.dtype
     plan = _plan(x.shape, x.dtype, order, channel_axis, runtime.device_id())
     x, gy, gx = prepared(x, order), prepared(gy, order), empty(x, x.shape, x.dtype, order)
-    gamma, mean, inv_std = plan.vector(gamma), plan.vector(mean), plan.vector(inv_std)
-    ggamma, gbeta, workspace = plan.new_vector(), plan.new_vector(), scratch(plan.backward_size)
+    gamma, mean, inv_std = plan.vectors_of(gamma, mean, inv_std)
+    ggamma, gbeta = runtime.empty(plan.channels, plan.wide), runtime.empty(plan.channels, plan.wide)
+    workspace = scratch(plan.backward_size)
     libcudnn.batchNormalizationBackward(
         get_handle(), plan.mode, _UNFUSED, plan.one, plan.zero, plan.one, plan.zero,
         plan.tensor, x.data.ptr, None, None, plan.tensor, gy.data.ptr, None, None, plan.tensor, gx.data.ptr,
@@ -164,7 +163,7 @@ def batch_normalization_forward_inference(
     order = memory_order(x)
     plan = _plan(x.shape, x.dtype, order, channel_axis, runtime.device_id())
     x, y = prepared(x, order), empty(x, x.shape, x.dtype, order)
-    gamma, beta, mean, var = map(plan.vector, (gamma, beta, mean, var))
+    gamma, beta, mean, var = plan.vectors_of(gamma, beta, mean, var)
     libcudnn.batchNormalizationForwardInference(
         get_handle(), libcudnn.CUDNN_BATCHNORM_SPATIAL, plan.one, plan.zero,
         plan.tensor, x.data.ptr, plan.tensor, y.data.ptr,

@@ -9,11 +9,12 @@ from typing import Any
 import numpy
 
 from dynchain.backends._arrays import converted
-from dynchain.backends._layout import channels_last, empty, image_order
+from dynchain.backends._layout import channels_last, dense_strides, image_order
 from dynchain.backends._specs import ConvolutionSpec
 from dynchain.backends.cuda import _tuning
 from dynchain.backends.cuda._folded_rows import folded_filters, folded_image, folded_spec, unfolded_filters
 from dynchain.backends.cuda._runtime import runtime
+from dynchain.backends.cuda._workspace import scratch
 from dynchain.backends.cudnn import libcudnn
 from dynchain.backends.cudnn._convolution_methods import (
     BACKWARD_DATA,
@@ -25,7 +26,7 @@ from dynchain.backends.cudnn._convolution_methods import (
 from dynchain.backends.cudnn._engines import Engine
 from dynchain.backends.cudnn._handle import get_handle
 from dynchain.backends.cudnn._library import CuDNNError, calls
-from dynchain.backends.cudnn._tensors import CACHED_PLANS, prepared, scratch, tensor_declines
+from dynchain.backends.cudnn._tensors import CACHED_PLANS, prepared, tensor_declines
 from dynchain.configuration import config
 from dynchain.utils._checks import as_integer
 from dynchain.utils._dtypes import Array, Shape
@@ -57,6 +58,7 @@ class _Plan:
         self._job = problem, transforms, limit
         self.shape = shapes_of(problem.batch, problem.W_shape, problem.spec)[problem.direction.operands[2]]
         self.order = channels_last(len(self.shape)) if problem.last else None
+        self.strides = self.order and dense_strides(self.shape, self.order, problem.dtype.itemsize)
         self._engines = [] if deterministic else problem.engines(transforms)
         self._untimed = tune and bool(self._engines)
         self.method: Any = self._first_within(limit) or min(
@@ -90,7 +92,7 @@ class _Plan:
 
     def run(self, entry: Any, a: Array, b: Array) -> Array:
         a, b = prepared(a, self.order), prepared(b, self.order)
-        out = empty(a, self.shape, a.dtype, self.order)
+        out = runtime.empty(self.shape, a.dtype, None, self.strides)
         addresses = a.data.ptr, b.data.ptr, out.data.ptr
         if self._untimed:
             self._time(*addresses)
@@ -117,7 +119,7 @@ _DIRECTIONS = {direction.name: direction for direction in (FORWARD, BACKWARD_DAT
 def _plan(name: str, data: Array, W_shape: Shape, spec: ConvolutionSpec) -> _Plan:
     dtype = data.dtype
     # Tensor cores read channels-last, and cuDNN's float64 kernels only C order.
-    last = dtype.itemsize == 2 or (dtype.itemsize == 4 and image_order(data) is not None)
+    last = dtype.itemsize == 2 or (dtype.itemsize == 4 and not data._c_contiguous and image_order(data) is not None)
     settings = config.cudnn_deterministic, _tuning.is_wanted(), config.autotune and dtype.itemsize > 2
     place = runtime.device_id(), threading.get_ident()  # Threads may not share an engine.
     return _cached_plan(name, data.shape[0], W_shape, dtype, last, spec, *settings, _max_workspace_size, *place)
@@ -144,7 +146,7 @@ def _geometry_declines(batch: int, W_shape: Shape, dtype: numpy.dtype, spec: Con
 
 def convolution_forward(x: Array, W: Array, spec: ConvolutionSpec) -> Array:
     """y, without a bias. It is channels-last in half precision, and where a float32 x is."""
-    if folded := folded_spec(x, spec):
+    if spec.tensor_core and (folded := folded_spec(x, spec)):
         x, W, spec = folded_image(x, spec.window), folded_filters(W), folded
     return _plan("Forward", x, W.shape, spec).run(libcudnn.convolutionForward, x, W)
 
@@ -156,8 +158,8 @@ def convolution_backward_data(W: Array, gy: Array, spec: ConvolutionSpec) -> Arr
 
 def convolution_backward_filter(x: Array, gy: Array, spec: ConvolutionSpec, W_dtype: Any = None) -> Array:
     """The gradient of W, C-contiguous and by default in the dtype of x."""
-    channels, taps = x.shape[1], spec.window.ksize[-1]
-    if folded := folded_spec(x, spec):
+    channels, taps, folded = x.shape[1], spec.window.ksize[-1], None
+    if spec.tensor_core and (folded := folded_spec(x, spec)):
         x, spec = folded_image(x, spec.window), folded
     plan = _plan("BackwardFilter", x, (gy.shape[1], x.shape[1] // spec.groups, *spec.window.ksize), spec)
     gW = plan.run(libcudnn.convolutionBackwardFilter_v3, x, gy)

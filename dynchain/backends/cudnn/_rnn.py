@@ -15,6 +15,7 @@ import numpy
 from dynchain.backends._arrays import copy_into, copy_many, zeros
 from dynchain.backends._specs import RNNSpec
 from dynchain.backends.cuda._runtime import runtime
+from dynchain.backends.cuda._workspace import scratch
 from dynchain.backends.cudnn import libcudnn
 from dynchain.backends.cudnn._dropout import DropoutStates, get_cudnn_dropout_states
 from dynchain.backends.cudnn._handle import get_handle
@@ -28,7 +29,6 @@ from dynchain.backends.cudnn._tensors import (
     math_type,
     prepared,
     queried_size,
-    scratch,
     tensor_declines,
     tensor_descriptor,
 )

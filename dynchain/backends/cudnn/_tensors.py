@@ -12,7 +12,6 @@ import numpy
 
 from dynchain.backends._arrays import copy_into, dense
 from dynchain.backends._layout import channels_last, dense_order, dense_strides, empty, lies_in
-from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cudnn import libcudnn
 from dynchain.backends.cudnn._library import calls
 from dynchain.utils._dtypes import Array, Shape
@@ -118,15 +117,6 @@ def prepared(array: Array, order: Shape | None = None) -> Array:
     aligned = empty(array, array.shape, array.dtype, order)
     copy_into(aligned, array)
     return aligned
-
-
-class _NoMemory:
-    ptr = 0
-
-
-def scratch(size: int) -> Any:
-    """`size` bytes from CuPy's pool, at `.ptr`. Keep the result until the call that uses it has been queued."""
-    return runtime.xp.cuda.alloc(size) if size else _NoMemory
 
 
 def address(array: Array | None) -> int | None:

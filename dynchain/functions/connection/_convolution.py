@@ -29,6 +29,7 @@ from dynchain.utils._dtypes import Array, Shape, float32
 
 _SOURCES = {"y": ("x", "W"), "x": ("y", "W"), "W": ("x", "y")}
 """For each array, the two that it is made from, in the order of a node's inputs."""
+_spec = functools.lru_cache(4096)(ConvolutionSpec)
 
 
 class _Product(Operation):
@@ -43,7 +44,7 @@ class _Product(Operation):
 
     def compute(self, first: Array, second: Array, b: Array = None) -> Array:
         if wanted := self._wanted:
-            self._input_indexes_to_retain = [1 - i for i in wanted if i < 2]
+            self._input_indexes_to_retain = (1,) * (0 in wanted) + (0,) * (1 in wanted)
         result = self._make(self.makes, first, second)
         if b is not None:
             add_bias(result, b)
@@ -53,7 +54,7 @@ class _Product(Operation):
     def _make(self, role: str, first: Array, second: Array) -> Array:
         if role == "W":
             return self._route.convolution_backward_filter(first, second, self.spec, self.W_dtype)
-        W = lowered_filters(second, first.dtype) if self.lowers_W else second
+        W = lowered_filters(second, first.dtype) if self.lowers_W and second is not self._lowered_W else second
         if role == "y":
             return self._route.convolution_forward(first, W, self.spec)
         return self._route.convolution_backward_data(W, first, self.spec)
@@ -67,7 +68,7 @@ class _Product(Operation):
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         (gy,), roles, on_arrays = grad_outputs, _SOURCES[self.makes], arrays_suffice()
         retained = self._retained_inputs if on_arrays else self.get_retained_inputs()
-        known = {roles[i]: value for i, value in zip(self._input_indexes_to_retain, retained)}
+        known = dict(zip(map(roles.__getitem__, self._input_indexes_to_retain), retained))
         known[self.makes] = gy._data[0] if on_arrays else gy
         if on_arrays and self._lowered_W is not None:
             known["W"] = self._lowered_W
@@ -165,7 +166,7 @@ class _Layer(_Product):
 
     def _tensor_core_adjust_algo(self) -> None:
         """Put this call, and its gradients, in cuDNN's tensor-core math mode."""
-        self.spec = ConvolutionSpec(self.spec.window, self.spec.groups, True)
+        self.spec = _spec(self.spec.window, self.spec.groups, True)
 
     def on(self, x: Input, W: Input, b: Input) -> Variable:
         return self.apply((x, W) if b is None else (x, W, b))[0]

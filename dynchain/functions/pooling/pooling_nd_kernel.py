@@ -130,12 +130,9 @@ class PoolingNDKernelBackward(_PoolingNDKernel):
                     const I window = {axes.flat("cover_#.window(back_#)", "out_#")};
                     const auto gradient = output.read(gy, window);
                     if constexpr (MODE == MAX) {{
-                        const auto winner = output.read(winners, window);
+                        const auto winner = output.fetch(winners, window);
                         const I cell = exists ? {axes.flat("cover_#.cell(back_#)", "ksize_#")} : -1;
-                        EACH_LANE {{
-                            if constexpr (UNROLLED) add_if_equal<A>(total[lane], gradient[lane], winner[lane], cell);
-                            else total[lane] += choose<A>(winner[lane] == cell, gradient[lane], 0);
-                        }}
+                        EACH_LANE add_if_equal<A>(total[lane], gradient[lane], mismatch(winner, lane, cell), 0);
                     }} else {{
                         {axes.each("const Span span_#(cover_#.window(back_#), in_#, ksize_#, stride_#, pad_#);")}
                         const A share = 1 / ({axes.each("span_#.divisor()", " * ")});

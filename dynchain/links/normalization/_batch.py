@@ -122,10 +122,12 @@ class BatchNormalization(RunningStatistics):
 
     def forward(self, x: Input, *, finetune: bool = False) -> Variable:
         """The result has the shape and dtype of `x`. `finetune` weighs all batches since `start_finetuning` equally."""
-        if self.avg_mean is None:
+        if (mean := self.avg_mean) is None:
             self._initialize_params(batch_axes(type(self).__name__, x, 0, self.axis).parameter_shape)
-        gamma, beta = self._gamma_and_beta()
-        mean, var, eps, axis = self.avg_mean, self.avg_var, self.eps, self.axis
+            mean = self.avg_mean
+        gamma, beta, var, eps, axis = self.gamma, self.beta, self.avg_var, self.eps, self.axis
+        if gamma is None or beta is None:
+            gamma, beta = self._gamma_and_beta()
         if not config.train:
             return fixed_batch_normalization(x, gamma, beta, mean, var, eps, axis)
         y = batch_normalization(

@@ -43,8 +43,8 @@ struct Planes {
         return values;
     }
 
-    __device__ Lanes<T> fetch(const T* array, I position) const {
-        PackBits<T, LANES> raw;
+    template <class V> __device__ Lanes<V> fetch(const V* array, I position) const {
+        PackBits<V, LANES> raw;
         if constexpr (PACKED) raw.word = *reinterpret_cast<const decltype(raw.word)*>(array + at(position, 0));
         else { EACH_LANE raw.pack[lane] = array[at(position, lane)]; }
         return raw.pack;
@@ -95,3 +95,14 @@ struct Cover {
     __device__ I window(I back) const { return clamp(nearest - back, 0, count - 1); }
     __device__ I cell(I back) const { return offset + back * stride; }
 };
+
+// 0 if a lane's winner is `cell`, which may be -1. Bytes are compared where they lie, as unpacking costs two instructions.
+__device__ inline int mismatch(const Lanes<J>& winners, int lane, I cell) {
+    if constexpr (UNROLLED && PACKED && sizeof(J) == 1 && LANES % 4 == 0) {
+        unsigned word;
+        memcpy(&word, &winners[lane / 4 * 4], 4);
+        return (word ^ (unsigned(cell) & 0xff) * 0x01010101) & 0xffu << lane % 4 * 8;
+    } else {
+        return winners[lane] != cell;
+    }
+}
