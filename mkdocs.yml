@@ -26,6 +26,7 @@ nav:
       - dispatch.md
       - examples/README.md
   - Benchmarks: benchmarks.md
+  - CPU speed: cpu-speed.md
   - Development:
       - CONTRIBUTING.md
       - architecture.md

@@ -105,8 +105,11 @@ class _Code:
 
 @functools.lru_cache(4096)
 def on_whole_arrays(program: Program, requested: Any, *dtypes: Any) -> tuple[Callable[..., tuple], int, tuple]:
-    """A function of the operands, how many array operations it makes, and its results' dtypes."""
-    if not isinstance(requested, tuple):
+    """A function of the operands, how many array operations it makes, and its results' dtypes.
+
+    `requested` is a dtype or None; or the dtypes of the arrays that the results will be assigned to, which broadcasts.
+    """
+    if not (is_assigned := isinstance(requested, tuple)):
         requested = (result_dtype(dtypes) if requested is None else requested,) * len(program.results)
     code = _Code(program, dtypes, requested)
     names = code.names
@@ -125,7 +128,7 @@ def on_whole_arrays(program: Program, requested: Any, *dtypes: Any) -> tuple[Cal
     for j, (result, dtype) in enumerate(zip(program.results, requested)):
         is_new = result.op and result not in program.results[:j]
         text = f"{'asarray' if is_new else code.refer(numpy.array)}({names[result]}, {code.refer(dtype)})"
-        if ignored := [names[x] for x in arrays if x not in ordered((result,))]:
+        if not is_assigned and (ignored := [names[x] for x in arrays if x not in ordered((result,))]):
             text = f"{code.refer(_spread)}({text}, {', '.join(ignored)})"
         returned.append(text)
     code.lines.append(f"return ({', '.join(returned)},)")
