@@ -51,7 +51,7 @@ class FunctionNode:
     _gradient_kinds = "biufcV"
     _is_built_in = False
     _may_wait = False
-    """Whether the node has `fused_with(consumer, x, *others)`, which gives one node that does both, or None."""
+    """Whether a compiled step may fuse the node with the next ones. See `_postponed`."""
     _splits_backward = False
     """Whether backward for some of the inputs costs only their share, so that weights' can run beside the rest."""
     _adds_to_gradient = False
@@ -104,8 +104,10 @@ class FunctionNode:
         in_data = tuple(arrays)
         observed = is_observed() or self._local_function_hooks
         if self._may_wait and recorder.in_compiled_step and not observed and on_gpu(in_data[0]):
-            state.postponed = Waiting(self, variables)
-            return (state.postponed.latest,)
+            shape = self._awaited_shape(variables)
+            if shape is not None:
+                state.postponed = Waiting(self, variables, shape)
+                return (state.postponed.latest,)
         records_graph = config.enable_backprop
         if records_graph or (observed and state.tangent_levels):
             self._wanted = tuple(wanted)
@@ -129,6 +131,9 @@ class FunctionNode:
             for level in state.tangent_levels:
                 level.propagate(self, variables, outputs)
         return outputs
+
+    def _awaited_shape(self, inputs: Sequence[Variable]) -> tuple[int, ...] | None:
+        return inputs[0].shape
 
     def _hand_over(self) -> None:
         """Leave the earlier application, with what its forward stored, to a copy, so that its graph stays right."""

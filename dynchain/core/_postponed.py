@@ -1,36 +1,47 @@
-"""Fusion inside a compiled step: an operation waits to see the next one, in case a single kernel can do both.
+"""Fusion inside a compiled step: operations wait for as long as one kernel could do them all.
 
-Any other operation, a read of an array, backward, an update or the step's end runs it.
-The choice rests on the calls alone, so a warm-up and a captured step run the same kernels.
+Any other operation, a read of an array, backward, an update or the step's end runs them. A result that somebody still
+holds by then is not fused away, since it may be read or differentiated by. The choice rests on the calls alone, so a
+warm-up and a captured step run the same kernels.
+
+A node that `_may_wait` has two methods. `_awaited_shape(inputs)` is its result's shape, or None if it should run at
+once. `_fused_with(inputs, consumer, theirs)` gives one node that does both, and its inputs; or None. `theirs` are the
+consumer's inputs, with None for this node's result, and the fused result has this one's shape.
 """
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dynchain.backends import _arrays
 from dynchain.configuration import config
 from dynchain.core._state import state
 from dynchain.core._variable import Variable
-from dynchain.utils._dtypes import Array
+from dynchain.utils._dtypes import Array, Shape
+
+Call = tuple[Any, Sequence[Any]]
+"""A node and its inputs."""
 
 
 class _Postponed(Variable):
-    """The result of a node that has not run, shaped like its first input. Once it has, this is an ordinary Variable."""
+    """The result of a node that has not run. Once it has, this is an ordinary Variable."""
 
-    def __init__(self, node: Any, inputs: Sequence[Variable], settings: dict[str, Any]) -> None:
-        self._call = node, inputs, settings
+    def __init__(self, shape: Shape, inputs: Sequence[Variable]) -> None:
+        self._description = shape, inputs[0].dtype
         self._requires_grad = any(x._requires_grad for x in inputs)
 
-    shape = property(lambda self: self._call[1][0].shape)
-    dtype = property(lambda self: self._call[1][0].dtype)
-    ndim = property(lambda self: self._call[1][0].ndim)
-    size = property(lambda self: self._call[1][0].size)
+    shape = property(lambda self: self._description[0])
+    dtype = property(lambda self: self._description[1])
+    ndim = property(lambda self: len(self._description[0]))
+    size = property(lambda self: math.prod(self._description[0]))
 
     def _after_running(name: str) -> Any:  # type: ignore[misc]
         def get(self: Any) -> Any:
+            if state.postponed is None:
+                raise RuntimeError("This Variable was never computed: the compiled step that made it failed")
             state.postponed.settle()
             return getattr(self, name)
 
@@ -38,71 +49,103 @@ class _Postponed(Variable):
 
     _data, _node = _after_running("_data"), _after_running("_node")
 
-    def _run(self) -> None:
-        node, inputs, settings = self.__dict__.pop("_call")
+    def _become(self, result: Variable) -> None:
+        del self._description
         self.__class__ = Variable  # type: ignore[assignment]
-        self._data = [None]
-        now = dict(vars(config))
-        _replace_settings(settings)
-        try:
-            (result,) = node.apply(inputs)
-        finally:
-            _replace_settings(now)
         self._data, self._node = result._data, result._node
         if self._node is not None:
             self._node._variable = weakref.ref(self)
 
 
-def _replace_settings(settings: dict[str, Any]) -> None:
-    vars(config).clear()
-    vars(config).update(settings)
+class _Link(NamedTuple):
+    node: Any
+    inputs: Sequence[Any]
+    """With None for the result of the link before."""
+    result: weakref.ref[_Postponed]
+
+
+def _run(node: Any, inputs: Sequence[Variable]) -> Variable:
+    node._may_wait = False
+    return node.apply(inputs)[0]
 
 
 class Waiting:
-    """What `state.postponed` holds: the latest result, and the earlier ones that it took in."""
+    """What `state.postponed` holds: a chain of operations, each of which takes the result of the one before."""
 
-    def __init__(self, node: Any, inputs: Sequence[Variable]) -> None:
-        node._may_wait = False
-        self.latest: Any = _Postponed(node, inputs, dict(vars(config)))
-        self._absorbed: list[weakref.ref[_Postponed]] = []
-        self._lingers = True
+    def __init__(self, node: Any, inputs: Sequence[Variable], shape: Shape) -> None:
+        self.latest: Any = _Postponed(shape, inputs)
+        self._links = [_Link(node, inputs, weakref.ref(self.latest))]
+        self._whole: Call = node, inputs
+        self._settings = dict(vars(config))
+        self._bypassed: tuple[Any, Any] | None = None
+        self._lingers = False
 
     def offer(self, consumer: Any, inputs: Sequence[Any]) -> tuple[Variable, ...] | None:
-        """The consumer's outputs, if it was fused. Otherwise None, and nothing is waiting any more."""
-        latest = self.latest
-        if latest is not None:
-            node, own_inputs, settings = latest._call
-            others = [x for x in inputs if x is not latest]
-            fits = len(others) == len(inputs) - 1 and all(type(x) is Variable for x in others)
-            if fits and consumer._is_built_in and settings == vars(config):
-                fused = node.fused_with(consumer, own_inputs[0], *others)
-                if fused is not None:
-                    return self._absorb(fused, (*own_inputs, *others))
-        elif self._lingers and consumer._is_built_in and not consumer._may_wait:
-            # In `linear(norm(x))` the caller holds the result that autocast's cast took in, until linear has run.
+        """The consumer's outputs, if it has joined the chain. Otherwise None, and it is for the caller to run it."""
+        if self._lingers and consumer._is_built_in and not consumer._may_wait:
             self._lingers = False
             return None
+        theirs = [None if x is self.latest else x for x in inputs]
+        others = [x for x in inputs if x is not self.latest]
+        fits = len(others) < len(inputs) and all(isinstance(x, Variable) and type(x) is not _Postponed for x in others)
+        if fits and self.latest is not None and consumer._is_built_in and self._settings == vars(config):
+            node, own = self._whole
+            if (fused := node._fused_with(own, consumer, theirs)) is not None:
+                return (self._append(fused, consumer, theirs) if fused[0]._may_wait else self._bypass(fused, consumer),)
         self.settle()
         return None
 
-    def _absorb(self, fused: Any, inputs: Sequence[Variable]) -> tuple[Variable, ...]:
-        self._absorbed.append(weakref.ref(self.latest))
-        if fused._may_wait:
-            fused._may_wait = False
-            self.latest = _Postponed(fused, inputs, self.latest._call[2])
-            return (self.latest,)
+    def _append(self, fused: Call, consumer: Any, theirs: Sequence[Any]) -> Variable:
+        self._whole, self.latest = fused, _Postponed(self.latest.shape, fused[1])
+        self._links.append(_Link(consumer, theirs, weakref.ref(self.latest)))
+        return self.latest
+
+    def _bypass(self, fused: Call, consumer: Any) -> Variable:
+        """In `linear(norm(x))`, autocast's cast is needed while the caller still holds the norm's result.
+
+        So the two run as one now, and only after the next operation does it show whether that result is wanted.
+        """
         self.latest = state.postponed = None
-        try:
-            return fused.apply(inputs)
-        finally:
-            state.postponed = self
+        result = _run(*fused)
+        if result._node is not None:
+            result._node._rank += 1  # Room for the consumer.
+        self._bypassed, self._lingers, state.postponed = (consumer, result._node), True, self
+        return result
 
     def settle(self) -> None:
-        """Run what is waiting. A result that was fused away is computed only if somebody still holds it."""
+        """Run what is waiting."""
         state.postponed = None
-        for result in (*(reference() for reference in self._absorbed), self.latest):
-            if result is not None:
-                result._run()
+        now = dict(vars(config))
+        _replace_settings(self._settings)
+        try:
+            self._run_chain() if self._bypassed is None else self._undo_bypass(*self._bypassed)
+        finally:
+            _replace_settings(now)
+
+    def _run_chain(self) -> Variable:
+        call: Call | None = None
+        result: Any = None
+        for node, inputs, reference in self._links:
+            fused = call and call[0]._fused_with(call[1], node, inputs)
+            if call and not fused:
+                result = _run(*call)
+            call = fused or (node, [result if x is None else x for x in inputs])
+            if (held := reference()) is not None:
+                held._become(_run(*call))
+                call, result = None, held
+        return result
+
+    def _undo_bypass(self, consumer: Any, fused_result: Any) -> None:
+        if self._links[-1].result() is not None:
+            held = self._run_chain()
+            if fused_result is not None:  # Gradients must pass through what is held.
+                _run(consumer, [held])
+                fused_result._creator_node, consumer.outputs = consumer, (weakref.ref(fused_result),)
+
+
+def _replace_settings(settings: dict[str, Any]) -> None:
+    vars(config).clear()
+    vars(config).update(settings)
 
 
 class Unsummed(Variable):

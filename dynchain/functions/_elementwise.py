@@ -13,14 +13,19 @@ from dynchain.backends import _arrays, _formula
 from dynchain.backends._expression import result_dtype
 from dynchain.backends._formula import Derivative, Formula
 from dynchain.backends.cuda._runtime import runtime
+from dynchain.configuration import config
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Operation
+from dynchain.core._parameter import Parameter
+from dynchain.core._postponed import Call
 from dynchain.core._state import arrays_suffice
 from dynchain.core._variable import Input, Variable, wrap
 from dynchain.functions.array._broadcast import broadcast_to, sum_to
 from dynchain.functions.array._views import cast
 from dynchain.utils._checks import autocast_joins, invalid
 from dynchain.utils._dtypes import Array, Shape, float32, is_floating
+
+_MOST_INPUTS, _MOST_LINKS = 8, 16  # Of a fused chain, whose gradient has to fit in registers.
 
 
 class _Plan:
@@ -57,6 +62,14 @@ def _broadcast_size(*shapes: Shape) -> int:
     return math.prod(numpy.broadcast_shapes(*shapes))
 
 
+def _common_shape(inputs: Sequence[Variable]) -> Shape | None:
+    """None if there is none: the error is for the operation itself to raise."""
+    try:
+        return numpy.broadcast_shapes(*[x.shape for x in inputs])
+    except ValueError:
+        return None
+
+
 class Elementwise(Operation):
     """`Elementwise(formula, *numbers)(*inputs)`: the formula's operands are the inputs, then the numbers.
 
@@ -71,6 +84,7 @@ class Elementwise(Operation):
     """The inputs' dtypes, if `autocast` mixes them. The kernel reads both, which spares a cast."""
     _host_plan: _Plan | None
     lowered_by_autocast = ()
+    _may_wait = True
 
     def __init__(self, formula: Formula, *numbers: float, integers: bool = False) -> None:
         self._formula, self._numbers, self._integers, self.name = formula, numbers, integers, formula.name
@@ -100,6 +114,31 @@ class Elementwise(Operation):
         self._host_plan = None
         outputs = self._evaluate(xs)
         return outputs if type(outputs) is tuple else (outputs,)
+
+    def _is_only_a_formula(self) -> bool:
+        return type(self) is Elementwise
+
+    def _awaited_shape(self, inputs: Sequence[Variable]) -> Shape | None:
+        if not (config.enable_backprop and self._is_only_a_formula() and len(self._formula.results) == 1):
+            return None
+        # Other Variables wrap their users' arrays, which those may write to in the meantime.
+        if not all(x.dtype == inputs[0].dtype and (x.creator_node or isinstance(x, Parameter)) for x in inputs):
+            return None
+        return _common_shape(inputs) if is_floating(inputs[0].dtype) else None
+
+    def _fused_with(self, inputs: Sequence[Variable], consumer: Any, theirs: Sequence[Any]) -> Call | None:
+        if not (isinstance(consumer, Elementwise) and self._is_only_a_formula() and len(self._formula.results) == 1):
+            return None
+        merged = list({id(x): x for x in theirs if x is not None and not any(x is own for own in inputs)}.values())
+        merged[:0] = inputs
+        shape = _common_shape(inputs)
+        if len(merged) > _MOST_INPUTS or self.name.count("+") > _MOST_LINKS or consumer._awaited_shape(merged) != shape:
+            return None
+        positions = list(map(id, merged))
+        sources = tuple([None if x is None else positions.index(id(x)) for x in theirs])
+        fused = Elementwise(_formula.chained(self._formula, len(inputs), consumer._formula, sources))
+        fused.name, fused._numbers = f"{self.name}+{consumer.name}", self._numbers + consumer._numbers
+        return fused, merged
 
     def _evaluate(self, xs: Sequence[Array]) -> Any:
         """The results, unless the arrays are small and on the CPU."""

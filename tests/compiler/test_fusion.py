@@ -85,6 +85,30 @@ def second_order_without_residual(norm, x, r):
     return dynchain.grad([F.relu(norm(x)) * r], [x], enable_double_backprop=True)[0]
 
 
+def chain(norm, x, r):
+    a, b = F.identity(x, r)
+    return F.leaky_relu(F.tanh(a * 0.5 + b) * a - norm.beta.reshape(8, 1, 1), 0.3) ** 2
+
+
+def chain_with_a_held_link(norm, x, r):
+    a, b = F.identity(x, r)
+    held = F.sin(a * b)
+    y = F.exp(held * held - a)
+    return y * dynchain.grad([y], [held], enable_double_backprop=True)[0]
+
+
+def gradient_of_the_normalized(norm, x, r):
+    h = norm(x)
+    return dynchain.grad([F.relu(h + r) * x], [h])[0] * x
+
+
+def gradient_of_the_uncast(norm, x, r):
+    h = F.layer_normalization(x, norm.gamma, norm.beta)
+    half = F.cast(h, "bfloat16")
+    y = F.cast(F.sum(half, 0) * half, "f")
+    return dynchain.grad([y], [h])[0] * y
+
+
 def to_linear(norm, x, r):
     W = r[0, :, 0]
     with dynchain.autocast():
@@ -98,8 +122,8 @@ def to_linear(norm, x, r):
         (residual, "batch_normalization+add+relu"),
         (residual_alone, "batch_normalization+add"),
         (two_branches, "batch_normalization+add+relu"),
-        (used_twice, "batch_normalization+add+relu"),
-        (doubled, "batch_normalization"),
+        (used_twice, "multiply+subtract"),
+        (doubled, "add+relu"),
         (broadcast, "batch_normalization"),
         (unused, "batch_normalization"),
         (settings_change, "batch_normalization"),
@@ -107,6 +131,10 @@ def to_linear(norm, x, r):
         (two_residual_blocks, "batch_normalization+add+relu"),
         (gradient_between_blocks, "batch_normalization+add+relu"),
         (second_order_without_residual, "batch_normalization+relu"),
+        (chain, "multiply+add+tanh+multiply"),
+        (chain_with_a_held_link, "multiply+subtract+exp"),
+        (gradient_of_the_normalized, "batch_normalization"),
+        (gradient_of_the_uncast, "layer_normalization+cast"),
         (to_linear, "layer_normalization+cast"),
     ],
 )
@@ -133,9 +161,9 @@ def test_fusion_changes_rounding_and_nothing_else(place, block, fused):
         return step, [place.fetch(y) for y in (*results, norm.gamma, norm.beta, norm.avg_mean, norm.avg_var)]
 
     (_, expected), (step, actual) = run(lambda step: step), run(dynchain.compile(strict=True))
-    assert_close(actual, expected, TOLERANCE["bfloat16"] if block is to_linear else 1e-4, "result")
+    assert_close(actual, expected, TOLERANCE["bfloat16"] if "cast" in fused else 1e-4, "result")
     labels = [entry.split()[-1] for entry in step.explain().splitlines()[2].split(",")]
-    assert fused in labels and ("+" in fused or not any("+" in label for label in labels))
+    assert fused in labels and ("+" in fused or not any("normalization+" in label for label in labels))
     assert "2 replayed" in step.explain()
     if block is to_linear:
         assert "layer_normalization" not in labels

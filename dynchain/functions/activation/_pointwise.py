@@ -11,6 +11,7 @@ from dynchain.backends._erf import normal_cdf
 from dynchain.backends._formula import Formula, formula
 from dynchain.backends._routes import Routes
 from dynchain.backends._scalar import Primitive, expm1, maximum, minimum, numpy_maximum, numpy_minimum, where
+from dynchain.configuration import config
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._state import arrays_suffice
 from dynchain.core._variable import Input, Variable, wrap
@@ -28,6 +29,9 @@ class _Activation(Elementwise):
     def __init__(self, definition: Formula, routes: Routes, *numbers: float) -> None:
         self._formula, self._numbers, self._integers, self.name = definition, numbers, False, definition.name
         self._routes = routes
+
+    def _is_only_a_formula(self) -> bool:
+        return config.use_cudnn != "always"
 
     def _evaluate(self, xs: Sequence[Array]) -> Array:
         self._route = self._routes.choose(xs[0])

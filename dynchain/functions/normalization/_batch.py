@@ -18,7 +18,7 @@ from dynchain.backends.cuda import _channel_normalization as on_cuda
 from dynchain.configuration import config
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Arrays, FusedOperation, Operation
-from dynchain.core._postponed import Unsummed
+from dynchain.core._postponed import Call, Unsummed
 from dynchain.core._state import arrays_suffice
 from dynchain.core._variable import Input, Variable, wrap
 from dynchain.functions._elementwise import Elementwise
@@ -83,13 +83,19 @@ class _BatchNormalization(FusedOperation):
     name = "batch_normalization"
     lowered_by_autocast = ()
     _may_wait = True
+    residual = relu = False
 
     def __init__(self, eps: float, running_mean: Any, running_var: Any, decay: float, axis: Axis) -> None:
         self.eps, self.decay, self.axis = checked_eps(self.name, eps), float(decay), axis
         self.running_mean, self.running_var = running_mean, running_var
 
-    def fused_with(self, consumer: Operation, x: Variable, *others: Variable) -> Operation | None:
-        return _FusedBatchNormalization(self, residual=False, relu=False).fused_with(consumer, x, *others)
+    def _fused_with(self, inputs: Sequence[Variable], consumer: Operation, theirs: Sequence[Any]) -> Call | None:
+        x, others = inputs[0], [other for other in theirs if other is not None]
+        fits = len(theirs) == 2 and [(other.shape, other.dtype) for other in others] == [(x.shape, x.dtype)]
+        adds = consumer.name == "add" and fits and not self.residual
+        if self.relu or not (adds or consumer.name == "relu") or config.use_cudnn == "always" or not x.size:
+            return None
+        return _FusedBatchNormalization(self, self.residual or adds, relu=not adds), [*inputs, *others]
 
     def _forward(self, *arguments: Any) -> tuple[Array, Array, Array]:
         return self._route.batch_normalization_forward_training(*arguments)
@@ -137,21 +143,8 @@ class _FusedBatchNormalization(_BatchNormalization):
 
     def __init__(self, source: _BatchNormalization, residual: bool, relu: bool) -> None:
         super().__init__(source.eps, source.running_mean, source.running_var, source.decay, source.axis)
-        self.residual, self.relu, self._may_wait, self._source = residual, relu, not relu, source
+        self.residual, self.relu = residual, relu
         self.name = "batch_normalization" + "+add" * residual + "+relu" * relu
-
-    def fused_with(self, consumer: Operation, x: Variable, *others: Variable) -> Operation | None:
-        adds = (
-            consumer.name == "add"
-            and not self.residual
-            and [(r.shape, r.dtype) for r in others] == [(x.shape, x.dtype)]
-        )
-        if not (adds or consumer.name == "relu") or config.use_cudnn == "always" or not x.size:
-            return None
-        fused = _FusedBatchNormalization(self, self.residual or adds, relu=not adds)
-        # The statistics move on once, even if an earlier node has to run as well.
-        self.running_mean = self.running_var = self._source.running_mean = self._source.running_var = None
-        return fused
 
     def _choose_route(self, x: Array, gamma: Array) -> Any:
         return on_cuda

@@ -1,6 +1,7 @@
 """Normalizations whose statistics belong to one sample: layer, RMS, group and instance."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from dynchain.backends._channels import MAX_GROUP
@@ -10,6 +11,7 @@ from dynchain.backends.cpu import _row_normalization as rows_on_cpu
 from dynchain.backends.cuda import _row_normalization as rows_on_cuda
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Arrays, Cast, FusedOperation, Operation
+from dynchain.core._postponed import Call
 from dynchain.core._variable import Input, Variable, wrap
 from dynchain.functions._on_arrays import full_like
 from dynchain.functions.array._views import cast, reshape
@@ -40,12 +42,13 @@ class _RowNormalization(FusedOperation):
     def __init__(self, name: str, eps: float, centred: bool) -> None:
         self.name, self.eps, self.centred = name, checked_eps(name, eps), centred
 
-    def fused_with(self, consumer: Operation, x: Variable, *others: Variable) -> Operation | None:
+    def _fused_with(self, inputs: Sequence[Variable], consumer: Operation, theirs: Sequence[Any]) -> Call | None:
+        x = inputs[0]
         if not (isinstance(consumer, Cast) and x.dtype == float32 and is_half(consumer.dtype) and x.size):
             return None
         fused = _RowNormalization(f"{self.name}+cast", self.eps, self.centred)
         fused._may_wait, fused._cast = False, (consumer.dtype,)
-        return fused
+        return fused, inputs
 
     def compute(self, x: Array, gamma: Array = None, beta: Array = None) -> Array:
         if not x.ndim:
