@@ -232,6 +232,8 @@ class Reach:
             return [name for name in attributes if name == "_parent" or name in self._code.read_rates]
         if isinstance(value, (Optimizer, UpdateRule)):
             unguarded = ({"t"} - self._code.read_rates) | ({"epoch", "_prepared_for"} - named)
+            if getattr(value, "_loss_scale_growth", None) is not None:
+                unguarded |= {"_loss_scale", "_overflowed", "_ever_overflowed"} - named
             return [name for name in attributes if name not in unguarded]
         # Code that is not traced may read anything of its own objects.
         modules = [base.__module__ for base in type(value).__mro__]

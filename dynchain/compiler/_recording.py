@@ -116,7 +116,7 @@ class Recording:
         with noting_unread(reach) as unread, _graph.watching_allocations() as new, tape.recording(new), code.tracing():
             result = self._function(*args, **kwargs)
             note_passed_on(reach, result)
-        self.is_complete = len(code.functions) == functions
+        self.is_complete = len(code.functions) == functions and not tape.skipped_an_update
         try:
             given = set(map(id, leaves))
             self.guards = Guards(
@@ -134,7 +134,7 @@ class Recording:
                 raise NotCapturable("it changes an argument's items or array; return the new value instead")
             if not all(optimizer in reach for optimizer in tape.counters):
                 raise NotCapturable("it uses an optimizer that no guard can reach; pass it as an argument")
-            if not tape.updates_still_fit():
+            if not (tape.skipped_an_update or tape.updates_still_fit()):
                 raise NotCapturable("it changes a hyperparameter after an update")
             self._check_arguments_and_result(result)
             carried = {(id(slot.container), slot.key) for slot, _ in self.guards.carried}
@@ -261,7 +261,11 @@ class Recording:
             cudnn.get_cudnn_dropout_states()  # Starts the states afresh after a `seed`.
         copies = [allocate() for allocate in self._allocators]
         self._intake(sources, [*values, *map(runtime.pointer, copies)])
+        for before, _ in self.tape.bookkeeping.values():
+            before()
         self.graph.launch()
+        for _, after in self.tape.bookkeeping.values():
+            after()
         for position, array in self._lasting.items():
             copies.insert(position, array)
 

@@ -50,10 +50,12 @@ class Tape:
         """The updates' numbers in this call."""
         self.counters: list[Any] = []
         """The objects whose `t` went up, once for each time."""
+        self.bookkeeping: dict[Any, tuple[Callable[[], Any], Callable[[], Any]]] = {}
+        """For each optimizer that scales its loss dynamically, what the host does before and after a launch."""
         self.kept: list[Array] = []
         """Arrays from before the call that operations read. A graph needs them alive."""
         self.refusal: str | None = None
-        self.ran_backward = self.used_gpu = self.used_cudnn_dropout = False
+        self.ran_backward = self.used_gpu = self.used_cudnn_dropout = self.skipped_an_update = False
         self._numbers, self._deferred = numbers, deferred
         self._nodes: weakref.WeakSet[FunctionNode] = weakref.WeakSet()
 
@@ -106,6 +108,17 @@ class Tape:
         if not self._deferred:
             Intake((), self._numbers(), len(first.scalars), start)((), first.scalars)
         return first._replace(scalars=self._numbers().views(start, len(first.scalars), dtype)), self.updates[-1].rules
+
+    def add_bookkeeping(self, optimizer: Any, before: Callable[[], Any], after: Callable[[], Any]) -> bool:
+        """Have the two called around the step. False if it is running now, so that `after` is up to the caller."""
+        if optimizer in self.bookkeeping:
+            self.refuse("it updates twice with one dynamic loss scale")
+        self.bookkeeping[optimizer] = before, after
+        if not self._deferred:
+            count = len(self.kernel_numbers)
+            before()
+            del self.kernel_numbers[count:]  # No graph will freeze these.
+        return self._deferred
 
     def forget_addresses_in(self, arrays: Sequence[Array]) -> None:
         """Arguments and carried state are copied in for each replay, so where they lay does not matter."""

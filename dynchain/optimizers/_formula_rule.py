@@ -12,13 +12,13 @@ import numpy
 from dynchain.backends import _arrays
 from dynchain.backends._batching import Batch, Launch, device_number
 from dynchain.backends._formula import Formula
-from dynchain.backends._scalar import operand
+from dynchain.backends._scalar import equal, operand, where
 from dynchain.core._parameter import Parameter
 from dynchain.core._state import settle, state
 from dynchain.optimizers._hyperparameter import Hyperparameter
 from dynchain.optimizers._update_rule import UpdateRule, current_master, rounding_error
 from dynchain.utils._checks import require_floating
-from dynchain.utils._dtypes import accumulator, is_half
+from dynchain.utils._dtypes import Array, accumulator, is_half
 
 
 class FormulaRule(UpdateRule):
@@ -89,7 +89,9 @@ class FormulaRule(UpdateRule):
         self._prepared_for = array = param.array
         self._kind = (type(self), array.dtype, device_number(array), self._master is None, *self._own_settings())
 
-    def _launch(self, array: Any, with_master: bool, loss_scale: float | None) -> tuple[Launch, tuple[str, ...]]:
+    def _launch(
+        self, array: Any, with_master: bool, loss_scale: float | None, checked: bool = False
+    ) -> tuple[Launch, tuple[str, ...]]:
         """This step's launch, for groups of (param, grad, *state) and perhaps a master copy; and the state's names."""
         scalars = self._scalars()
         if scalars.get("eps") and not accumulator(array.dtype).type(scalars["eps"]):
@@ -97,7 +99,9 @@ class FormulaRule(UpdateRule):
         if loss_scale is not None:
             scalars["unscale"] = 1 / loss_scale
         names = tuple(self._initial_state())
-        formula, writes = _build(self._formula, type(self).__name__, names, tuple(scalars), array.dtype, with_master)
+        formula, writes = _build(
+            self._formula, type(self).__name__, names, tuple(scalars), array.dtype, with_master, checked
+        )
         return Launch(formula, tuple(map(float, scalars.values())), writes, device_number(array)), names
 
     def _replayed_numbers(self, array: Any, loss_scale: float | None) -> Callable[[], list[float] | None]:
@@ -124,6 +128,7 @@ def _build(
     scalars: tuple[str, ...],
     dtype: numpy.dtype,
     with_master: bool,
+    checked: bool,
 ) -> tuple[Formula, tuple[int, ...]]:
     arrays = ("param", "grad", *state, *(["master"] if with_master else []))
     operands = {each: operand(each) for each in (*arrays, *scalars)}
@@ -137,6 +142,9 @@ def _build(
     # A half-precision gradient stays scaled: that is what keeps it from underflowing.
     writes = tuple(i for i in range(len(arrays)) if i != 1 or ("unscale" in scalars and not is_half(dtype)))
     results = tuple(getattr(x, arrays[i]) for i in writes)
+    if checked:
+        operands["check"] = check = operand("check")
+        results = tuple(where(equal(check, 0), new, operands[arrays[i]]) for i, new in zip(writes, results))
     return Formula(name if name.isascii() else "rule", tuple(operands.values()), results), writes
 
 
@@ -153,8 +161,17 @@ def _is_built_in(param_type: type[Parameter], rule_type: type) -> bool:
     )
 
 
-def queue_updates(params: Iterable[Parameter]) -> Batch:
-    """Advance the built-in rules and queue their updates. Every other parameter is updated on the spot."""
+def can_be_queued(param: Parameter) -> bool:
+    rule = param.update_rule
+    has_own_code = rule._hooks.pre or rule._hooks.post or not rule.__dict__.keys().isdisjoint(_METHODS)
+    return _is_built_in(type(param), type(rule)) and not has_own_code
+
+
+def queue_updates(params: Iterable[Parameter], check: Array = None) -> Batch:
+    """Advance the built-in rules and queue their updates. Every other parameter is updated on the spot.
+
+    With `check`, a number on the device, the queued updates change nothing unless that is 0.
+    """
     settle()
     batch = Batch()
     built_in: dict[tuple[type, type], bool] = {}
@@ -193,11 +210,13 @@ def queue_updates(params: Iterable[Parameter]) -> Batch:
         settings = rule.hyperparam
         key = rule._kind, settings if len(settings.__dict__) > 1 else settings._parent, rule.t, scale
         if (plan := plans.get(key)) is None:
-            launch, names = rule._launch(array, rule._master is not None, scale)
+            launch, names = rule._launch(array, rule._master is not None, scale, check is not None)
             rules: list[FormulaRule] = []
             if state.tape is not None:
                 numbers = rule._replayed_numbers(array, scale)
                 launch, rules = state.tape.add_update(launch, numbers, accumulator(array.dtype))
+            if check is not None:
+                launch = launch._replace(scalars=(*launch.scalars, check))
             plan = plans[key] = batch.queue(launch), names, 1 in launch.writes, rules
         queue, names, unscales, rules = plan
         rules.append(rule)

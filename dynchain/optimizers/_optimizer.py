@@ -11,10 +11,10 @@ import numpy
 
 from dynchain.backends._batching import total
 from dynchain.backends._device import CPU
-from dynchain.backends._formula import formula
 from dynchain.core._link import Link
 from dynchain.core._serializer import Deserializer, undo_on_failure
 from dynchain.core._state import state
+from dynchain.optimizers import _device_scaling
 from dynchain.optimizers._formula_rule import FormulaRule, queue_updates
 from dynchain.optimizers._hooks import Hooks
 from dynchain.optimizers._hyperparameter import Hyperparameter, HyperparameterProxy
@@ -24,16 +24,11 @@ from dynchain.utils._dtypes import Array, float32, is_half
 _LARGEST_LOSS_SCALE = 65504  # The loss's own gradient must fit float16.
 
 
-@formula
-def _zero_if_finite(out: Any, x: Any, zero: Any) -> Any:
-    return x * zero
-
-
 def _all_finite(arrays: list[Array]) -> bool:
     if all(isinstance(array, numpy.ndarray) for array in arrays):
         return all(numpy.isfinite(array).all() for array in arrays)
     with numpy.errstate(invalid="ignore"):
-        return bool(CPU.send(total(_zero_if_finite, arrays, [0.0] * len(arrays))) == 0)
+        return bool(CPU.send(total(_device_scaling.zero_if_finite, arrays, [0.0] * len(arrays))) == 0)
 
 
 def _give_zero_gradients(params: Iterable[Any]) -> None:
@@ -57,6 +52,7 @@ class Optimizer:
     """Under dynamic scaling, the factor for each good step after the first overflow."""
     _overflowed = False
     _ever_overflowed = False
+    _scaling_cells: Array = None
 
     def setup(self, link: Link) -> Self:
         """Start training `link`, with counters at 0 and no hooks. Returns the optimizer."""
@@ -168,14 +164,19 @@ class Optimizer:
             return
         self._overflowed = not _all_finite([param.grad for param in self.target.params() if param.grad is not None])
         if self._overflowed:
-            self._ever_overflowed = True
             grads = ((path, param.grad) for path, param in self.target.namedparams() if param.grad is not None)
             path = next(path for path, grad in grads if not _all_finite([grad]))
-            message = f"the gradient of {path} is not finite (iteration {self.t}, loss scale {self._loss_scale})"
-            warnings.warn(f"Skipping an update: {message}", stacklevel=3)
+            self._note_overflow(f"the gradient of {path}", self.t)
+
+    def _note_overflow(self, culprit: str, iteration: int) -> None:
+        self._ever_overflowed = True
+        message = f"{culprit} is not finite (iteration {iteration}, loss scale {self._loss_scale})"
+        warnings.warn(f"Skipping an update: {message}", stacklevel=4)
 
     def is_safe_to_update(self) -> bool:
         """False if the last `check_nan_in_grads` found something."""
+        if state.tape is not None and self._loss_scale_growth is not None:
+            state.tape.refuse("it looks on the host for an overflow (only `update(lossfun)` can leave that to the GPU)")
         return not self._overflowed
 
     def update_loss_scale(self) -> None:
@@ -217,6 +218,9 @@ class GradientMethod(Optimizer):
                 self.target.cleargrads()
             else:
                 self.target.zerograds()
+            if self._loss_scale_growth is not None and _device_scaling.suits(loss, list(self.target.params())):
+                _device_scaling.update(self, loss, list(self.target.params()))
+                return
             loss.backward(loss_scale=self._loss_scale)
             del loss
         # Walking a model takes long, so it is done once unless somebody's code runs in between.
@@ -225,13 +229,16 @@ class GradientMethod(Optimizer):
         self.reallocate_cleared_grads() if params is None else _give_zero_gradients(params)
         self.check_nan_in_grads()
         self.call_hooks("pre")
-        self.t += 1
-        if state.tape is not None:
-            state.tape.counters.append(self)
+        self._count_update()
         if self.is_safe_to_update():
             queue_updates(params or self.target.params()).run()
         self.call_hooks("post")
         self.update_loss_scale()
+
+    def _count_update(self) -> None:
+        self.t += 1
+        if state.tape is not None:
+            state.tape.counters.append(self)
 
     def reallocate_cleared_grads(self) -> None:
         """Give zeros to the initialised parameters that have no gradient."""

@@ -104,6 +104,43 @@ def test_schedules_need_no_new_capture(place, optimizer):
     assert replays(compare(place, between=schedule, optimizer=optimizer)) == 9
 
 
+@pytest.mark.filterwarnings("ignore:Skipping an update")
+@pytest.mark.parametrize("overflows", [(), (0, 1), (2, 6, 7)])
+def test_dynamic_loss_scaling_is_replayed(place, overflows):
+    def step(world, x, t):
+        losses = []
+
+        def loss():
+            with dynchain.autocast("float16"):
+                losses.append(F.softmax_cross_entropy(world.model(x), t) * world.factor)
+            return losses[0]
+
+        world.optimizer.update(loss)
+        return losses[0]
+
+    def between(world, i):
+        if i == 0:
+            world.factor = place.send(numpy.ones((), "f"))
+            world.optimizer.loss_scaling(2)
+            world.optimizer.add_hook(optimizer_hooks.WeightDecay(0.1))
+        world.factor.fill(1e9 if i in overflows else 1)
+        scales.append(world.optimizer._loss_scale)
+
+    def results(function):
+        world = World(place)
+        for i in range(12):
+            between(world, i)
+            function(world, *world.batch())
+        counts = world.optimizer.t, world.model.second.W.update_rule.t
+        assert counts == (12, 12 - len(overflows))
+        return [place.fetch(param) for param in world.model.params()]
+
+    scales, compiled = [], dynchain.compile(step, strict=True)
+    for actual, expected in zip(results(compiled), results(step)):
+        numpy.testing.assert_allclose(actual, expected, 1e-3, 1e-4)
+    assert scales[:12] == scales[12:] and replays(compiled) >= 8
+
+
 CHANGES = {
     "link attribute": lambda w: setattr(w.model, "ratio", 0.5),
     "attribute that shadows the class's": lambda w: setattr(w.model, "slope", 0.7),

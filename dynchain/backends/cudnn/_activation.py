@@ -4,7 +4,7 @@ import functools
 
 import numpy
 
-from dynchain.backends._layout import axis_order, empty
+from dynchain.backends._layout import dense_order, empty
 from dynchain.backends.cudnn import libcudnn
 from dynchain.backends.cudnn._handle import get_handle
 from dynchain.backends.cudnn._library import calls
@@ -17,7 +17,7 @@ from dynchain.backends.cudnn._tensors import (
     tensor_declines,
     tensor_descriptor,
 )
-from dynchain.utils._dtypes import Array
+from dynchain.utils._dtypes import Array, Shape
 
 _MODES = {
     "relu": libcudnn.CUDNN_ACTIVATION_RELU,
@@ -36,9 +36,12 @@ def _plan(size: int, dtype: numpy.dtype, mode: str, coef: float) -> tuple[int, .
 
 def activation_declines(x: Array) -> str | None:
     """Why cuDNN cannot apply an activation to x, or None."""
-    if not x._c_contiguous and axis_order(x) is None:
-        return "x is not dense"
-    return tensor_declines(x.dtype, x.shape)
+    return _declines(x.shape, x.strides, x.dtype)
+
+
+@functools.lru_cache(CACHED_PLANS)
+def _declines(shape: Shape, strides: Shape, dtype: numpy.dtype) -> str | None:
+    return "x is not dense" if dense_order(shape, strides, dtype.itemsize) is None else tensor_declines(dtype, shape)
 
 
 def activation_forward(x: Array, mode: str, coef: float = 0.0) -> Array:

@@ -97,7 +97,13 @@ def tensor_declines(dtype: numpy.dtype, *shapes: Shape) -> str | None:
 
 def memory_order(array: Array) -> Shape | None:
     """The layout to work in: that of `array` if it is dense, or else C order, which is written None."""
-    return None if array._c_contiguous else dense_order(array.shape, array.strides, array.itemsize)
+    return _memory_order(array.shape, array.strides, array.itemsize)
+
+
+@functools.lru_cache(4096)
+def _memory_order(shape: Shape, strides: Shape, itemsize: int) -> Shape | None:
+    order = dense_order(shape, strides, itemsize)
+    return None if order == tuple(range(len(shape))) else order
 
 
 def around_axis(shape: Shape, order: Shape | None, axis: int) -> tuple[int, int, int]:

@@ -1,0 +1,74 @@
+"""Dynamic loss scaling in a compiled step.
+
+The scale, the search for an overflow and the skipping of the update are all on the device, so the step can be a graph.
+The host reads the outcome once the step is done, and keeps the books as it does eagerly.
+"""
+
+from typing import Any
+
+from dynchain.backends import _arrays
+from dynchain.backends._batching import device_number, total
+from dynchain.backends._device import CPU
+from dynchain.backends._formula import formula
+from dynchain.backends._routes import recorder
+from dynchain.backends.cuda._runtime import on_gpu, runtime
+from dynchain.core._parameter import Parameter
+from dynchain.core._state import state
+from dynchain.core._variable import Variable, wrap
+from dynchain.optimizers._formula_rule import can_be_queued, queue_updates
+from dynchain.utils._dtypes import float32
+
+
+@formula
+def zero_if_finite(out: Any, x: Any, zero: Any) -> Any:
+    return x * zero
+
+
+@formula
+def _unscaled(gradient: Any, scale: Any) -> Any:
+    return gradient * (1 / scale)
+
+
+def suits(loss: Variable, params: list[Parameter]) -> bool:
+    """Half-precision gradients have to stay scaled, and users' rules cannot be skipped on the device."""
+    if not (recorder.in_compiled_step and loss.size == 1 and loss.dtype == float32 and on_gpu(loss.array)):
+        return False
+    trained = [param for param in params if param.array is not None and param.update_rule.enabled]
+    is_local = loss._grad_var is None and all(param.device == loss.device for param in trained)
+    return is_local and bool(trained) and all(param.dtype == float32 and can_be_queued(param) for param in trained)
+
+
+def update(optimizer: Any, loss: Variable, params: list[Parameter]) -> None:
+    """Backward and update, on gradients that have been cleared."""
+    if optimizer._scaling_cells is None or device_number(optimizer._scaling_cells) != device_number(loss.array):
+        optimizer._scaling_cells = runtime.empty(2, float32)
+    scale, check = optimizer._scaling_cells[0, ...], optimizer._scaling_cells[1, ...]
+    rules = [param.update_rule for param in params if param.array is not None and param.update_rule.enabled]
+
+    def before() -> None:
+        _arrays.fill(scale, optimizer._loss_scale)
+
+    def after() -> bool:
+        optimizer._overflowed = bool(CPU.send(check) != 0)
+        if optimizer._overflowed:
+            for rule in rules:
+                rule.t -= 1
+            optimizer._note_overflow("a gradient", optimizer.t - 1)
+        optimizer.update_loss_scale()
+        return optimizer._overflowed
+
+    is_deferred = state.tape is not None and state.tape.add_bookkeeping(optimizer, before, after)
+    if state.tape is None:
+        before()
+    loss._grad_var = wrap(_arrays.copy(scale).reshape(loss.shape), False)
+    loss.backward()
+    optimizer.reallocate_cleared_grads()
+    gradients = [param.grad for param in params if param.grad is not None]
+    _unscaled.update_many([(gradient,) for gradient in gradients], (scale,), (0,))
+    _arrays.copy_into(check, total(zero_if_finite, gradients, [0.0] * len(gradients)))
+    optimizer.call_hooks("pre")
+    optimizer._count_update()
+    queue_updates(params, check).run()
+    optimizer.call_hooks("post")
+    if not is_deferred and after() and state.tape is not None:
+        state.tape.skipped_an_update = True
