@@ -51,6 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DIR", help="the folder with Fashion-MNIST's four idx files")
     parser.add_argument("--device", "--gpu", help="a GPU's number, or -1 for the CPU (default: a GPU if there is one)")
     parser.add_argument("--use-cudnn", choices=["auto", "always", "never"], default=dynchain.config.use_cudnn)
+    parser.add_argument("--compile", action="store_true", help="replay each step as a CUDA graph")
+    parser.add_argument("--autocast", action="store_const", const="bfloat16", help="do the matrix work in bfloat16")
     parser.add_argument("--epochs", type=_positive)
     parser.add_argument("--batch-size", type=_positive)
     parser.add_argument("--seed", type=int, default=0)
@@ -85,8 +87,18 @@ def prepare(options: argparse.Namespace) -> tuple[Any, tuple[Split, Split]]:
     return device, _load(options.dataset, options.data)
 
 
-def _train(model: ConvNet, images: Any, labels: Any, epochs: int, batch_size: int) -> None:
+def _train(model: ConvNet, images: Any, labels: Any, options: argparse.Namespace) -> None:
+    def update(x: Any, t: Any) -> dynchain.Variable:
+        with dynchain.autocast(options.autocast):
+            loss = F.softmax_cross_entropy(model(x), t)
+        model.cleargrads()
+        loss.backward()
+        optimizer.update()
+        return loss
+
+    step: Any = dynchain.compile(update, strict=True) if options.compile else update
     optimizer = dynchain.optimizers.Adam().setup(model)
+    epochs, batch_size = options.epochs or _EPOCHS[options.dataset], options.batch_size or _BATCH_SIZE[options.dataset]
     steps = epochs * math.ceil(len(images) / batch_size)
     # A log file gets a line now and then; a terminal gets a live bar.
     with tqdm(total=steps, desc="training", unit="step", mininterval=0.1 if sys.stderr.isatty() else 5) as bar:
@@ -95,10 +107,7 @@ def _train(model: ConvNet, images: Any, labels: Any, epochs: int, batch_size: in
             for start in range(0, len(images), batch_size):
                 batch = order[start : start + batch_size]
                 optimizer.hyperparam.alpha = _LEARNING_RATE * (1 + math.cos(math.pi * optimizer.t / steps)) / 2
-                loss = F.softmax_cross_entropy(model(images[batch]), labels[batch])
-                model.cleargrads()
-                loss.backward()
-                optimizer.update()
+                loss = step(images[batch], labels[batch])
                 bar.update()
             bar.set_postfix(epoch=epoch + 1, loss=f"{loss.item():.3f}", refresh=False)
 
@@ -114,9 +123,5 @@ def run(options: argparse.Namespace, device: Any, data: tuple[Split, Split]) -> 
     print(f"{options.dataset}: {len(labels)} training and {len(test[1])} test images, on {device}", flush=True)
     with dynchain.using_device(device), dynchain.using_config("use_cudnn", options.use_cudnn):
         model = ConvNet().to_device(device)
-        epochs, batch_size = (
-            options.epochs or _EPOCHS[options.dataset],
-            options.batch_size or _BATCH_SIZE[options.dataset],
-        )
-        _train(model, images, labels, epochs, batch_size)
+        _train(model, images, labels, options)
         print(f"test accuracy: {_accuracy(model, *test):.4f}")
