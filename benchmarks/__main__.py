@@ -33,6 +33,7 @@ def parse(arguments):
     parser.add_argument("--keep-caches", action="store_true", help="let the compilers reuse what earlier runs built")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that may warm up at once")
     parser.add_argument("--seconds", type=float, default=1.0, help="how long each mode is timed")
+    parser.add_argument("--steps", type=int, default=0, help="run this many more, and show how much memory has grown")
     parser.add_argument("--limit", type=float, default=240, help="seconds that a process may take to warm up")
     options = parser.parse_args(arguments)
     if unknown := set(options.models) - set(workloads.FULL):
@@ -50,7 +51,7 @@ def parse(arguments):
 
 def plan(options):
     """The checks, and then the jobs that take longest to warm up."""
-    shared = {name: getattr(options, name) for name in ("device", "small", "seconds", "profile")}
+    shared = {name: getattr(options, name) for name in ("device", "small", "seconds", "profile", "steps")}
     columns = [column for column in COLUMNS if column[0] in options.frameworks and column[1] in options.modes]
     jobs = []
     for framework, mode in [("both", "check")] * (not options.no_check) + columns:
@@ -80,6 +81,8 @@ def describe(mode, result):
     memory = f"{result['peak_bytes'] / 2**20:.0f} MiB, " if result["peak_bytes"] else ""
     line = f"{result['seconds'] * 1e3:.3f} ms, {memory}warm after {result['start_seconds']:.1f} s"
     line += f" at loss {result['loss']:.4f}"
+    if "growth_bytes" in result:
+        line += f", grown by {result['growth_bytes']} bytes"
     return f"{line}\n{result['profile']}\n{result['log']}" if result["profile"] else line
 
 

@@ -46,6 +46,14 @@ def seconds_per_step(step, wait, duration):
     return statistics.median(one_round(steps) for _ in range(min(max(round(duration / steps / estimate), 5), 15)))
 
 
+def growth(training, steps):
+    """How much more memory the arrays take after that many more steps."""
+    before = training.peak_bytes(lambda: None)
+    for _ in range(steps):
+        training.step()
+    return training.peak_bytes(lambda: None) - before
+
+
 def kernel_profile(training):
     """PyTorch's profiler sees every kernel of the process, whoever launches it."""
     import torch

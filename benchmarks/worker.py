@@ -19,7 +19,7 @@ def profiles(training, mode):
     return "\n".join(parts)
 
 
-def work(report, model, framework, mode, device, small, seconds, profile):
+def work(report, model, framework, mode, device, small, seconds, profile, steps):
     workload = (workloads.SMALL if small else workloads.FULL)[model]
     if mode == "check":
         report(done=True, **importlib.import_module("benchmarks.agreement").compare(workload, device))
@@ -34,6 +34,8 @@ def work(report, model, framework, mode, device, small, seconds, profile):
         if not sys.stdin.readline():
             return
         result["seconds"] = measuring.seconds_per_step(training.step, training.wait, seconds)
+        if steps and training.on_gpu:
+            result["growth_bytes"] = measuring.growth(training, steps)
         try:
             result["profile"] = profiles(training, mode) if profile else None
         except Exception:  # The timing stands where the driver allows no profiling.

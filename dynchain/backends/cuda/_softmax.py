@@ -88,19 +88,18 @@ def cross_entropy_forward(
         grid, block, geometry = blocks(lines), THREADS, (*geometry[:3], 1)
     rows = runtime.empty((5, lines), wide)
     fault = _faults.mailbox("softmax_cross_entropy", "label")
-    module.cross_entropy_rows(grid, block, x, t, weights, rows, normalized, ignore, fault, *geometry)
     if divisor is None:
-        return _arrays.copy_into(runtime.empty(t.shape, dtype), rows[0].reshape(t.shape)), (
-            x,
-            order,
-            launch,
-            t,
-            rows,
-            None,
-        )
-    sums, count = (rows, lines) if lines <= _ONE_BLOCK_LIMIT else (_arrays.reduce(rows[:2], "sum", (1,)), 1)
-    loss, scale = runtime.empty((), wide), runtime.empty((), wide)
-    module.cross_entropy_mean(1, min(max(ceil_power_of_two(count), 32), 1024), sums, count, divisor, loss, scale)
+        module.cross_entropy_rows(grid, block, x, t, weights, rows, normalized, ignore, fault, 0, None, None, *geometry)
+        losses = _arrays.copy_into(runtime.empty(t.shape, dtype), rows[0].reshape(t.shape))
+        return losses, (x, order, launch, t, rows, None)
+    loss, scale = mean = runtime.empty((), wide), runtime.empty((), wide)
+    if is_one_block := 0 < lines * geometry[3] <= 1024:
+        grid, block = 1, max(ceil_power_of_two(lines * geometry[3]), 32)
+    at_once = mean if is_one_block else (None, None)
+    module.cross_entropy_rows(grid, block, x, t, weights, rows, normalized, ignore, fault, divisor, *at_once, *geometry)
+    if not is_one_block:
+        sums, count = (rows, lines) if lines <= _ONE_BLOCK_LIMIT else (_arrays.reduce(rows[:2], "sum", (1,)), 1)
+        module.cross_entropy_mean(1, min(max(ceil_power_of_two(count), 32), 1024), sums, count, divisor, *mean)
     return _arrays.cast(loss, dtype), (x, order, launch, t, rows, scale)
 
 

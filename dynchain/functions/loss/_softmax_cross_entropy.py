@@ -61,7 +61,8 @@ class _SoftmaxCrossEntropy(FusedOperation):
         self.retain_inputs((0, 1))
         self._weights = weights
         self._divisor = None if self.reduce == "no" else 0 if self.normalize else len(x)
-        self._route = ROUTES.choose(x)
+        is_lowered = config.autocast is not None and x.dtype == config.autocast and config.use_cudnn == "auto"
+        self._route = ROUTES.choose(x, refuse_cudnn="cuDNN would need a float32 copy" if is_lowered else None)
         loss, self._saved = self._route.cross_entropy_forward(
             x, t, weights, self.ignore_label, self._divisor, _loss_dtype(x)
         )

@@ -58,6 +58,10 @@ def _joined(parts: Arrays) -> Array:
     return whole.reshape(len(parts) * len(parts[0]), *parts[0].shape[1:])
 
 
+def _in_dtype(dtype: numpy.dtype, *arrays: Array) -> tuple[Array, ...]:
+    return tuple([None if x is None else _arrays.cast(x, dtype) for x in arrays])
+
+
 def _in_dtypes_of(inputs: Arrays, gradients: list[Array]) -> list[Array]:
     """The gradients, of which the last ones may be missing, cast in one launch."""
     casts = {i: g for i, (x, g) in enumerate(zip(inputs, gradients)) if g is not None and g.dtype != x.dtype}
@@ -125,7 +129,10 @@ class _Stack(FusedOperation):
         idle = self._batch > 0 and spec.batch_sizes[:1] != (self._batch,)
         route = self._route = ROUTES.choose(x, spec, refuse_cudnn="a sequence is empty" if idle else None)
         forward = route.rnn_forward_inference if route is cudnn and not config.train else route.rnn_forward_training
-        hx, cx = (*states, None)[:2]
+        # cuDNN rounds the gates' sums to its data type, which only `autocast` asks for. TF32 keeps the tensor cores.
+        dtype = x.dtype
+        self._dtype = accumulator(dtype) if route is cudnn and config.autocast is None else dtype
+        x, hx, cx = _in_dtype(self._dtype, x, *states, None)[:3]
         self._masks, self._saved, last = [], [], []
         for part in range(self._calls):
             if part:
@@ -135,7 +142,7 @@ class _Stack(FusedOperation):
             x, hy, cy, *saved = forward(x, *[self._share(each, part) for each in (hx, cx, ws, bs)], spec)
             self._saved += saved
             last.append((hy, cy)[: len(states)])
-        return x, *map(_joined, zip(*last))
+        return _in_dtype(dtype, x, *map(_joined, zip(*last)))
 
     def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
         if not self._saved:
@@ -143,7 +150,7 @@ class _Stack(FusedOperation):
                 f"{self.name}: cuDNN keeps nothing for backward while config.train is False. Run forward with "
                 "config.train set to True, or with config.use_cudnn set to 'never'"
             )
-        gy, ghy, gcy = (*gys, None)[:3]
+        gy, ghy, gcy = _in_dtype(self._dtype, *gys, None)[:3]
         route, spec = self._route, self._call_spec
         first: list[Arrays] = []
         gws: list[Array] = []

@@ -95,31 +95,8 @@ KERNEL __launch_bounds__(1024) softmax_backward(const T* y, const T* gy, T* gx, 
     });
 }
 
-// `rows` is (5, lines): each line's loss; 1 if its label counts; its weight; its maximum; and the log of its total.
-// If x is `normalized`, it holds log-probabilities already, and a thread takes a line.
-KERNEL __launch_bounds__(1024) cross_entropy_rows(const T* x, const Label* t, const T* weights, A* rows, bool normalized, Index ignore, Index* fault, Index lines, Index length, Index inner, int lanes) {
-    Line line(lines, length, inner, lanes);
-    A peak = 0, log_total = 0;
-    if (!normalized) {
-        auto found = peak_and_total(x, line);
-        peak = found[0], log_total = log(found[1]);
-    }
-    if (line.number >= lines || line.lane) return;
-    Index label = t[line.number];
-    A loss = 0, weight = 0;
-    if (label != ignore && (label < 0 || label >= length)) {
-        report_index(fault, label, length);
-        loss = weight = NOT_A_NUMBER;
-    } else if (label != ignore) {
-        weight = weights ? A(weights[label]) : A(1);
-        loss = weight * (log_total - (A(x[line.first + label * inner]) - peak));
-    }
-    A results[] = {loss, A(label != ignore), weight, peak, log_total};
-    UNROLL for (int i = 0; i < 5; i++) rows[i * lines + line.number] = results[i];
-}
-
 // One block. `sums` is (2, count): losses, and labels that count. A `divisor` of 0 stands for the latter's number.
-KERNEL __launch_bounds__(1024) cross_entropy_mean(const A* sums, Index count, Index divisor, A* loss, A* scale) {
+__device__ inline void write_mean(const A* sums, Index count, Index divisor, A* loss, A* scale) {
     A total = 0, counted = 0;
     for (Index at = threadIdx.x; at < count; at += blockDim.x) total += sums[at], counted += sums[count + at];
     total = lanes_reduce(total, blockDim.x, Sum());
@@ -127,6 +104,38 @@ KERNEL __launch_bounds__(1024) cross_entropy_mean(const A* sums, Index count, In
     if (threadIdx.x) return;
     *scale = 1 / (divisor ? A(divisor) : fmax(counted, A(1)));
     *loss = total * *scale;
+}
+
+// `rows` is (5, lines): each line's loss; 1 if its label counts; its weight; its maximum; and the log of its total.
+// If x is `normalized`, it holds log-probabilities already, and a thread takes a line.
+// A single block may be given `mean` and `scale`, and then writes those too.
+KERNEL __launch_bounds__(1024) cross_entropy_rows(const T* x, const Label* t, const T* weights, A* rows, bool normalized, Index ignore, Index* fault, Index divisor, A* mean, A* scale, Index lines, Index length, Index inner, int lanes) {
+    Line line(lines, length, inner, lanes);
+    A peak = 0, log_total = 0;
+    if (!normalized) {
+        auto found = peak_and_total(x, line);
+        peak = found[0], log_total = log(found[1]);
+    }
+    if (line.number < lines && !line.lane) {
+        Index label = t[line.number];
+        A loss = 0, weight = 0;
+        if (label != ignore && (label < 0 || label >= length)) {
+            report_index(fault, label, length);
+            loss = weight = NOT_A_NUMBER;
+        } else if (label != ignore) {
+            weight = weights ? A(weights[label]) : A(1);
+            loss = weight * (log_total - (A(x[line.first + label * inner]) - peak));
+        }
+        A results[] = {loss, A(label != ignore), weight, peak, log_total};
+        UNROLL for (int i = 0; i < 5; i++) rows[i * lines + line.number] = results[i];
+    }
+    if (!mean) return;
+    __syncthreads();
+    write_mean(rows, lines, divisor, mean, scale);
+}
+
+KERNEL __launch_bounds__(1024) cross_entropy_mean(const A* sums, Index count, Index divisor, A* loss, A* scale) {
+    write_mean(sums, count, divisor, loss, scale);
 }
 
 // With a `scale`, gy is one number; without, it has one for each line. gx may be x.
