@@ -39,6 +39,8 @@ class Place:
 
     def fetch(self, value):
         """A Variable's or an array's values in NumPy, after raising what kernels have reported."""
+        if self.on_gpu and not dynchain.as_array(value).size:  # Copying nothing would not wait.
+            self.device.device.synchronize()
         _faults.raise_pending()
         return dynchain.cuda.to_cpu(dynchain.as_array(value))
 

@@ -40,7 +40,7 @@ def filled(place, value, *shape, dtype="f"):
 def test_gaussian(place):
     mean, ln_var = filled(place, 3), filled(place, numpy.log(4))
     y, eps = F.gaussian(mean, ln_var, return_eps=True)
-    assert stats.kstest(place.fetch(y), "norm", (3, 2)).pvalue > 1e-3
+    assert stats.kstest(place.fetch(y), stats.norm(3, 2).cdf).pvalue > 1e-3
     assert (place.fetch(F.gaussian(mean, ln_var, eps=eps)) == place.fetch(y)).all()
     F.sum(y).backward()
     numpy.testing.assert_allclose(place.fetch(ln_var.grad), place.fetch(eps), rtol=1e-6)
@@ -49,7 +49,7 @@ def test_gaussian(place):
 def test_rrelu(place):
     x = filled(place, -1)
     y, r = F.rrelu(x, 0.2, 0.7, return_r=True)
-    assert stats.kstest(place.fetch(r), "uniform", (0.2, 0.5)).pvalue > 1e-3
+    assert stats.kstest(place.fetch(r), stats.uniform(0.2, 0.5).cdf).pvalue > 1e-3
     F.sum(y).backward()
     assert (place.fetch(x.grad) == place.fetch(r)).all() and (place.fetch(y) == -place.fetch(r)).all()
     with dynchain.using_config("train", False):

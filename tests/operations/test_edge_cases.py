@@ -28,6 +28,8 @@ from tests.rounds import for_seeds
 CASES_IN_KERNELS = 2  # Each further case costs compilations.
 NAMES_AN_OPERATION = re.compile(r"Invalid input to \w+|\w+: ")
 RANK_SCORES = {"accuracy", "classification_summary", "precision", "recall", "f1_score", "fbeta_score"}
+# One record squares x, which may then overflow or be singular. The other's draws matter only between close scores.
+ONLY_FOR_THEIR_OWN_VALUES = {"cholesky", "gumbel_softmax"}
 # An output for each row, or a matrix of rows by rows.
 TOO_LARGE_FOR_LONG_BATCHES = {"separate", "transpose_sequence", "cholesky"}
 
@@ -182,7 +184,7 @@ def test_autocast(record, cases, at):
                     assert_close(gxs, gradients, run.tolerance, f"{first}: gradient")
 
 
-@sweep(lambda record: record.name not in ("cholesky", "gumbel_softmax"))  # One's record squares x; the other draws.
+@sweep(lambda record: record.name not in ONLY_FOR_THEIR_OWN_VALUES)
 def test_large_values_overflow_only_if_the_result_does(record, cases, at):
     """Nor do tiny ones vanish on the way, and a large offset costs little accuracy."""
     changes = [("float16", 300, 0), ("float16", 1e4, 0), ("float16", 1e-3, 0), ("float32", 1, 1e3)]
@@ -241,7 +243,7 @@ def misfits(x):
             yield numpy.concatenate([x, x.take([0], axis)], axis)
 
 
-@sweep()
+@sweep(lambda record: record.name not in ONLY_FOR_THEIR_OWN_VALUES)
 def test_an_input_that_does_not_fit(record, cases, at):
     """It is refused in dynchain's words, or else every route makes the same of it."""
     case = cases[0]
@@ -262,6 +264,7 @@ def test_an_input_left_on_the_cpu(record, cases, at):
     run = Run(record, cases[0], single(record), at)
     for i, tensor in enumerate(run.tensors):
         arrays = [x if j == i else at.send(x) for j, x in enumerate(run.arrays)]
+        arrays = [dynchain.Variable(x) if t.differentiable else x for x, t in zip(arrays, run.tensors)]
         try:
             with at.active():
                 ys = run.fetch([y for y in kit.flatten(run.case.call(record.function, arrays)) if y is not None])

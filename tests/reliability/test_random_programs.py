@@ -128,3 +128,74 @@ def test_kernels_against_numpy(at):
         assert_close(actual, train(seed, NUMPY, layers, dtype="float64"), 1e-7, "result")
 
     for_seeds(3, check)
+
+
+# Operations that a compiled step may fuse with those beside them. `w` has a value for each channel.
+FUSIBLE = [
+    lambda link, h, old, w: F.tanh(h),
+    lambda link, h, old, w: F.relu(h),
+    lambda link, h, old, w: F.gelu(h),
+    lambda link, h, old, w: h * 0.5 + 0.1,
+    lambda link, h, old, w: h * F.sigmoid(h),
+    lambda link, h, old, w: h * h,
+    lambda link, h, old, w: old - h,
+    lambda link, h, old, w: h + old,
+    lambda link, h, old, w: h * w,
+    lambda link, h, old, w: link(h),
+]
+# What becomes of each intermediate result. All but 'drop' keep it.
+FATES = ["drop"] * 6 + ["hold", "read", "use again", "differentiate by", "retain", "unchain now", "unchain later"]
+
+
+def handle_intermediates(seed, place, compiled):
+    rng = numpy.random.RandomState(seed)
+    program = [(rng.randint(len(FUSIBLE)), rng.choice(FATES)) for _ in range(rng.randint(3, 9))]
+    backwards, second_order = rng.randint(1, 3), rng.rand() < 0.3
+    link = L.BatchNormalization(CHANNELS, dtype="float64")
+    with link.init_scope():
+        link.w = dynchain.Parameter(rng.randn(CHANNELS, 1, 1))
+    link.to_device(place.device)
+
+    def step(array):
+        h = old = x = dynchain.Variable(array)
+        kept, results = [], []
+        for number, fate in program:
+            h = FUSIBLE[number](link, h, old, link.w)
+            if fate != "drop":
+                kept.append((fate, h))
+            if fate == "read":
+                results.append(h.array)
+            elif fate == "use again":
+                old = h
+            elif fate == "unchain now":
+                h.unchain()
+        loss = F.sum(F.sin(h + x))
+        del h, old
+        for fate, value in kept:
+            if fate == "unchain later":
+                value.unchain()
+        if by := [value for fate, value in kept if fate == "differentiate by"]:
+            gradients = [g for g in dynchain.grad([loss], by, enable_double_backprop=second_order) if g is not None]
+            results += [gradient.array for gradient in gradients]
+            loss = sum([F.mean(gradient * gradient) for gradient in gradients], loss)
+        link.cleargrads()
+        for _ in range(backwards):
+            loss.grad = None
+            loss.backward(retain_grad=any(fate == "retain" for fate, _ in kept))
+        values = [loss, x, *link.params(), *[value for _, value in kept]]
+        return results + [a for value in values for a in (value.array, value.grad) if a is not None]
+
+    step = dynchain.compile(step, strict=True) if compiled else step
+    batches = [place.send(rng.randn(2, CHANNELS, SIDE, SIDE)) for _ in range(5)]
+    return [place.fetch(result).copy() for batch in batches for result in step(batch)]
+
+
+@pytest.mark.parametrize("at", WIDE_SWEEP_PLACES[1:])
+@pytest.mark.parametrize("part", range(3))
+def test_intermediate_results_in_a_compiled_step(at, part):
+    def check(seed):
+        with at.active():
+            compiled, eager = (handle_intermediates(seed * 3 % 2**31 + part, at, each) for each in (True, False))
+        assert_close(compiled, eager, 1e-7, "result")
+
+    for_seeds(4, check)

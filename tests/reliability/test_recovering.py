@@ -82,10 +82,10 @@ def test_memory_runs_out_at_any_allocation(at, compiled, call, monkeypatch):
     def fail_at(number):
         training, numbers, empty = Training(at, noisy=False, compiled=compiled), itertools.count(), runtime.empty
 
-        def scarce(shape, dtype):
+        def scarce(*arguments, **options):
             if next(numbers) == number:
                 raise MemoryError
-            return empty(shape, dtype)
+            return empty(*arguments, **options)
 
         for i in range(call):
             training(i)

@@ -81,8 +81,8 @@ def test_going_back_to_a_snapshot_after_the_step_was_captured(place):
 
 SETTINGS = [
     {},
-    {"train": False},
-    {"autocast": numpy.dtype("float16"), "use_cudnn": "never"},
+    {"train": False, "use_cudnn": "never"},  # cuDNN's LSTM has no backward in test mode.
+    {"autocast": numpy.dtype("float16")},
     {"debug": True, "allow_tf32": True},
 ]
 

@@ -87,13 +87,16 @@ def _select(name: str, shape: Shape, parts: list[Any]) -> _Selection:
     return _Selection(tuple(place), (*others[:axis], *indices, *others[axis:]), axis, list(indices.values()))
 
 
-def _flat_index(name: str, x: Input, indices: list[Any], lengths: Shape, literal: bool) -> Input:
+def _index_shape(name: str, indices: list[Any]) -> Shape:
     try:
-        shape = numpy.broadcast_shapes(*[index.shape for index in indices])
+        return numpy.broadcast_shapes(*[index.shape for index in indices])
     except ValueError:
         shapes = ", ".join(str(index.shape) for index in indices)
         raise IndexError(f"{name}: the index arrays must broadcast together, got shapes {shapes}") from None
-    if 0 in shape:
+
+
+def _flat_index(name: str, x: Input, indices: list[Any], lengths: Shape, literal: bool) -> Input:
+    if 0 in (shape := _index_shape(name, indices)):
         return ConstantLike(name, numpy.zeros(shape, int))(x)
     if all(type(index) is numpy.ndarray for index in indices):
         flat = on_cpu.flat_indices(indices, lengths, (name, "index"))
@@ -152,8 +155,9 @@ def scatter_add(a: Input, slices: Any, b: Input) -> Variable:
     else:
         selection = _select(name, a.shape, parts)
         arranged, axis, place = _arranged(name, as_array(a), selection), selection.axis, selection.place
+        after = arranged.shape[axis + len(selection.indices) :]
+        require_shape((*arranged.shape[:axis], *_index_shape(name, selection.indices), *after))
         shape, flat = _merged(name, arranged, given, selection)
-        require_shape((*shape[:axis], *flat.shape, *shape[axis + 1 :]))
         b = reshape(AddAt(name, shape[axis], axis)(b, flat), arranged.shape)
         b = transpose(b, numpy.argsort(selection.order).tolist())
     if all(part is ... or part == _ALL for part in place):
