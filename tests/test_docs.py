@@ -78,6 +78,8 @@ def test_links_lead_somewhere(name):
 
 @pytest.mark.parametrize("name", [name for name in PAGES if programs(name)])
 def test_samples_run(name, tmp_path):
+    if "import torch" in "".join(programs(name)):
+        pytest.importorskip("torch")
     before, after = AROUND.get(name, ("", ""))
     script = tmp_path / "samples.py"
     script.write_text("\n".join([f"import os; os.chdir({str(tmp_path)!r})", before, *programs(name), after]))

@@ -131,14 +131,14 @@ def test_removed_modules_are_supplied(run):
     source = """
         import sys, numpy
         # Hide the installed ones, as on a Python without them.
-        sys.path.clear()
+        path, sys.path = sys.path, []
         sys.meta_path[:] = [finder for finder in sys.meta_path if "distutils" not in type(finder).__name__.lower()]
         import pkg_resources
         from distutils.spawn import find_executable
         from distutils.util import strtobool
         from distutils.version import LooseVersion, StrictVersion
 
-        sys.path.append(numpy.__path__[0] + "/..")
+        sys.path = path
         assert pkg_resources.get_distribution("numpy").version == numpy.__version__
         assert find_executable(sys.executable) == sys.executable and find_executable("python", sys.argv[0]) is None
         assert StrictVersion("1.9") < StrictVersion("1.10rc1") < "1.10" == LooseVersion("1.10.0") < "1.10.1"
