@@ -14,7 +14,9 @@ from dynchain.backends._routes import recorder
 from dynchain.backends.cuda import _tuning
 from dynchain.backends.cuda._runtime import runtime, unavailable_reason
 from dynchain.compiler._guards import NotCapturable
+from dynchain.compiler._reach import MISSING
 from dynchain.compiler._recording import Recording
+from dynchain.compiler._shortcut import Shortcut, shortcut
 from dynchain.compiler._trees import fingerprint, flatten_call, host_arrays_in, repeats_in
 from dynchain.compiler._user_code import UserCode
 from dynchain.configuration import config, global_config
@@ -45,6 +47,11 @@ class _Signature:
         self.refusals = 0
         self.eager_because: str | None = None
         self.is_cpu = False
+        self.shortcut: Any = MISSING
+
+
+def _is_due(replays: int) -> bool:
+    return replays in _RECHECKS or (replays > 0 and not replays % _RECHECK_EVERY)
 
 
 def _gpu_is_in_use() -> bool:
@@ -61,7 +68,7 @@ class Compiled:
         self._compiled_function, self._strict = function, strict
         self._name = getattr(function, "__name__", type(function).__name__)
         self._signatures: collections.OrderedDict[Any, _Signature] = collections.OrderedDict()
-        self._calls: collections.Counter[str] = collections.Counter()
+        self._calls = dict.fromkeys(("eager", "captured", "replayed"), 0)
         self._warned: set[str] = set()
         self._misses = 0
         self._last_values: list[Any] = []
@@ -70,6 +77,8 @@ class Compiled:
         self._last_names: frozenset[Any] = frozenset()
         self._changed = "the arguments or the settings"
         self._lock = threading.Lock()
+        self._usual: tuple[Shortcut, Recording, tuple[Any, ...]] | None = None
+        """For the recording that was replayed last: the test of a call, and the rest of its signature."""
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -83,9 +92,12 @@ class Compiled:
         recorder.in_compiled_step = True
         try:
             # Hooks, debug mode and forward mode have to see every operation.
-            if not _gpu_is_in_use() or is_observed() or state.link_hooks:
+            if is_observed() or state.link_hooks or not (self._usual or _gpu_is_in_use()):
                 return self._eagerly(args, kwargs)
             with self._lock:
+                if self._usual and not kwargs and (outcome := self._replay_usual(args, *self._usual)):
+                    return outcome[0]
+                self._usual = None
                 return self._dispatch(args, kwargs)
         finally:
             recorder.in_compiled_step = False
@@ -110,6 +122,17 @@ class Compiled:
         self._calls["eager"] += 1
         return self._call(*args, **kwargs)
 
+    def _replay_usual(self, args: tuple[Any, ...], leaves_of: Shortcut, recording: Recording, rest: tuple) -> Any:
+        """What `_dispatch` would do if it came to replay this recording, and otherwise nothing."""
+        leaves, guards = leaves_of(args), recording.guards
+        if leaves is None or rest != (self._report_names(), runtime.device_id()) or _is_due(recording.replays):
+            return None
+        if guards.failure() or (inputs := recording.inputs(leaves)) is None or guards.shared_by(inputs):
+            return None
+        if outcome := recording.replay(leaves, inputs):
+            self._calls["replayed"] += 1
+        return outcome
+
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves: list[Any] = []
         arguments = flatten_call(args, kwargs, leaves)
@@ -132,6 +155,10 @@ class Compiled:
                         return self._eagerly(args, kwargs)
                     elif outcome := self._run(signature, recording, leaves, inputs):
                         self._misses = 0
+                        if signature.shortcut is MISSING:
+                            signature.shortcut = shortcut(arguments, leaves)
+                        if signature.shortcut and recording in signature.recordings:
+                            self._usual = signature.shortcut, recording, key[3:]
                         return outcome[0]
                     else:
                         break
@@ -161,7 +188,7 @@ class Compiled:
     ) -> tuple[Any] | None:
         """The result in a tuple; or None, with nothing done, after dropping the recording."""
         replays = recording.replays
-        if recording.graph is not None and replays not in _RECHECKS and (replays % _RECHECK_EVERY or not replays):
+        if recording.graph is not None and not _is_due(replays):
             if outcome := recording.replay(leaves, inputs):
                 self._calls["replayed"] += 1
             else:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dynchain.compiler._reach import MISSING, Attributes, Reach, Slot, contents_of
+from dynchain.compiler._shortcut import Names
 from dynchain.compiler._trees import Tensor, allocation, array_of, fingerprint, flatten, leaves_of, objects_in
 from dynchain.core._parameter import Parameter
 from dynchain.core._variable import Variable
@@ -133,11 +134,7 @@ class Guards:
 
     def _index(self) -> None:
         """This test runs before every replay, and straight code is several times faster than any loop."""
-        scope: dict[str, Any] = {}
-
-        def name(value: Any) -> str:
-            scope[text := f"v{id(value)}"] = value
-            return text
+        name = Names()
 
         def read(slot: Slot) -> str:
             container, key = slot.container, slot.key
@@ -148,7 +145,7 @@ class Guards:
         tests = [f"{read(slot)} is {name(slot.value)}" for slot in self._fixed]
         tests += [f"len({name(slot.container)}) == {slot.value}" for slot in self._lengths]
         tests += [f"{name(slot.container)} == {name(slot.value)}" for slot in self._contents if _is_set(slot)]
-        self._is_untouched = eval(f"lambda: {' and '.join(tests) or True}", scope)
+        self._is_untouched = eval(f"lambda: {' and '.join(tests) or True}", name.scope)
         self._others = [slot for slot in self._contents if not _is_set(slot)]
 
     def _forget_identities(self) -> None:

@@ -182,6 +182,7 @@ class Recording:
         self._buffers = [empty_like(source) for source in sources]
         descriptions = [self._arguments, *(description for _, description in guards.carried)]
         tensors = [tensor for description in descriptions for tensor in _tensors(description)]
+        self._takes_dense_arrays = all(source is leaf for source, leaf in zip(sources, inputs))
         stand_ins = [_rebuilt(tensor, buffer) for tensor, buffer in zip(tensors, self._buffers)]
         stand_ins = [stand_ins[i] for i in self._repeats] or stand_ins  # One object stays one.
         positions = itertools.count()
@@ -250,7 +251,7 @@ class Recording:
 
     def replay(self, leaves: list[Any], inputs: list[Any]) -> tuple[Any] | None:
         """The step's result in a tuple, or None with nothing done if the optimizers no longer fit the graph."""
-        sources = [_dense(array_of(leaf)) for leaf in inputs]
+        sources = inputs if self._takes_dense_arrays else [_dense(array_of(leaf)) for leaf in inputs]
         if (values := self.tape.advance()) is None:
             return None
         self.replays += 1
@@ -261,11 +262,10 @@ class Recording:
             cudnn.get_cudnn_dropout_states()  # Starts the states afresh after a `seed`.
         copies = [allocate() for allocate in self._allocators]
         self._intake(sources, [*values, *map(runtime.pointer, copies)])
-        for before, _ in self.tape.bookkeeping.values():
-            before()
-        self.graph.launch()
-        for _, after in self.tape.bookkeeping.values():
-            after()
+        if self.tape.bookkeeping:
+            self.tape.run_between_bookkeeping(self.graph.launch)
+        else:
+            self.graph.launch()
         for position, array in self._lasting.items():
             copies.insert(position, array)
 

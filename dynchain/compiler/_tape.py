@@ -120,6 +120,13 @@ class Tape:
             del self.kernel_numbers[count:]  # No graph will freeze these.
         return self._deferred
 
+    def run_between_bookkeeping(self, launch: Callable[[], None]) -> None:
+        for before, _ in self.bookkeeping.values():
+            before()
+        launch()
+        for _, after in self.bookkeeping.values():
+            after()
+
     def forget_addresses_in(self, arrays: Sequence[Array]) -> None:
         """Arguments and carried state are copied in for each replay, so where they lay does not matter."""
         spans = [_span(array) for array in arrays]

@@ -106,16 +106,16 @@ class FormulaRule(UpdateRule):
 
     def _replayed_numbers(self, array: Any, loss_scale: float | None) -> Callable[[], list[float] | None]:
         """A function that gives a later step's scalars, or None if that step needs another formula than this one."""
-        recorded, state = self._scalars(), self._initial_state().keys()
-        unscale = [] if loss_scale is None else [1 / loss_scale]
+        recorded, state = self._scalars(), self._initial_state()
+        unscale, eps = [] if loss_scale is None else [1 / loss_scale], recorded.get("eps")
 
         def numbers() -> list[float] | None:
             scalars = self._scalars()
-            if scalars.keys() != recorded.keys() or self._initial_state().keys() != state:
+            if scalars.keys() != recorded.keys() or self._initial_state() != state:
                 return None
-            if scalars.get("eps") != recorded.get("eps"):
+            if scalars.get("eps") != eps:
                 self._launch(array, False, None)  # For its check.
-            return [*map(float, scalars.values()), *unscale]
+            return [*scalars.values(), *unscale]
 
         return numbers
 

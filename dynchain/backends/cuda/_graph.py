@@ -49,7 +49,7 @@ class Graph:
 
         self._pool = cuda.MemoryPool(allocate)
         self._stream, self._side = cuda.Stream(non_blocking=True), cuda.Stream(non_blocking=True)
-        self._graph: Any = None
+        self.launch: Any = None
 
     @property
     def bytes_held(self) -> int:
@@ -60,7 +60,7 @@ class Graph:
         """Record the block's GPU work in place of the earlier one, and run none of it. Gives `watching_allocations`."""
         runtime.xp.cuda.get_current_stream().synchronize()
         runtime.xp.get_default_memory_pool().free_all_blocks()  # The warm-up's temporaries would double the peak.
-        self._graph = None
+        self.launch = None
         with self._stream, watching_allocations(self._pool.malloc) as is_new:
             self._stream.begin_capture()
             side_stream.stream = self._side
@@ -73,10 +73,7 @@ class Graph:
                 raise
             finally:
                 side_stream.stream = None
-            self._graph = self._stream.end_capture()
-
-    def launch(self) -> None:
-        self._graph.launch()
+            self.launch = self._stream.end_capture().launch
 
 
 class Numbers:

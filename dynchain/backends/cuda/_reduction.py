@@ -25,13 +25,13 @@ class _Pass(NamedTuple):
     dtype: numpy.dtype
 
 
-def reduce(x: Array, kind: str, axes: Shape, dtype: numpy.dtype, scale: float) -> Array:
-    """Reduce a dense, non-empty array over `axes`, which are dropped."""
+def reduce(x: Array, kind: str, axes: Shape, dtype: numpy.dtype, scale: float, out: Array = None) -> Array:
+    """Reduce a dense, non-empty array over `axes`, which are dropped. A result of one axis may be given as `out`."""
     aligned = not runtime.pointer(x) & 15
     passes, stored_shape, restore = _plan(x.shape, x.strides, x.dtype, aligned, kind, axes, dtype)
     for each in passes:
         last = each is passes[-1]
-        y = runtime.empty(stored_shape if last else each.size, each.dtype)
+        y = out if last and out is not None else runtime.empty(stored_shape if last else each.size, each.dtype)
         each.kernel(each.grid, THREADS, x, y, *each.args, scale if last else 1)
         x = y
     return x.transpose(restore) if restore else x

@@ -86,7 +86,7 @@ def _milliseconds(launch: Launch) -> float:
 
 
 def captured(work: Callable[[], object]) -> Launch:
-    """A launch, on whichever stream is then current, of the GPU work that `work()` queues. It may not allocate."""
+    """A launch, on whichever stream is then current, of the GPU work that `work()` queues."""
     with _capture_stream(runtime.device_id(), threading.get_ident()) as stream:
         stream.begin_capture()
         try:

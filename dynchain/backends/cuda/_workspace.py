@@ -1,17 +1,21 @@
 """Scratch memory for one library call."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
+from dynchain.backends.cuda import _tuning
 from dynchain.backends.cuda._runtime import runtime
 
-_MAX_KEPT = 16 << 20
+_MAX_KEPT = 32 << 20
 
 
 class _Kept(threading.local):
     device = -1
     size = 0
     memory: Any = None
+    is_lent = False
 
 
 class _NoMemory:
@@ -24,14 +28,26 @@ _kept = _Kept()
 def scratch(size: int) -> Any:
     """`size` bytes, at `.ptr`. Keep the result until the call that uses it has been queued, and ask for no other.
 
-    A thread's calls on the default stream run in order and are never captured, so they share one block. Any other call
-    gets its own from the pool, and so do those in a graph.
+    A thread's eager calls on the default stream run in order, so they share one block. Others get one from the pool.
     """
     if not size:
         return _NoMemory
     cuda, kept = runtime.xp.cuda, _kept
-    if size > _MAX_KEPT or cuda.get_current_stream().ptr:
+    fits = size <= kept.size and kept.device == runtime.device_id()
+    if fits and kept.is_lent:
+        return kept.memory
+    if size > _MAX_KEPT or cuda.get_current_stream().ptr or _tuning.scope.in_compiled_step:
         return cuda.alloc(size)
-    if size > kept.size or kept.device != runtime.device_id():
+    if not fits:
         kept.memory, kept.size, kept.device = cuda.alloc(size), size, runtime.device_id()
     return kept.memory
+
+
+@contextlib.contextmanager
+def shared_with_a_graph() -> Iterator[Any]:
+    """While capturing a graph that this thread will launch on the default stream. The graph must keep what is given."""
+    _kept.is_lent = True
+    try:
+        yield _kept.memory
+    finally:
+        _kept.is_lent = False

@@ -5,7 +5,6 @@ import ctypes
 import threading
 
 from dynchain.backends.cuda._runtime import runtime
-from dynchain.backends.cudnn._availability import unavailable_reason
 from dynchain.backends.cudnn._library import calls
 
 # Destroying a handle waits for the device and frees memory that a captured graph may use, so a finished thread
@@ -33,6 +32,8 @@ _leases = _Leases()
 
 
 def _new_lease(device: int) -> _Lease:
+    from dynchain.backends.cudnn._availability import unavailable_reason  # It imports this module.
+
     if reason := unavailable_reason():
         raise RuntimeError(f"cuDNN is not available: {reason}")
     spare = _spare[device]

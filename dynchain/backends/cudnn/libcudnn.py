@@ -6,11 +6,12 @@ integers. dynchain looks these functions up at every call, so a patch sees each 
 
 from typing import Any
 
+from dynchain.backends.cuda import _repeats
+from dynchain.backends.cudnn import _handle
 from dynchain.backends.cudnn._engines import ranked_engines as _ranked_engines
 from dynchain.backends.cudnn._library import CuDNNError as CuDNNError
 from dynchain.backends.cudnn._library import calls as _calls
 from dynchain.backends.cudnn._library import shared_library as _shared_library
-from dynchain.backends.cudnn._repeats import call as _repeatable
 
 CUDNN_STATUS_SUCCESS = 0
 CUDNN_STATUS_BAD_PARAM = 2000
@@ -98,6 +99,18 @@ CUDNN_FWD_MODE_TRAINING = 1
 CUDNN_WGRAD_MODE_ADD = 0
 
 
+def _repeatable(function: Any, descriptor: int, handle: int, *arguments: Any) -> None:
+    """A costly call, replayed once it recurs. A plain int for its `descriptor` is somebody else's, and may change."""
+    if type(descriptor) is int:
+        function(handle, *arguments)
+    else:
+        _repeats.run((id(function), handle, arguments), _on_current_stream, function, arguments)
+
+
+def _on_current_stream(function: Any, arguments: tuple[Any, ...]) -> None:
+    function(_handle.get_handle(), *arguments)
+
+
 def getVersion() -> int:
     """The loaded library's version, as major * 10000 + minor * 100 + patch."""
     return _shared_library().cudnnGetVersion()
@@ -118,19 +131,23 @@ def getConvolutionBackwardFilterAlgorithm(graph: Any) -> list[Any]:
     return _ranked_engines(graph)
 
 
+def _convolve(classic: Any, arguments: tuple[Any, ...]) -> None:
+    _repeatable(_calls.BackendExecute if len(arguments) == 3 else classic, arguments[2], *arguments)
+
+
 def convolutionForward(*arguments: Any) -> None:
     """cudnnBackendExecute, given its three arguments, or else cudnnConvolutionForward."""
-    (_calls.BackendExecute if len(arguments) == 3 else _calls.ConvolutionForward)(*arguments)
+    _convolve(_calls.ConvolutionForward, arguments)
 
 
 def convolutionBackwardData_v3(*arguments: Any) -> None:
     """cudnnBackendExecute, given its three arguments, or else cudnnConvolutionBackwardData."""
-    (_calls.BackendExecute if len(arguments) == 3 else _calls.ConvolutionBackwardData)(*arguments)
+    _convolve(_calls.ConvolutionBackwardData, arguments)
 
 
 def convolutionBackwardFilter_v3(*arguments: Any) -> None:
     """cudnnBackendExecute, given its three arguments, or else cudnnConvolutionBackwardFilter."""
-    (_calls.BackendExecute if len(arguments) == 3 else _calls.ConvolutionBackwardFilter)(*arguments)
+    _convolve(_calls.ConvolutionBackwardFilter, arguments)
 
 
 def poolingForward(*arguments: Any) -> None:
@@ -165,7 +182,7 @@ def activationBackward(*arguments: Any) -> None:
 
 def batchNormalizationForwardTraining(*arguments: Any) -> None:
     """cudnnBatchNormalizationForwardTrainingEx."""
-    _calls.BatchNormalizationForwardTrainingEx(*arguments)
+    _repeatable(_calls.BatchNormalizationForwardTrainingEx, arguments[5], *arguments)
 
 
 def batchNormalizationForwardInference(*arguments: Any) -> None:
@@ -175,7 +192,7 @@ def batchNormalizationForwardInference(*arguments: Any) -> None:
 
 def batchNormalizationBackward(*arguments: Any) -> None:
     """cudnnBatchNormalizationBackwardEx."""
-    _calls.BatchNormalizationBackwardEx(*arguments)
+    _repeatable(_calls.BatchNormalizationBackwardEx, arguments[7], *arguments)
 
 
 def dropoutForward(*arguments: Any) -> None:
@@ -190,19 +207,19 @@ def dropoutBackward(*arguments: Any) -> None:
 
 def RNNForwardTraining(handle: int, rnn: int, *arguments: Any) -> None:
     """cudnnRNNForward in training mode, without the mode argument."""
-    _repeatable(_calls.RNNForward, handle, rnn, CUDNN_FWD_MODE_TRAINING, *arguments)
+    _repeatable(_calls.RNNForward, rnn, handle, rnn, CUDNN_FWD_MODE_TRAINING, *arguments)
 
 
 def RNNForwardInference(handle: int, rnn: int, *arguments: Any) -> None:
     """cudnnRNNForward in inference mode, without the mode argument."""
-    _repeatable(_calls.RNNForward, handle, rnn, CUDNN_FWD_MODE_INFERENCE, *arguments)
+    _repeatable(_calls.RNNForward, rnn, handle, rnn, CUDNN_FWD_MODE_INFERENCE, *arguments)
 
 
 def RNNBackwardData(*arguments: Any) -> None:
     """cudnnRNNBackwardData_v8."""
-    _repeatable(_calls.RNNBackwardData_v8, *arguments)
+    _repeatable(_calls.RNNBackwardData_v8, arguments[1], *arguments)
 
 
 def RNNBackwardWeights(*arguments: Any) -> None:
     """cudnnRNNBackwardWeights_v8."""
-    _repeatable(_calls.RNNBackwardWeights_v8, *arguments)
+    _repeatable(_calls.RNNBackwardWeights_v8, arguments[1], *arguments)

@@ -87,6 +87,8 @@ class _Product(Operation):
                 gradients.append(wrap(self._make(role, known[first], known[second])))
             else:
                 gradients.append(self._relative(role, f"{self.name}_grad")(known[first], known[second]))
+        if target_input_indexes[0] == 0:
+            self._lowered_W = None  # Another backward is rare, and can round W again.
         return gradients
 
     def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:

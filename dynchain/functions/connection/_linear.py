@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable
 
 from dynchain.backends import _arrays
+from dynchain.backends.cuda import _linear as on_cuda
+from dynchain.backends.cuda._runtime import on_gpu
 from dynchain.core._function_node import Indexes
 from dynchain.core._operation import Arrays, FusedOperation
 from dynchain.core._variable import Input, Variable
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.math._matmul import matmul
 from dynchain.utils._checks import invalid, require_floating, require_ndim, require_same_dtype
-from dynchain.utils._dtypes import Array
+from dynchain.utils._dtypes import Array, accumulator
 
 
 class Linear(FusedOperation):
@@ -27,19 +29,19 @@ class Linear(FusedOperation):
         if not fits or (b is not None and (b.shape != W.shape[:1] or b.dtype != x.dtype)):
             self._check(x, W, b, size)
         self._input_indexes_to_retain = (0, 1) if b is None else (0, 1, 2)
-        if W.dtype != x.dtype:
-            W, b = _arrays.cast(W, x.dtype), None if b is None else _arrays.cast(b, x.dtype)
-            self._b = b
-        self._W = W
-        if x.ndim == 2:
-            return _arrays.matmul(x, W.T, b)
-        rows = _arrays.reshape(x, (math.prod(batch), size))
-        return _arrays.matmul(rows, W.T, b).reshape(*batch, W.shape[0])
+        rows = x if x.ndim == 2 else _arrays.reshape(x, (math.prod(batch), size))
+        self._is_usual = on_gpu(x) and x.size > 0 and W.size > 0 and W.dtype in (x.dtype, accumulator(x.dtype))
+        if self._is_usual:
+            y, self._W, self._b = on_cuda.forward(rows, W, b)
+        else:
+            self._W = _arrays.cast(W, x.dtype)
+            y = _arrays.matmul(rows, self._W.T, b)
+        return y if len(batch) == 1 else y.reshape(*batch, W.shape[0])
 
     def recipe(self) -> Callable[[], Array] | None:
         """A function that gives the result's values again, if no update can have changed them by then."""
         x, W, *b = self._retained_inputs
-        if self._W is W or (b and b[0] is self._b) or self.inputs[0]._creator_node is None:
+        if not self._is_usual or self._W is W or (b and b[0] is self._b) or self.inputs[0]._creator_node is None:
             return None
         return lambda: _arrays.matmul(_arrays.reshape(x, (-1, W.shape[1])), self._W.T, self._b)
 
@@ -59,15 +61,14 @@ class Linear(FusedOperation):
         if x.ndim > 2:
             count = math.prod(shape[: self.n_batch_axes])
             x, gy = _arrays.reshape(x, (count, W.shape[1])), _arrays.reshape(gy, (count, W.shape[0]))
-        gx = gW = gb = None
-        if 2 in wanted:  # First, while gy is still in the cache.
-            gb = _arrays.reduce(gy, "sum", (0,), dtype=inputs[2].dtype)
-        if 0 in wanted:
-            gx = _arrays.matmul(gy, self._W)
-            gx = gx if len(shape) == 2 else gx.reshape(shape)
-        if 1 in wanted:
-            gW = _arrays.matmul(gy.T, x, dtype=W.dtype)
-        return gx, gW, gb
+        if self._is_usual:
+            dtypes = [inputs[i].dtype if i in wanted else None for i in range(3)]
+            gx, gW, gb = on_cuda.backward(x, self._W, gy, dtypes)
+        else:
+            gx = _arrays.matmul(gy, self._W) if 0 in wanted else None
+            gW = _arrays.matmul(gy.T, x, dtype=W.dtype) if 1 in wanted else None
+            gb = _arrays.reduce(gy, "sum", (0,), dtype=inputs[2].dtype) if 2 in wanted else None
+        return gx if gx is None or len(shape) == 2 else gx.reshape(shape), gW, gb
 
     def composed(self, x: Variable, W: Variable, b: Variable | None = None) -> Variable:
         y = matmul(reshape(x, (*x.shape[: self.n_batch_axes], W.shape[1])), cast(W, x.dtype), transb=True)

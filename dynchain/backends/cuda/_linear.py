@@ -1,0 +1,43 @@
+"""The fully connected layer on non-empty matrices. Results are allocated first, so that the work can be replayed."""
+
+import numpy
+
+from dynchain.backends._arrays import copy_into, dense, matmul
+from dynchain.backends._layout import axis_order
+from dynchain.backends.cuda import _reduction, _repeats
+from dynchain.backends.cuda._runtime import runtime
+from dynchain.utils._dtypes import Array
+
+
+def forward(x: Array, W: Array, b: Array) -> tuple[Array, Array, Array]:
+    """y, and W and b in the dtype of x."""
+    dtype = x.dtype
+    low_W = W if W.dtype == dtype else runtime.empty(W.shape, dtype)
+    low_b = b if b is None or b.dtype == dtype else runtime.empty(b.shape, dtype)
+    y = runtime.empty((len(x), len(W)), dtype)
+    _repeats.on_arrays(_forward, x, low_W, low_b, y, None if low_W is W else W, None if low_b is b else b)
+    return y, low_W, low_b
+
+
+def _forward(x: Array, W: Array, b: Array, y: Array, wide_W: Array, wide_b: Array) -> None:
+    for target, source in ((W, wide_W), (b, wide_b)):
+        if source is not None:
+            copy_into(target, source)
+    matmul(x, W.T, b, out=y)
+
+
+def backward(x: Array, W: Array, gy: Array, dtypes: list[numpy.dtype | None]) -> list[Array]:
+    """The gradients of x, W and b in these dtypes, or None."""
+    shapes = x.shape, W.shape, len(W)
+    gradients = [None if dtype is None else runtime.empty(shape, dtype) for shape, dtype in zip(shapes, dtypes)]
+    _repeats.on_arrays(_backward, x, W, gy, *gradients)
+    return gradients
+
+
+def _backward(x: Array, W: Array, gy: Array, gx: Array, gW: Array, gb: Array) -> None:
+    if gb is not None:  # First, while gy is still in the cache.
+        _reduction.reduce(dense(gy) if axis_order(gy) is None else gy, "sum", (0,), gb.dtype, 1, gb)
+    if gx is not None:
+        matmul(gy, W, out=gx)
+    if gW is not None:
+        matmul(gy.T, x, out=gW)
