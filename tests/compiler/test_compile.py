@@ -1,5 +1,6 @@
 """A compiled step against the same step run eagerly, while each thing that it depends on changes."""
 
+import contextlib
 import types
 import warnings
 
@@ -399,3 +400,22 @@ def test_on_the_cpu_a_step_just_runs():
 
     assert [step(numpy.full(2, i, "f")).item() for i in range(5)] == [0, 2, 4, 6, 8] and len(calls) == 5
     assert "CPU" in step.explain()
+
+
+def test_the_shortcut_sees_each_change_of_signature(place):
+    def step(x, pair, factor):
+        return F.relu(x) * factor + F.identity(pair[0]) * (pair[0] is pair[1]) + float(dynchain.config.train)
+
+    compiled, (a, b, c) = dynchain.compile(step), [place.send(numpy.random.randn(4, 4).astype("f")) for _ in "abc"]
+    for arguments, train in [
+        ((a.T, (b, c), 2), True),
+        ((a[:1], (b, c), 2), True),
+        ((a, (b, b), 2), True),
+        ((a, (b, c), 3), True),
+        ((a, (b, c), 2), False),
+    ]:
+        for _ in range(4):
+            compiled(a, (b, c), 2)
+        assert compiled._usual
+        with dynchain.using_config("train", train) if not train else contextlib.nullcontext():
+            numpy.testing.assert_array_equal(place.fetch(compiled(*arguments)), place.fetch(step(*arguments)))
