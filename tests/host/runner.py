@@ -171,6 +171,7 @@ class _Graph:
 
 
 def _matmul(a, b, y, bias, accumulate):
+    @numpy.errstate(all="ignore")
     def product():
         wide = numpy.promote_types(y.dtype if y.dtype.kind == "f" else "f", "f")
         y[...] = (
@@ -179,8 +180,7 @@ def _matmul(a, b, y, bias, accumulate):
             + (y.astype(wide) if accumulate else 0)
         )
 
-    with numpy.errstate(all="ignore"):
-        _run_or_defer(product)
+    _run_or_defer(product)
     return True
 
 
