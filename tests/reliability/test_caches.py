@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from dynchain.backends.cuda import _kernel
+from dynchain.backends.cuda import _kernel, _repeats
 from tests.places import WIDE_SWEEP_PLACES
 from tests.reliability.mixed import Training, examples
 
@@ -46,7 +46,10 @@ def grown(place, shapes=20):
 
 
 @pytest.mark.parametrize("at", WIDE_SWEEP_PLACES)
-def test_nothing_grows_with_the_number_of_shapes(at):
+def test_nothing_grows_with_the_number_of_shapes(at, monkeypatch):
+    # These tables keep their own limits, which so few shapes would not reach.
+    for name, value in {"_MAX_GRAPHS": 8, "_MAX_SIGHTED": 8, "_seen": _repeats._Seen()}.items():
+        monkeypatch.setattr(_repeats, name, value)
     with at.active():
         assert grown(at) == []
 
