@@ -210,7 +210,7 @@ def kernels_on_host():
         mock.patch("dynchain.backends.cuda._kernel.Module.function", lambda self, name: _cached(self.source)(name)),
         mock.patch.object(_blas, "matmul", _matmul),
         mock.patch.multiple(_graph, Graph=_Graph, watching_allocations=_watching_allocations),
-        mock.patch.object(_repeats, "_capture", lambda work: (None,)),
+        mock.patch.object(_repeats, "_capture", lambda work, addresses: None),
         mock.patch.object(_random, "_generators", _generators),
         mock.patch.multiple(_faults, _mailboxes=_mailboxes, _devices=set(), _wait_for_devices=lambda: None),
         mock.patch.object(_user_code, "_LIBRARIES", {*_user_code._LIBRARIES, __name__}),

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy
 
 from dynchain.backends._layout import dense_strides, empty
-from dynchain.backends.cuda import _repeats
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cuda._tuning import is_capturing
 from dynchain.backends.cuda._workspace import scratch
@@ -123,11 +122,7 @@ def _execute(problem: _Problem, arrays: dict[str, Array], bias: Array | None, ke
             raise ValueError("attention with dropout needs a key")
         addresses |= {_UIDS["seed"]: key.data.ptr, _UIDS["offset"]: key.data.ptr + key.strides[0]}
     workspace = scratch(max(size, 1))
-    _repeats.run((graph, workspace.ptr, *addresses.values()), _launch, graph, addresses, workspace.ptr)
-
-
-def _launch(graph: Any, addresses: dict[int, int], workspace: int) -> None:
-    graph.execute(addresses, workspace, handle=get_handle())
+    graph.execute(addresses, workspace.ptr, handle=get_handle())
 
 
 def _readable(array: Array) -> Array:

@@ -99,12 +99,13 @@ CUDNN_FWD_MODE_TRAINING = 1
 CUDNN_WGRAD_MODE_ADD = 0
 
 
-def _repeatable(function: Any, descriptor: int, handle: int, *arguments: Any) -> None:
-    """A costly call, replayed once it recurs. A plain int for its `descriptor` is somebody else's, and may change."""
-    if type(descriptor) is int:
-        function(handle, *arguments)
-    else:
-        _repeats.run((id(function), handle, arguments), _on_current_stream, function, arguments)
+def _repeatable(function: Any, handle: int, rnn: int, *arguments: Any) -> None:
+    """A call of hundreds of kernels, replayed once it recurs. Others' descriptors, plain ints, may change."""
+    if type(rnn) is int:
+        function(handle, rnn, *arguments)
+        return
+    addresses = [x for x in arguments if type(x) is int and x >> 32]
+    _repeats.run((id(function), handle, rnn, arguments), addresses, _on_current_stream, function, (rnn, *arguments))
 
 
 def _on_current_stream(function: Any, arguments: tuple[Any, ...]) -> None:
@@ -132,7 +133,7 @@ def getConvolutionBackwardFilterAlgorithm(graph: Any) -> list[Any]:
 
 
 def _convolve(classic: Any, arguments: tuple[Any, ...]) -> None:
-    _repeatable(_calls.BackendExecute if len(arguments) == 3 else classic, arguments[2], *arguments)
+    (_calls.BackendExecute if len(arguments) == 3 else classic)(*arguments)
 
 
 def convolutionForward(*arguments: Any) -> None:
@@ -182,7 +183,7 @@ def activationBackward(*arguments: Any) -> None:
 
 def batchNormalizationForwardTraining(*arguments: Any) -> None:
     """cudnnBatchNormalizationForwardTrainingEx."""
-    _repeatable(_calls.BatchNormalizationForwardTrainingEx, arguments[5], *arguments)
+    _calls.BatchNormalizationForwardTrainingEx(*arguments)
 
 
 def batchNormalizationForwardInference(*arguments: Any) -> None:
@@ -192,7 +193,7 @@ def batchNormalizationForwardInference(*arguments: Any) -> None:
 
 def batchNormalizationBackward(*arguments: Any) -> None:
     """cudnnBatchNormalizationBackwardEx."""
-    _repeatable(_calls.BatchNormalizationBackwardEx, arguments[7], *arguments)
+    _calls.BatchNormalizationBackwardEx(*arguments)
 
 
 def dropoutForward(*arguments: Any) -> None:
@@ -207,19 +208,19 @@ def dropoutBackward(*arguments: Any) -> None:
 
 def RNNForwardTraining(handle: int, rnn: int, *arguments: Any) -> None:
     """cudnnRNNForward in training mode, without the mode argument."""
-    _repeatable(_calls.RNNForward, rnn, handle, rnn, CUDNN_FWD_MODE_TRAINING, *arguments)
+    _repeatable(_calls.RNNForward, handle, rnn, CUDNN_FWD_MODE_TRAINING, *arguments)
 
 
 def RNNForwardInference(handle: int, rnn: int, *arguments: Any) -> None:
     """cudnnRNNForward in inference mode, without the mode argument."""
-    _repeatable(_calls.RNNForward, rnn, handle, rnn, CUDNN_FWD_MODE_INFERENCE, *arguments)
+    _repeatable(_calls.RNNForward, handle, rnn, CUDNN_FWD_MODE_INFERENCE, *arguments)
 
 
 def RNNBackwardData(*arguments: Any) -> None:
     """cudnnRNNBackwardData_v8."""
-    _repeatable(_calls.RNNBackwardData_v8, arguments[1], *arguments)
+    _repeatable(_calls.RNNBackwardData_v8, *arguments)
 
 
 def RNNBackwardWeights(*arguments: Any) -> None:
     """cudnnRNNBackwardWeights_v8."""
-    _repeatable(_calls.RNNBackwardWeights_v8, arguments[1], *arguments)
+    _repeatable(_calls.RNNBackwardWeights_v8, *arguments)

@@ -320,7 +320,9 @@ def dirty_memory():
 def test_a_recurring_rnn_call_is_replayed_on_its_present_values(mocker):
     spec, inputs, tensors = rnn_case("float32", "lstm", 1, (4, 2, 2, 1))
     captures = mocker.spy(_tuning, "captured")
-    for _ in range(12):
+    for step in range(60):
+        if step % 20 == 0:  # The next arrays get new allocations, perhaps at the old addresses.
+            cupy.get_default_memory_pool().free_all_blocks()
         inputs[0][...] *= -0.9
         tensors[0].data *= -0.9
         check(cudnn.rnn_forward_inference(*inputs, spec), rnn_reference(spec, *tensors), "float32", 2)
