@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dynchain.backends import _arrays
 from dynchain.backends.cuda import _linear as on_cuda
 from dynchain.backends.cuda._runtime import on_gpu
+from dynchain.configuration import config
 from dynchain.core._function_node import Indexes
 from dynchain.core._operation import Arrays, FusedOperation
 from dynchain.core._variable import Input, Variable
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.math._matmul import matmul
 from dynchain.utils._checks import invalid, require_floating, require_ndim, require_same_dtype
-from dynchain.utils._dtypes import Array, accumulator
+from dynchain.utils._dtypes import Array, accumulator, float32
 
 
 class Linear(FusedOperation):
@@ -25,8 +26,10 @@ class Linear(FusedOperation):
 
     def compute(self, x: Array, W: Array, b: Array = None) -> Array:
         batch, size = x.shape[: self.n_batch_axes], math.prod(x.shape[self.n_batch_axes :])
-        fits = x.ndim > self.n_batch_axes and W.ndim == 2 and W.shape[1] == size and x.dtype.kind == W.dtype.kind == "f"
-        if not fits or (b is not None and (b.shape != W.shape[:1] or b.dtype != x.dtype)):
+        fits = x.ndim > self.n_batch_axes and W.ndim == 2 and W.shape[1] == size
+        takes = x.dtype is config.autocast and W.dtype == float32 and (b is None or b.dtype == float32)
+        takes = takes or (x.dtype.kind == W.dtype.kind == "f" and (b is None or b.dtype == x.dtype))
+        if not (fits and takes and (b is None or b.shape == W.shape[:1])):
             self._check(x, W, b, size)
         self._input_indexes_to_retain = (0, 1) if b is None else (0, 1, 2)
         rows = x if x.ndim == 2 else _arrays.reshape(x, (math.prod(batch), size))
