@@ -14,7 +14,8 @@ class IndexOutOfRange(IndexError, ValueError):
     """A label or an id lies outside its range."""
 
 
-_mailboxes: dict[tuple[str, str], numpy.ndarray] = {}
+_mailboxes: dict[tuple[str, str], tuple[numpy.ndarray, int]] = {}
+"""The cells, and their address."""
 _devices: set[int] = set()
 """The GPUs whose kernels have been given a mailbox."""
 _last_used: dict[tuple[str, str], int] = {}
@@ -48,20 +49,21 @@ def mailbox(operation: str, what: str) -> int:
     """The address that a kernel of `operation` passes to `report_index`."""
     _devices.add(runtime.device_id())
     _last_used[operation, what] = next(_clock)
-    if (cells := _mailboxes.get((operation, what))) is None:
-        cells = _mailboxes.setdefault((operation, what), runtime.shared_with_host(3))
-    return cells.__array_interface__["data"][0]
+    if (box := _mailboxes.get((operation, what))) is None:
+        cells = runtime.shared_with_host(3)
+        box = _mailboxes.setdefault((operation, what), (cells, cells.ctypes.data))
+    return box[1]
 
 
 def raise_pending() -> None:
     """Raise for what kernels have reported: once, however many of those launched so far meet a fault."""
-    if not any(cells[0] for cells in list(_mailboxes.values())):
+    if not any(cells[0] for cells, _ in list(_mailboxes.values())):
         return
     # Kernels that are still to run would report again, into a later step.
     _wait_for_devices()
     errors = []
     # One bad label may trouble several operations. The CPU would have raised in the first.
-    for key, cells in sorted(_mailboxes.items(), key=lambda item: _last_used[item[0]]):
+    for key, (cells, _) in sorted(_mailboxes.items(), key=lambda item: _last_used[item[0]]):
         if cells[0]:
             errors.append(_error(*key, int(cells[1]), int(cells[2])))
             cells[0] = 0

@@ -30,7 +30,12 @@ class Bucket(NamedTuple):
     size: int
 
     def views(self, flat: Array) -> list[Array]:
-        return [flat[start : start + p.size].reshape(p.shape) for p, start in zip(self.params, self.starts)]
+        views = []
+        for param, start in zip(self.params, self.starts):
+            array = param._data[0]
+            part = flat[start : start + array.size]
+            views.append(part if array.ndim == 1 else part.reshape(array.shape))
+        return views
 
 
 def trainable(model: Link) -> list[Parameter]:
@@ -73,7 +78,7 @@ class _Averaging:
 
     def __init__(self, comm: Any, buckets: Sequence[Bucket], loss_scale: float | None) -> None:
         self._comm, self._buckets, self._loss_scale = comm, buckets, loss_scale
-        self.started: list[tuple[Array, Callable[[], None]]] = []
+        self.started: list[tuple[Array, list[Array], Callable[[], None]]] = []
 
     def start_next(self) -> None:
         comm, bucket = self._comm, self._buckets[len(self.started)]
@@ -81,23 +86,24 @@ class _Averaging:
         with get_device_from_array(like).create_context(), numpy.errstate(over="ignore"):
             flat = _arrays.zeros(like, (bucket.size,), comm.allreduce_grad_dtype or accumulator(like.dtype))
             by_scale: dict[float, list[tuple[Array, Array]]] = {}
-            for param, view in zip(bucket.params, bucket.views(flat)):
-                if param._grad_var is not None:
-                    by_scale.setdefault(param._loss_scale or 1, []).append((view, param.grad))
+            for param, view in zip(bucket.params, views := bucket.views(flat)):
+                if (gradient := param._grad_var) is not None:
+                    by_scale.setdefault(param._loss_scale or 1, []).append((view, gradient.array))
             # Dividing before the sum keeps half precision from overflowing, and spares a pass afterwards.
             share = (self._loss_scale or 1) / (comm.size if comm._sums_gradients else 1)
             for scale, pairs in by_scale.items():
                 _scaled.update_many(pairs, (share / scale,), (0,))
-            self.started.append((flat, comm._start_sum(flat) if comm._sums_gradients else lambda: None))
+            self.started.append((flat, views, comm._start_sum(flat) if comm._sums_gradients else lambda: None))
 
     def finish(self) -> None:
         while len(self.started) < len(self._buckets):
             self.start_next()
-        for bucket, (flat, wait) in zip(self._buckets, self.started):
+        for bucket, (flat, views, wait) in zip(self._buckets, self.started):
             with get_device_from_array(flat).create_context(), numpy.errstate(over="ignore"):
                 wait()
-                flat = _arrays.cast(flat, bucket.params[0].dtype)
-            for param, view in zip(bucket.params, bucket.views(flat)):
+                if flat.dtype != (dtype := bucket.params[0].dtype):
+                    views = bucket.views(_arrays.cast(flat, dtype))
+            for param, view in zip(bucket.params, views):
                 param._grad_var, param._loss_scale = wrap(view), self._loss_scale
 
 
