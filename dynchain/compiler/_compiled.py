@@ -109,7 +109,9 @@ class Compiled:
             settle()
             return result
         finally:
-            state.postponed, _tuning.scope.in_compiled_step = None, nested
+            _tuning.scope.in_compiled_step = nested
+            if not nested:  # An outer step may catch the error and go on.
+                state.postponed = None
 
     def _call_tuned(self, /, *args: Any, **kwargs: Any) -> Any:
         _tuning.scope.prepares_a_graph = True

@@ -52,6 +52,8 @@ class FunctionNode:
     _is_built_in = False
     _may_wait = False
     """Whether a compiled step may fuse the node with the next ones. See `_postponed`."""
+    _gives_views = False
+    """Whether the outputs may share the first input's memory."""
     _splits_backward = False
     """Whether backward for some of the inputs costs only their share, so that weights' can run beside the rest."""
     _adds_to_gradient = False

@@ -11,14 +11,16 @@ consumer's inputs, with None for this node's result, and the fused result has th
 
 from __future__ import annotations
 
+import copy
 import math
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dynchain.backends import _arrays
+from dynchain.backends._routes import recorder
 from dynchain.configuration import config
-from dynchain.core._state import state
+from dynchain.core._state import is_observed, state
 from dynchain.core._variable import Variable
 from dynchain.utils._dtypes import Array, Shape
 
@@ -48,6 +50,14 @@ class _Postponed(Variable):
         return property(get)
 
     _data, _node = _after_running("_data"), _after_running("_node")
+
+    def __copy__(self) -> Any:
+        self._data  # noqa: B018  (runs the node)
+        return copy.copy(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._data  # noqa: B018
+        return self.__reduce_ex__(protocol)
 
     def _become(self, result: Variable) -> None:
         del self._description
@@ -88,7 +98,8 @@ class Waiting:
         theirs = [None if x is self.latest else x for x in inputs]
         others = [x for x in inputs if x is not self.latest]
         fits = len(others) < len(inputs) and all(isinstance(x, Variable) and type(x) is not _Postponed for x in others)
-        if fits and self.latest is not None and consumer._is_built_in and self._settings == vars(config):
+        is_plain = consumer._is_built_in and not (is_observed() or consumer._local_function_hooks)
+        if fits and self.latest is not None and is_plain and self._settings == vars(config):
             node, own = self._whole
             if (fused := node._fused_with(own, consumer, theirs)) is not None:
                 return (self._append(fused, consumer, theirs) if fused[0]._may_wait else self._bypass(fused, consumer),)
@@ -113,14 +124,16 @@ class Waiting:
         return result
 
     def settle(self) -> None:
-        """Run what is waiting."""
+        """Run what is waiting as it would have run then: under those settings, and with nothing observing."""
         state.postponed = None
-        now = dict(vars(config))
+        now, observers = dict(vars(config)), (state.function_hooks, state.tangent_levels, recorder.logs)
+        state.function_hooks, state.tangent_levels, recorder.logs = {}, (), ()
         _replace_settings(self._settings)
         try:
             self._run_chain() if self._bypassed is None else self._undo_bypass(*self._bypassed)
         finally:
             _replace_settings(now)
+            state.function_hooks, state.tangent_levels, recorder.logs = observers
 
     def _run_chain(self) -> Variable:
         call: Call | None = None

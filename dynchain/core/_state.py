@@ -15,6 +15,8 @@ class _State(threading.local):
         """One entry for each `jvp` in progress, outermost first."""
         self.postponed: Any = None
         """In a compiled step: the operation that is waiting to be fused with the next."""
+        self.updates = 0
+        """Goes up whenever an optimizer changes parameters."""
         self.tape: Any = None
         """The compiler's record of the step that is running, if it is making one."""
 

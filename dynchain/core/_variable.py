@@ -191,10 +191,12 @@ class Variable(OtherDevices):
 
     def unchain(self) -> None:
         """Make this Variable a leaf, so that backward stops here."""
+        settle()
         self.node.unchain()
 
     def unchain_backward(self) -> None:
         """Cut every edge of the graph behind this Variable, freeing what it retained."""
+        settle()
         pending = [self.creator_node]
         while pending:
             function = pending.pop()
@@ -286,7 +288,7 @@ class Variable(OtherDevices):
     def to_device(self, device: Any) -> None:
         """Move the array and the gradient, in place, to anything that `get_device` takes."""
         self._empty_device = device = get_device(device)
-        array = self._data[0]
+        array = self.array
         moved = device.send(array)
         if moved is not array or array is None:
             self._data = [None]  # Shallow copies stay where they are.

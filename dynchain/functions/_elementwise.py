@@ -20,6 +20,7 @@ from dynchain.core._parameter import Parameter
 from dynchain.core._postponed import Call
 from dynchain.core._state import arrays_suffice
 from dynchain.core._variable import Input, Variable, wrap
+from dynchain.core._variable_node import VariableNode
 from dynchain.functions.array._broadcast import broadcast_to, sum_to
 from dynchain.functions.array._views import cast
 from dynchain.utils._checks import autocast_joins, invalid
@@ -68,6 +69,27 @@ def _common_shape(inputs: Sequence[Variable]) -> Shape | None:
         return numpy.broadcast_shapes(*[x.shape for x in inputs])
     except ValueError:
         return None
+
+
+def _memory_owner(x: Variable) -> VariableNode:
+    node = x.node
+    while (creator := node._creator_node) is not None and creator._gives_views:
+        node = creator.inputs[0]
+    return node
+
+
+def _is_computed(x: Variable) -> bool:
+    """Without `requires_grad` it may be an argument, which has no creator in a captured step."""
+    return x._requires_grad and _memory_owner(x)._creator_node is not None
+
+
+def _is_of_a_parameter(x: Variable) -> bool:
+    return isinstance(_memory_owner(x)._variable(), Parameter)
+
+
+def _read_by_gradient(node: Elementwise, inputs: Sequence[Any]) -> Derivative:
+    wanted = tuple([i for i, x in enumerate(inputs) if x is None or x._requires_grad])
+    return _formula.gradient(node._formula, len(inputs), node._formula.all_results, wanted)
 
 
 class Elementwise(Operation):
@@ -122,7 +144,7 @@ class Elementwise(Operation):
         if not (config.enable_backprop and self._is_only_a_formula() and len(self._formula.results) == 1):
             return None
         # Other Variables wrap their users' arrays, which those may write to in the meantime.
-        if not all(x.dtype == inputs[0].dtype and (x.creator_node or isinstance(x, Parameter)) for x in inputs):
+        if not all(x.dtype == inputs[0].dtype and (_is_computed(x) or _is_of_a_parameter(x)) for x in inputs):
             return None
         return _common_shape(inputs) if is_floating(inputs[0].dtype) else None
 
@@ -133,6 +155,12 @@ class Elementwise(Operation):
         merged[:0] = inputs
         shape = _common_shape(inputs)
         if len(merged) > _MOST_INPUTS or self.name.count("+") > _MOST_LINKS or consumer._awaited_shape(merged) != shape:
+            return None
+        # Backward computes a chain's inner results again, and by then an update may have changed a parameter.
+        if any(map(_is_of_a_parameter, inputs)) and (
+            _read_by_gradient(self, inputs).results
+            or any(theirs[i] is None for i in _read_by_gradient(consumer, theirs).operands)
+        ):
             return None
         positions = list(map(id, merged))
         sources = tuple([None if x is None else positions.index(id(x)) for x in theirs])

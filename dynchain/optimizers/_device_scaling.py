@@ -29,13 +29,29 @@ def _unscaled(gradient: Any, scale: Any) -> Any:
     return gradient * (1 / scale)
 
 
+def _trained(params: list[Parameter]) -> list[Parameter]:
+    return [param for param in params if param.array is not None and getattr(param.update_rule, "enabled", False)]
+
+
+def _of_other_optimizers(loss: Variable, params: list[Parameter]) -> list[Parameter]:
+    """Those that backward reaches too. Their updates cannot be told a scale that is on the device."""
+    pending, seen = [loss.node], {loss.node}
+    while pending:
+        if (function := pending.pop()._creator_node) is not None:
+            pending += (new := set(function.inputs or ()) - seen)
+            seen |= new
+    own, leaves = set(map(id, params)), [node._variable() for node in seen]
+    return [x for x in leaves if isinstance(x, Parameter) and x.update_rule is not None and id(x) not in own]
+
+
 def suits(loss: Variable, params: list[Parameter]) -> bool:
     """Half-precision gradients have to stay scaled, and users' rules cannot be skipped on the device."""
     if not (recorder.in_compiled_step and loss.size == 1 and loss.dtype == float32 and on_gpu(loss.array)):
         return False
-    trained = [param for param in params if param.array is not None and param.update_rule.enabled]
-    is_local = loss._grad_var is None and all(param.device == loss.device for param in trained)
-    return is_local and bool(trained) and all(param.dtype == float32 and can_be_queued(param) for param in trained)
+    trained = _trained(params)
+    unscaled = trained + _trained(_of_other_optimizers(loss, params))
+    fits = all(param.device == loss.device and param.dtype == float32 for param in unscaled)
+    return fits and loss._grad_var is None and bool(trained) and all(map(can_be_queued, trained))
 
 
 def update(optimizer: Any, loss: Variable, params: list[Parameter]) -> None:
@@ -43,7 +59,7 @@ def update(optimizer: Any, loss: Variable, params: list[Parameter]) -> None:
     if optimizer._scaling_cells is None or device_number(optimizer._scaling_cells) != device_number(loss.array):
         optimizer._scaling_cells = runtime.empty(2, float32)
     scale, check = optimizer._scaling_cells[0, ...], optimizer._scaling_cells[1, ...]
-    rules = [param.update_rule for param in params if param.array is not None and param.update_rule.enabled]
+    rules = [param.update_rule for param in _trained(params)]
 
     def before() -> None:
         _arrays.fill(scale, optimizer._loss_scale)
@@ -61,10 +77,12 @@ def update(optimizer: Any, loss: Variable, params: list[Parameter]) -> None:
     if state.tape is None:
         before()
     loss._grad_var = wrap(_arrays.copy(scale).reshape(loss.shape), False)
+    others = [(param, param._grad_var) for param in _trained(_of_other_optimizers(loss, params))]
     loss.backward()
     optimizer.reallocate_cleared_grads()
-    gradients = [param.grad for param in params if param.grad is not None]
-    _unscaled.update_many([(gradient,) for gradient in gradients], (scale,), (0,))
+    gradients = list({id(param): param.grad for param in params if param.grad is not None}.values())  # Tied ones once.
+    of_others = [param.grad for param, earlier in others if param._grad_var is not earlier]
+    _unscaled.update_many([(gradient,) for gradient in gradients + of_others], (scale,), (0,))
     _arrays.copy_into(check, total(zero_if_finite, gradients, [0.0] * len(gradients)))
     optimizer.call_hooks("pre")
     optimizer._count_update()

@@ -142,6 +142,36 @@ def test_dynamic_loss_scaling_is_replayed(place, overflows):
     assert scales[:12] == scales[12:] and replays(compiled) >= 8
 
 
+@pytest.mark.parametrize("oddity", ["tied weights", "a parameter with no rule", "a second optimizer"])
+def test_dynamic_loss_scaling_unscales_each_gradient_once(place, oddity):
+    def results(wrapper):
+        world = World(place, optimizers.SGD)
+        model, head = world.model, L.Linear(4, 4).to_device(place.device)
+        world.optimizer.loss_scaling()
+        second = optimizers.SGD().setup(head) if oddity == "a second optimizer" else None
+        with model.init_scope():
+            if oddity == "tied weights":
+                model.W = model.second.W
+            elif second is None:
+                model.head = head
+
+        @wrapper
+        def step(x, t):
+            head.cleargrads()
+            world.optimizer.update(lambda: F.softmax_cross_entropy(head(model(x)), t))
+            if second is not None:
+                second.update()
+
+        for _ in range(6):
+            step(*world.batch())
+        return step, [place.fetch(param) for param in (*model.params(), *head.params())]
+
+    (_, expected), (compiled, actual) = results(lambda step: step), results(dynchain.compile)
+    for a, b in zip(actual, expected):
+        numpy.testing.assert_allclose(a, b, 1e-4, 1e-5)
+    assert replays(compiled)
+
+
 CHANGES = {
     "link attribute": lambda w: setattr(w.model, "ratio", 0.5),
     "attribute that shadows the class's": lambda w: setattr(w.model, "slope", 0.7),

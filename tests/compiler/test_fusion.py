@@ -1,11 +1,16 @@
 """Fused operations against the same calls made eagerly."""
 
+import copy
+import types
+
 import numpy
 import pytest
 
 import dynchain
 import dynchain.functions as F
 import dynchain.links as L
+from dynchain.backends import _arrays
+from dynchain.backends._routes import record_routes
 from dynchain.backends.cuda import _softmax
 from dynchain.functions.loss import _softmax_cross_entropy
 from tests.operations.harness import TOLERANCE, assert_close, channels_last
@@ -199,3 +204,99 @@ def test_scores_give_their_memory_to_their_gradient(place, use, mocker):
     expected, kernel = run(lambda step: step), mocker.spy(_softmax, "cross_entropy_backward")
     assert_close(run(dynchain.compile(strict=True)), expected, 1e-3, "result")
     assert any(len(call.args) == 3 for call in kernel.call_args_list) == (use != "held")
+
+
+def copied(world, h):
+    y = h * 2
+    return y + copy.copy(y)
+
+
+def view_of_an_array_that_changes(world, h):
+    y = h - F.broadcast_to(dynchain.Variable(world.offset), h.shape)
+    _arrays.add(world.offset, world.offset, out=world.offset)
+    return y
+
+
+def hooked(world, h):
+    y = h * 2
+    with record_routes() as records:
+        y = y * 2
+    with (hook := _Labels()):
+        y = y * 2
+    assert len(records) == 1 and hook.labels == ["multiply"]
+    return y
+
+
+class _Labels(dynchain.FunctionHook):
+    labels = ()
+
+    def forward_preprocess(self, function, in_data):
+        self.labels = [*self.labels, function.label]
+
+
+def forward_mode(world, h):
+    return dynchain.jvp(lambda a: (a * 2) * a, (h,), (h * 2,))[1]
+
+
+def _updated(world, y):
+    world.link.cleargrads()
+    F.sum(y).backward()
+    world.optimizer.update()
+    return y
+
+
+def chain_after_an_update(world, h):
+    return _updated(world, F.bias(h, world.link.b) * h)
+
+
+def normalized_after_an_update(world, h):
+    b = world.link.b
+    return _updated(world, world.link(F.relu(F.batch_normalization(h, b, b))))
+
+
+def unchained(world, h):
+    normalized = F.layer_normalization(h, world.link.b, world.link.b)
+    F.cast(normalized, "bfloat16").unchain_backward()
+    return normalized
+
+
+@dynchain.compile
+def _failing():
+    raise KeyError
+
+
+def inner_step_fails(world, h):
+    y = h * 2
+    try:
+        _failing()
+    except KeyError:
+        return y
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        copied,
+        view_of_an_array_that_changes,
+        hooked,
+        forward_mode,
+        chain_after_an_update,
+        normalized_after_an_update,
+        unchained,
+        inner_step_fails,
+    ],
+)
+def test_what_happens_while_an_operation_waits_changes_nothing(place, block):
+    def run(wrapper):
+        dynchain.seed(0)
+        link = L.Linear(8, 8, initial_bias=0.5).to_device(place.device)
+        optimizer = dynchain.optimizers.SGD(0.02).setup(link)
+        world = types.SimpleNamespace(link=link, optimizer=optimizer, offset=place.send(numpy.ones(8, "f")))
+        step = wrapper(lambda x: _updated(world, block(world, link(x * 2 * 2))))
+        # An argument with a creator has none in the graph.
+        results = [step(F.identity(place.send(numpy.random.randn(16, 8).astype("f") / 4))) for _ in range(5)]
+        return step, [place.fetch(y) for y in (*results, link.W, link.b)]
+
+    (_, expected), (step, actual) = run(lambda step: step), run(dynchain.compile(strict=True))
+    assert_close(actual, expected, 1e-4, "result")
+    assert "2 replayed" in step.explain()

@@ -19,6 +19,8 @@ def plan(backward: bool, window: Window, mode: str, dtype: numpy.dtype, planes: 
     if window.ndim != 2 or mode.startswith("pick") or not _MIN_ELEMENTS <= planes * math.prod(window.in_size) < 2**30:
         return None
     (height, width), (out_height, out_width), ksize, stride, pad, _ = window
+    if planes * out_height * out_width >= 2**30:  # Padding can make y the larger.
+        return None
     vector = math.gcd(16 // dtype.itemsize, width)
     is_small = max(ksize) <= 3 and max(stride) <= 2 and all(p < k for p, k in zip(pad, ksize))
     fills_rows = out_width * stride[1] == width and vector > 1 and (out_height - 1) * stride[0] - pad[0] < height

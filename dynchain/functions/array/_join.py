@@ -48,6 +48,8 @@ class Join(Operation):
 class Split(Operation):
     """The views `x[place]`."""
 
+    _gives_views = True
+
     def __init__(self, name: str, places: Places) -> None:
         self.name, self.places = name, tuple(places)
 

@@ -27,6 +27,8 @@ def kept_order(x: Array) -> Shape | None:
 class Slice(LinearOperation):
     """The view `x[place]`."""
 
+    _gives_views = True
+
     def __init__(self, name: str, place: tuple[Any, ...]) -> None:
         # With an ellipsis, NumPy gives a view even of a single element.
         self.name, self.place = name, place if ... in place else (*place, ...)

@@ -14,6 +14,7 @@ from dynchain.utils._dtypes import Array, Shape
 
 class Reshape(LinearOperation):
     name = "reshape"
+    _gives_views = True
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
@@ -39,6 +40,7 @@ def reshape(x: Input, shape: Sequence[int] | int) -> Variable:
 
 class _Transpose(LinearOperation):
     name = "transpose"
+    _gives_views = True
 
     def __init__(self, axes: Shape) -> None:
         self.axes = axes

@@ -19,7 +19,7 @@ from dynchain.configuration import config
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Arrays, FusedOperation, Operation
 from dynchain.core._postponed import Call, Unsummed
-from dynchain.core._state import arrays_suffice
+from dynchain.core._state import arrays_suffice, state
 from dynchain.core._variable import Input, Variable, wrap
 from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.array._views import cast
@@ -154,12 +154,15 @@ class _FusedBatchNormalization(_BatchNormalization):
         return on_cuda.batch_normalization_forward_training(*arguments, residual=residual, relu=self.relu)
 
     def compute(self, x: Array, gamma: Array, beta: Array, residual: Array = None) -> Array:
-        self._addend = residual
+        self._addend, self._updates = residual, [state.updates]  # In a list, which a tape does not compare.
         self._output_indexes_to_retain = (0,) if self.relu and self.residual else ()
         self._takes_two_gradients = self.relu and self.residual
         return super().compute(x, gamma, beta)
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        # Updated parameters would give another mask. The next layer has usually kept the result.
+        if self.relu and self._updates != [state.updates] and (y := self.outputs[0]().data) is not None:
+            self._output_indexes_to_retain, self._retained_outputs = (0,), (y,)
         if type(gy := grad_outputs[0]) is not Unsummed or not arrays_suffice():
             return super().backward(target_input_indexes, grad_outputs)
         (x, gamma, _), (y,), (earlier, own) = self._retained_inputs, self._retained_outputs, vars(gy).pop("terms")
@@ -169,14 +172,14 @@ class _FusedBatchNormalization(_BatchNormalization):
 
     def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
         (x, gamma, beta), (gy,) = inputs, gys
-        mask = {} if not self.relu else {"relu_output": outputs[0]} if self.residual else {"relu_beta": beta}
+        mask = {} if not self.relu else {"relu_output": outputs[0]} if outputs else {"relu_beta": beta}
         saved = self.mean, self.inv_std, self.eps, self.axes.channel_axis
         return (*on_cuda.batch_normalization_backward(x, gamma, gy, *saved, **mask), gy)
 
     def composed_gradient(self, wanted: Indexes, inputs: Gradients, outputs: Gradients, gys: Gradients) -> Gradients:
         gy = gys[0]
         if self.relu:
-            gy = Elementwise(_where_positive)(gy, outputs[0] if self.residual else self._rectified_again(inputs))
+            gy = Elementwise(_where_positive)(gy, outputs[0] if outputs else self._rectified_again(inputs))
         return (*super().composed_gradient(wanted, inputs, outputs, [gy]), gy)
 
     def _rectified_again(self, inputs: Sequence[Variable]) -> Array:
