@@ -254,6 +254,11 @@ def normalized_after_an_update(world, h):
     return _updated(world, world.link(F.relu(F.batch_normalization(h, b, b))))
 
 
+def rectified_and_dropped_before_an_update(world, h):
+    b = world.link.b
+    return _updated(world, F.relu(F.batch_normalization(h, b * 0 + 1, b)) + h)
+
+
 def unchained(world, h):
     normalized = F.layer_normalization(h, world.link.b, world.link.b)
     F.cast(normalized, "bfloat16").unchain_backward()
@@ -282,6 +287,7 @@ def inner_step_fails(world, h):
         forward_mode,
         chain_after_an_update,
         normalized_after_an_update,
+        rectified_and_dropped_before_an_update,
         unchained,
         inner_step_fails,
     ],

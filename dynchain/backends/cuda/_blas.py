@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 import threading
 from typing import Any
 
@@ -180,7 +181,9 @@ class _Plan:
             self._choose(winner or 0)
         self.untimed = False
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if is_finalizing():  # The bindings' module may be empty by now.
+            return
         for layout in self.layouts:
             self.library.matrix_layout_destroy(layout)
         if self.operation:

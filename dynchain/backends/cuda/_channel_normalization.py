@@ -130,6 +130,7 @@ def _forward(
     decay: float | None = 0,
     residual: Array = None,
     relu: bool = False,
+    kept: Array = None,
 ) -> tuple[Array, Array, Array]:
     """With `decay` None, x is normalized by the running statistics, and none are returned."""
     x, residual, gamma, beta = _in_view(x, view), _in_view(residual, view), dense(gamma), dense(beta)
@@ -137,11 +138,12 @@ def _forward(
     module = _module(tiling, x, gamma, gamma if running[0] is None else running[0], relu, residual is not None)
     y = empty(x, x.shape, x.dtype, view.order)
     if decay is None:
-        args = x, residual, gamma, beta, y, None, None, *running, eps, 0
+        args = x, residual, gamma, beta, y, None, None, *running, eps, 0, None
         module.forward(tiling.grid, THREADS, tiling.fields, _APPLY_FIXED, 0, None, *args)
         return y, None, None
     mean, inv_std = runtime.empty(tiling.statistics, float64), runtime.empty(tiling.statistics, float64)
-    _sum_and_apply(module, module.forward, tiling, x, residual, gamma, beta, y, mean, inv_std, *running, eps, decay)
+    inputs = x, residual, gamma, beta
+    _sum_and_apply(module, module.forward, tiling, *inputs, y, mean, inv_std, *running, eps, decay, kept)
     return y, mean, inv_std
 
 
@@ -185,13 +187,15 @@ def batch_normalization_forward_training(
     *,
     residual: Array = None,
     relu: bool = False,
+    kept: Array = None,
 ) -> tuple[Array, Array, Array]:
     """y, the mean and 1 / sqrt(variance + eps). The running statistics, if given, are updated in place.
 
-    `residual` has the shape and dtype of x.
+    `residual` has the shape and dtype of x. `kept`, of shape (2, *gamma.shape), gets copies of gamma and beta.
     """
     running = (None, None) if running_mean is None else (dense(running_mean), dense(running_var))
-    results = _forward(channel_view(x, channel_axis, False), None, x, gamma, beta, eps, running, decay, residual, relu)
+    view = channel_view(x, channel_axis, False)
+    results = _forward(view, None, x, gamma, beta, eps, running, decay, residual, relu, kept)
     for target, updated in zip((running_mean, running_var), running):
         if updated is not target:
             copy_into(target, updated)

@@ -10,7 +10,7 @@ import numpy
 from dynchain.backends import _arrays
 from dynchain.backends._channels import ChannelAxis
 from dynchain.backends._formula import formula
-from dynchain.backends._layout import empty_like
+from dynchain.backends._layout import empty, empty_like
 from dynchain.backends._routes import Routes
 from dynchain.backends._scalar import rsqrt, where
 from dynchain.backends.cpu import _channel_normalization as on_cpu
@@ -20,7 +20,7 @@ from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Arrays, FusedOperation, Operation
 from dynchain.core._postponed import Call, Unsummed
 from dynchain.core._state import arrays_suffice, state
-from dynchain.core._variable import Input, Variable, wrap
+from dynchain.core._variable import Input, Variable, as_array, wrap
 from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.array._views import cast
 from dynchain.functions.math import _elementary
@@ -150,8 +150,10 @@ class _FusedBatchNormalization(_BatchNormalization):
         return on_cuda
 
     def _forward(self, *arguments: Any) -> tuple[Array, Array, Array]:
-        residual = self.__dict__.pop("_addend")
-        return on_cuda.batch_normalization_forward_training(*arguments, residual=residual, relu=self.relu)
+        residual, gamma = self.__dict__.pop("_addend"), arguments[1]
+        kept: Array = empty(gamma, (2, *gamma.shape), gamma.dtype) if residual is None else None
+        self._kept = kept
+        return on_cuda.batch_normalization_forward_training(*arguments, residual=residual, relu=self.relu, kept=kept)
 
     def compute(self, x: Array, gamma: Array, beta: Array, residual: Array = None) -> Array:
         self._addend, self._updates = residual, [state.updates]  # In a list, which a tape does not compare.
@@ -160,9 +162,6 @@ class _FusedBatchNormalization(_BatchNormalization):
         return super().compute(x, gamma, beta)
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
-        # Updated parameters would give another mask. The next layer has usually kept the result.
-        if self.relu and self._updates != [state.updates] and (y := self.outputs[0]().data) is not None:
-            self._output_indexes_to_retain, self._retained_outputs = (0,), (y,)
         if type(gy := grad_outputs[0]) is not Unsummed or not arrays_suffice():
             return super().backward(target_input_indexes, grad_outputs)
         (x, gamma, _), (y,), (earlier, own) = self._retained_inputs, self._retained_outputs, vars(gy).pop("terms")
@@ -172,6 +171,8 @@ class _FusedBatchNormalization(_BatchNormalization):
 
     def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
         (x, gamma, beta), (gy,) = inputs, gys
+        if not self.residual and self._updates != [state.updates]:  # Updated parameters would give another mask.
+            outputs = (self._rectified_again(x),)
         mask = {} if not self.relu else {"relu_output": outputs[0]} if outputs else {"relu_beta": beta}
         saved = self.mean, self.inv_std, self.eps, self.axes.channel_axis
         return (*on_cuda.batch_normalization_backward(x, gamma, gy, *saved, **mask), gy)
@@ -179,12 +180,12 @@ class _FusedBatchNormalization(_BatchNormalization):
     def composed_gradient(self, wanted: Indexes, inputs: Gradients, outputs: Gradients, gys: Gradients) -> Gradients:
         gy = gys[0]
         if self.relu:
-            gy = Elementwise(_where_positive)(gy, outputs[0] if outputs else self._rectified_again(inputs))
+            gy = Elementwise(_where_positive)(gy, outputs[0] if outputs else self._rectified_again(inputs[0]))
         return (*super().composed_gradient(wanted, inputs, outputs, [gy]), gy)
 
-    def _rectified_again(self, inputs: Sequence[Variable]) -> Array:
-        """Without a residual the result is not kept, as only higher derivatives need it."""
-        arguments: Any = *[x.array for x in inputs], None, None, self.eps, 0, self.axes.channel_axis
+    def _rectified_again(self, x: Any) -> Array:
+        """Without a residual the result is not kept, as it is seldom needed; the parameters that gave it are."""
+        arguments: Any = as_array(x), *self._kept, None, None, self.eps, 0, self.axes.channel_axis
         return on_cuda.batch_normalization_forward_training(*arguments, relu=True)[0]
 
 

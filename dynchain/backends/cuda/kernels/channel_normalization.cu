@@ -159,9 +159,10 @@ __device__ inline A apply_affine(const Own (&affine)[3], A x, int i) {
 }
 
 // Under APPLY_FIXED the running statistics are read. Otherwise they are updated, if given.
+// `kept`, if given, gets copies of gamma and beta.
 KERNEL __launch_bounds__(THREADS, 2) forward(
     Tiling t, int stage, int parts, Sums* partials, const T* x, const T* residual, const P* gamma, const P* beta, T* y,
-    double* means, double* inv_stds, S* running_mean, S* running_var, double eps, double decay) {
+    double* means, double* inv_stds, S* running_mean, S* running_var, double eps, double decay, P* kept) {
     Thread me(t);
     double weight = 0, bias = 0, mean = 0, var = 1, common = 0;
     if (me.speaks) weight = Acc<P>(gamma[me.channel]), bias = Acc<P>(beta[me.channel]);
@@ -209,6 +210,7 @@ KERNEL __launch_bounds__(THREADS, 2) forward(
     }
     double inv_std = rsqrt(var + eps);
     if (writes) means[me.statistic] = mean, inv_stds[me.statistic] = inv_std;
+    if (writes && kept) kept[me.channel] = P(Acc<P>(weight)), kept[t.channels + me.channel] = P(Acc<P>(bias));
 
     Own affine[3];
     share_affine(me, mean, weight * inv_std, bias, affine);
