@@ -136,8 +136,12 @@ def is_free_of(configuration: Node, numerical_notes: Sequence[str]) -> bool:
 
 
 @functools.lru_cache(4096)
-def _addresses(workspace: int, *tensors: int) -> Node:
-    """A training loop gets the same few addresses from the pool again and again."""
+def _addresses(plan: Node, workspace: int, *tensors: int) -> Node:
+    """A training loop gets the same few addresses from the pool again and again.
+
+    `plan` is in the key since cuDNN ties a pack to the operation that it first serves: after a float64 one, a
+    half-precision result came out multiplied by 0.
+    """
     ids = list(range(1, len(tensors) + 1))
     return described(
         "VARIANT_PACK",
@@ -166,4 +170,4 @@ class Engine:
 
     def arguments(self, workspace: int, *tensors: int) -> tuple[Any, ...]:
         """Those of `cudnnBackendExecute`, after the handle."""
-        return self._plan, _addresses(workspace, *tensors)
+        return self._plan, _addresses(self._plan, workspace, *tensors)

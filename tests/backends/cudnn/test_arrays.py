@@ -121,6 +121,18 @@ def test_convolution_without_tensor_cores(dtype, autotune, geometry):
         check(convolve(*arguments), expected, dtype, slack=3 if autotune else 1)  # Winograd may win.
 
 
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_convolutions_of_different_dtypes_on_the_same_addresses(half):
+    """Each takes three of the pool's smallest blocks: copies of x and W, and y."""
+    pool = cupy.cuda.MemoryPool()
+    for dtype, geometry in [("float64", GEOMETRIES[5]), (half, GEOMETRIES[0])] * 2:
+        (x, W, _, spec), expected = convolution_case(dtype, "misaligned", *geometry, tensor_core=dtype == half)
+        with cupy.cuda.using_allocator(pool.malloc):
+            y = cudnn.convolution_forward(x, W, spec)
+        check([y], expected[:1], dtype)
+        del y
+
+
 @pytest.mark.parametrize(("deterministic", "searches"), [(False, 1), (True, 0)])
 def test_entry_points(deterministic, searches):
     arguments, _ = convolution_case("float32", "c", *GEOMETRIES[1])

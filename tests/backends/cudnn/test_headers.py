@@ -90,3 +90,12 @@ def test_failure_names_the_call_and_status(headers):
     with pytest.raises(libcudnn.CuDNNError, match="cudnnSetTensorNdDescriptor: CUDNN_STATUS_BAD_PARAM") as caught:
         _library.calls.SetTensorNdDescriptor(Descriptor("Tensor"), 0, 4, integers([0, 1, 1, 1]), integers([1] * 4))
     assert caught.value.status // 1000 == 2
+
+
+def test_plans_never_share_a_variant_pack(headers):
+    pytest.importorskip("cuda.pathfinder")
+    first, second = engines = [object.__new__(_engines.Engine) for _ in range(2)]  # Finalizing a plan takes a GPU.
+    for engine in engines:
+        engine._plan = _engines.Node("EXECUTION_PLAN")
+    packs = [engine.arguments(0, 512, 1024, 2048)[1] for engine in (first, second, first)]
+    assert packs[0] is packs[2] and packs[0] != packs[1]
