@@ -1,0 +1,45 @@
+"""Draws docs/speed.svg from the table of compiled steps in docs/benchmarks.md: `python -m benchmarks.chart`."""
+
+import re
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).parents[1] / "docs"
+NAMES = {
+    "fashion": "small ConvNet, float32",
+    "mlp": "MLP, TF32",
+    "lstm": "LSTM language model, TF32",
+    "resnet18": "ResNet-18 on 32x32, bf16",
+    "resnet50": "ResNet-50, bf16",
+    "gpt2": "GPT-2 124M, bf16",
+    "unet": "U-Net, bf16 (not tuned for)",
+}
+
+
+def read_times():
+    """The milliseconds of dynchain and of PyTorch, by model."""
+    section = (DOCS / "benchmarks.md").read_text().split("### Compiled steps")[1].split("\n#")[0]
+    rows = re.findall(r"^\| `(\w+)` \| ([\d.]+) \| ([\d.]+) \|", section, re.MULTILINE)
+    return {model: (float(ours), float(theirs)) for model, ours, theirs in rows}
+
+
+def draw(times):
+    figure = Figure((7.5, 3.2), layout="constrained")
+    axes = figure.subplots()
+    times = dict(sorted(times.items(), key=lambda item: item[1][1] / item[1][0]))
+    ratios = [theirs / ours for ours, theirs in times.values()]
+    bars = axes.barh([NAMES[model] for model in times], ratios, 0.65, color="#2a6fb0")
+    axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=4, bbox={"color": "white", "pad": 1})
+    axes.axvline(1, color="#d9622b", linestyle="--", label="torch.compile\nin a CUDA graph", zorder=2)
+    axes.legend(loc="lower right", frameon=False)
+    axes.set(xlim=(0, 1.12 * max(ratios)), xlabel="PyTorch's time over dynchain's; longer is faster")
+    axes.set_title("A compiled training step on an NVIDIA H200", loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+if __name__ == "__main__":
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
+        draw(read_times()).savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
