@@ -2,7 +2,6 @@
 
 import contextlib
 import types
-import warnings
 
 import numpy
 import pytest
@@ -17,13 +16,6 @@ from dynchain.compiler import CompileError, CompileWarning, _compiled
 from tests.places import KERNEL_PLACES
 
 SCALE = 1.0
-
-
-@pytest.fixture(params=KERNEL_PLACES)
-def place(request):
-    with request.param.active() as active, warnings.catch_warnings():
-        warnings.simplefilter("error", CompileWarning)
-        yield active
 
 
 class Net(dynchain.Chain):

@@ -5,7 +5,7 @@ import pytest
 import dynchain
 import dynchain.functions as F
 from dynchain.utils import WalkerAlias
-from tests.compiler.test_compile import compare, place, replays  # noqa: F401
+from tests.compiler.test_compile import compare, replays
 from tests.places import KERNEL_PLACES
 
 
@@ -30,14 +30,14 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_is_replayed(place, name):  # noqa: F811
+def test_is_replayed(place, name):
     loss = LOSSES[name]
     assert replays(compare(place, lambda world, x, t: world.update(loss(world, world.model(x), t)))) >= 7
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("place", KERNEL_PLACES[1:], indirect=True)
-def test_with_cupys_own_kernels(place):  # noqa: F811
+def test_with_cupys_own_kernels(place):
     """These call CuPy's `arange` and `argmax`, which only a real graph can record."""
 
     def step(world, x, t):

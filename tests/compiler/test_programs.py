@@ -2,15 +2,12 @@
 
 import collections
 import copy
-import dataclasses
 import functools
 import itertools
 import logging
 import queue
-import sys
 import tempfile
 import types
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -23,48 +20,7 @@ from dynchain import iterators, optimizers, serializers, training
 from dynchain.backends import _arrays
 from dynchain.compiler import CompileWarning
 from dynchain.training import extensions
-from tests.places import KERNEL_PLACES
-
-
-@pytest.fixture(params=KERNEL_PLACES)
-def place(request):
-    with request.param.active() as active, warnings.catch_warnings():
-        warnings.simplefilter("error", CompileWarning)
-        yield active
-
-
-class Run:
-    """One run of a program, which is a generator of the values to compare."""
-
-    def __init__(self, place, compiles):
-        self.place, self.compiles, self.steps, self.rng = place, compiles, [], numpy.random.RandomState(0)
-
-    def values(self, program):
-        dynchain.seed(1)
-        return [numpy.array(self.place.fetch(value)) for value in program(self)]
-
-    def compile(self, step):
-        self.steps += [dynchain.compile(step)] if self.compiles else []
-        return self.steps[-1] if self.compiles else step
-
-    def array(self):
-        return self.place.send(self.rng.rand(8, 8).astype("f"))
-
-    def batches(self, count=12):
-        return ((i, self.array()) for i in range(count))
-
-    def trained(self, model=None, optimizer=optimizers.SGD):
-        model = (L.Linear(8, 8) if model is None else model).to_device(self.place.device)
-        return model, optimizer().setup(model)
-
-
-def replays(place, program):
-    """The fewest replays of any of the program's steps, after checking what it gave."""
-    runs = Run(place, False), Run(place, True)
-    expected, actual = (run.values(program) for run in runs)
-    for a, b in zip(actual, expected, strict=True):
-        numpy.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
-    return min(step._calls["replayed"] for step in runs[1].steps)
+from tests.compiler.running import replays
 
 
 def loss_of(model, x):
@@ -361,129 +317,6 @@ def a_new_reporter_for_each_call(run):
 )
 def test_ordinary_programs_replay(place, program):
     assert replays(place, program) >= 5
-
-
-def through_a_descriptor(decorator, call):
-    value = 1.0
-
-    def change(new):
-        nonlocal value
-        value = new
-
-    owner = type("Owner", (), {"scale": decorator(lambda *_: value)})()
-    return lambda: call(owner.scale), change
-
-
-def through_a_special_method():
-    cell = [1.0]
-    owner = type("Owner", (), {"__getitem__": lambda self, i: cell[i]})()
-    return lambda: owner[0], functools.partial(cell.__setitem__, 0)
-
-
-def through_an_attribute(owner):
-    owner.scale = 1.0
-    return lambda: owner.scale, functools.partial(setattr, owner, "scale")
-
-
-def through_an_item(owner):
-    owner["scale"] = 1.0
-    return lambda: owner["scale"], functools.partial(owner.__setitem__, "scale")
-
-
-def through_a_bound_method():
-    table = {"scale": 1.0}
-    get = table.get
-    return lambda: get("scale"), functools.partial(table.__setitem__, "scale")
-
-
-def through_a_member(kind):
-    owner = type("Owner", (), {"scale": 1.0})()
-    members = kind([owner])
-    return lambda: max(member.scale for member in members), functools.partial(setattr, owner, "scale")
-
-
-def through_an_import():
-    module = sys.modules["settings_of_a_step"] = types.ModuleType("settings_of_a_step")
-    module.scale = 1.0
-
-    def read():
-        from settings_of_a_step import scale
-
-        return scale
-
-    return read, functools.partial(setattr, module, "scale")
-
-
-def through_a_new_class_attribute():
-    kind = type("Derived", (type("Base", (), {"scale": 1.0}),), {})
-    owner = kind()
-    return lambda: owner.scale, functools.partial(setattr, kind, "scale")
-
-
-def through_a_derived_rate():
-    optimizer = optimizers.Adam().setup(L.Linear(1, 1))
-    optimizer.t = 1
-    return lambda: optimizer.alpha_t * 1000, functools.partial(setattr, optimizer, "alpha")
-
-
-def through_getattr():
-    optimizer = optimizers.SGD(1.0)
-    return lambda: getattr(optimizer, "LR".lower()), functools.partial(setattr, optimizer, "lr")
-
-
-def through_hyperparameters(is_held):
-    optimizer = optimizers.SGD(1.0).setup(L.Linear(1, 1))
-    held = optimizer.target.W.update_rule.hyperparam
-    read = (lambda: held.lr) if is_held else (lambda: optimizer.hyperparam.lr)
-    return read, functools.partial(setattr, optimizer, "lr")
-
-
-def through_asdict():
-    owner = dataclasses.make_dataclass("Owner", ["scale"])(1.0)
-    return lambda: dataclasses.asdict(owner)["scale"], functools.partial(setattr, owner, "scale")
-
-
-def through_a_proxy():
-    table = {"scale": 1.0}
-    proxy = types.MappingProxyType(table)
-    return lambda: proxy["scale"], functools.partial(table.__setitem__, "scale")
-
-
-PATHS = {
-    "asdict": through_asdict,
-    "mapping proxy": through_a_proxy,
-    "hyperparam": lambda: through_hyperparameters(False),
-    "held hyperparam": lambda: through_hyperparameters(True),
-    "property": lambda: through_a_descriptor(property, lambda value: value),
-    "staticmethod": lambda: through_a_descriptor(staticmethod, lambda method: method()),
-    "classmethod": lambda: through_a_descriptor(classmethod, lambda method: method()),
-    "special method": through_a_special_method,
-    "slots": lambda: through_an_attribute(dataclasses.make_dataclass("Owner", ["scale"], slots=True)(0)),
-    "parameter": lambda: through_an_attribute(dynchain.Parameter()),
-    "dict subclass": lambda: through_an_attribute(type("Owner", (dict,), {})()),
-    "UserDict": lambda: through_an_item(collections.UserDict()),
-    "ChainMap": lambda: through_an_item(collections.ChainMap()),
-    "bound method": through_a_bound_method,
-    "set": lambda: through_a_member(set),
-    "dict key": lambda: through_a_member(dict.fromkeys),
-    "import": through_an_import,
-    "new class attribute": through_a_new_class_attribute,
-    "derived rate": through_a_derived_rate,
-    "getattr": through_getattr,
-}
-
-
-@pytest.mark.parametrize("path", PATHS)
-def test_a_value_is_guarded_however_it_is_reached(place, path):
-    def program(run):
-        read, change = PATHS[path]()
-        step = run.compile(lambda x: dynchain.as_variable(x) * read())
-        for i, x in run.batches():
-            if i == 6:
-                change(3.0)
-            yield step(x)
-
-    assert replays(place, program) >= 6
 
 
 def two_learning_rates(run):

@@ -30,6 +30,9 @@ struct bfloat16 {
     __device__ operator float() const { return __uint_as_float(unsigned(bits) << 16); }
 };
 
+template <class V> constexpr bool IS_BFLOAT16 = false;
+template <> constexpr bool IS_BFLOAT16<bfloat16> = true;
+
 // Acc<T> is the type that T values are computed and summed in.
 template <class T> struct Widened { using type = T; };
 template <> struct Widened<half> { using type = float; };

@@ -1,9 +1,6 @@
 // Finds the maxima of N windows at once, and the first cell that holds each. T is the values' type.
 // Once a window has met a NaN its maximum is NaN, but its winner is arbitrary, and the caller has to look again.
 
-template <class V> constexpr bool IS_BFLOAT16 = false;
-template <> constexpr bool IS_BFLOAT16<bfloat16> = true;
-
 __device__ inline float larger(float a, float b) {
 #if __CUDA_ARCH__ >= 800
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

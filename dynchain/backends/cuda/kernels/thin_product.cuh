@@ -1,9 +1,6 @@
 // A block's product of 16 rows of weights with TILES * 8 rows of x, on tensor cores. float32 is rounded to TF32.
 // Parameters: W, the type of both; WARPS, which share the rows' length out between them; TILES.
 
-template <class V> constexpr bool IS_BFLOAT16 = false;
-template <> constexpr bool IS_BFLOAT16<bfloat16> = true;
-
 constexpr int SPAN = 16 / sizeof(W), COLUMNS = TILES * 8;
 
 #if __CUDA_ARCH__ >= 800

@@ -1,0 +1,14 @@
+import warnings
+
+import pytest
+
+from dynchain.compiler import CompileWarning
+from tests.places import KERNEL_PLACES
+
+
+@pytest.fixture(params=KERNEL_PLACES)
+def place(request):
+    """Where kernels run. A step that falls back to eager fails the test."""
+    with request.param.active() as active, warnings.catch_warnings():
+        warnings.simplefilter("error", CompileWarning)
+        yield active
