@@ -139,8 +139,8 @@ def is_free_of(configuration: Node, numerical_notes: Sequence[str]) -> bool:
 def _addresses(plan: Node, workspace: int, *tensors: int) -> Node:
     """A training loop gets the same few addresses from the pool again and again.
 
-    `plan` is in the key since cuDNN ties a pack to the operation that it first serves: after a float64 one, a
-    half-precision result came out multiplied by 0.
+    `plan` is in the key since cuDNN seems to tie a pack to the operation that it first serves: after a float64 one,
+    a half-precision result came out multiplied by 0.
     """
     ids = list(range(1, len(tensors) + 1))
     return described(
