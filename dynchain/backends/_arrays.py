@@ -64,7 +64,9 @@ def cast(x: Array, dtype: numpy.dtype) -> Array:
     """`x` in `dtype` and in its own layout; `x` itself if it has that dtype."""
     if x.dtype == dtype:
         return x
-    return x.astype(dtype) if isinstance(x, runtime.host_types) else evaluate(_copy, (x,), dtype, None)[0]
+    if isinstance(x, runtime.host_types):
+        return x.astype(dtype)
+    return convert(_copy, x, dtype, None) if runtime.is_contiguous(x) else evaluate(_copy, (x,), dtype, None)[0]
 
 
 def copy(x: Array) -> Array:
@@ -79,15 +81,16 @@ def dense(x: Array, order: Shape | None = None) -> Array:
             return x
     elif lies_in(order, x.shape, x.strides, x.itemsize):
         return x
-    return _rearranged(x, x.dtype, order)
+    return rearranged(x, x.dtype, order)
 
 
 def converted(x: Array, dtype: numpy.dtype, order: Shape | None = None) -> Array:
     """`x` in `dtype` and dense in `order`, by one copy at most."""
-    return dense(x, order) if x.dtype == dtype else _rearranged(x, dtype, order)
+    return dense(x, order) if x.dtype == dtype else rearranged(x, dtype, order)
 
 
-def _rearranged(x: Array, dtype: numpy.dtype, order: Shape | None) -> Array:
+def rearranged(x: Array, dtype: numpy.dtype, order: Shape | None) -> Array:
+    """A new array in `dtype`, dense in `order`."""
     if isinstance(x, runtime.host_types):
         return copy_into(empty(x, x.shape, dtype, order), x)
     return convert(_copy, x, dtype, order)

@@ -5,7 +5,7 @@ import functools
 import numpy
 
 from dynchain.backends import _arrays, cudnn
-from dynchain.backends._arrays import converted
+from dynchain.backends._arrays import rearranged
 from dynchain.backends._layout import channels_last, empty, image_order
 from dynchain.backends._routes import Routes
 from dynchain.backends._tensor_core import should_use_cudnn_tensor_core
@@ -33,7 +33,7 @@ def _compute_capability(device_id: int) -> int:
 
 def lowered_filters(W: Array, dtype: numpy.dtype) -> Array:
     """W rounded to half precision, and on a GPU already in the layout that tensor cores read."""
-    return W if W.dtype == dtype else converted(W, dtype, channels_last(W.ndim) if on_gpu(W) else None)
+    return W if W.dtype == dtype else rearranged(W, dtype, channels_last(W.ndim) if on_gpu(W) else None)
 
 
 def add_bias(y: Array, b: Array) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from dynchain.backends import cudnn
 from dynchain.backends.cuda._runtime import runtime
+from dynchain.backends.cuda._tuning import scope
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array
 
@@ -38,7 +39,7 @@ class Routes:
         if self._declines is None:
             return self._kernel
         if cudnn.should_use_cudnn(self._level):
-            if recorder.in_compiled_step and self._declines in _FASTER_IN_A_GRAPH and config.use_cudnn == "auto":
+            if scope.in_compiled_step and self._declines in _FASTER_IN_A_GRAPH and config.use_cudnn == "auto":
                 refuse_cudnn = "a compiled step prefers dynchain's own kernel"
             reason = refuse_cudnn or getattr(cudnn, self._declines)(x, *args)
             if reason is None:
@@ -54,7 +55,6 @@ class Routes:
 class _Recorder(threading.local):
     logs: tuple[list[RouteRecord], ...] = ()
     cudnn_declined: str | None = None
-    in_compiled_step = False
 
     def record(self, operation: str, route: Any, x: Array) -> None:
         reason, self.cudnn_declined = self.cudnn_declined, None

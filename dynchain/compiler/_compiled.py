@@ -10,9 +10,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from dynchain.backends._routes import recorder
-from dynchain.backends.cuda import _tuning
 from dynchain.backends.cuda._runtime import runtime, unavailable_reason
+from dynchain.backends.cuda._tuning import scope
 from dynchain.compiler._guards import NotCapturable
 from dynchain.compiler._reach import MISSING
 from dynchain.compiler._recording import Recording
@@ -87,38 +86,34 @@ class Compiled:
         return Compiled, (self._compiled_function, self._strict)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if recorder.in_compiled_step:
+        if scope.in_compiled_step:
             return self._call(*args, **kwargs)
-        recorder.in_compiled_step = True
-        try:
-            # Hooks, debug mode and forward mode have to see every operation.
-            if is_observed() or state.link_hooks or not (self._usual or _gpu_is_in_use()):
-                return self._eagerly(args, kwargs)
-            with self._lock:
-                if self._usual and not kwargs and (outcome := self._replay_usual(args, *self._usual)):
-                    return outcome[0]
-                self._usual = None
-                return self._dispatch(args, kwargs)
-        finally:
-            recorder.in_compiled_step = False
+        # Hooks, debug mode and forward mode have to see every operation.
+        if is_observed() or state.link_hooks or not (self._usual or _gpu_is_in_use()):
+            return self._eagerly(args, kwargs)
+        with self._lock:
+            if self._usual and not kwargs and (outcome := self._replay_usual(args, *self._usual)):
+                return outcome[0]
+            self._usual = None
+            return self._dispatch(args, kwargs)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
-        nested, _tuning.scope.in_compiled_step = _tuning.scope.in_compiled_step, True
+        nested, scope.in_compiled_step = scope.in_compiled_step, True
         try:
             result = self._compiled_function(*args, **kwargs)
             settle()
             return result
         finally:
-            _tuning.scope.in_compiled_step = nested
+            scope.in_compiled_step = nested
             if not nested:  # An outer step may catch the error and go on.
                 state.postponed = None
 
     def _call_tuned(self, /, *args: Any, **kwargs: Any) -> Any:
-        _tuning.scope.prepares_a_graph = True
+        scope.prepares_a_graph = True
         try:
             return self._call(*args, **kwargs)
         finally:
-            _tuning.scope.prepares_a_graph = False
+            scope.prepares_a_graph = False
 
     def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._calls["eager"] += 1

@@ -1,8 +1,7 @@
 """What must be unchanged for a recorded step to stand for a new call, and what the step itself changes."""
 
-import contextlib
 import keyword
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from dynchain.compiler._reach import MISSING, Attributes, Reach, Slot, contents_of
@@ -14,56 +13,6 @@ from dynchain.core._variable import Variable
 
 class NotCapturable(Exception):
     """Carries the reason why a step has to run eagerly."""
-
-
-class _NotingCell(list):
-    """Stands in for a Variable's cell, to see whether anything reads or replaces the array."""
-
-    was_read = False
-
-    def __getitem__(self, index: Any) -> Any:
-        self.was_read = True
-        return super().__getitem__(index)
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self.was_read = True
-        super().__setitem__(index, value)
-
-
-@contextlib.contextmanager
-def noting_unread(reach: Reach) -> Iterator[set[int]]:
-    """Gives a set that gets, on exit, the ids of reachable Variables that the block neither read nor changed."""
-    variables = {id(slot.value): slot.value for slot in reach.slots if type(slot.value) is Variable}
-    cells = {key: (variable._data, _NotingCell(variable._data)) for key, variable in variables.items()}
-    gradients = {key: variable._grad_var for key, variable in variables.items()}
-    unread: set[int] = set()
-    for key, variable in variables.items():
-        variable._data = cells[key][1]
-    try:
-        yield unread
-    finally:
-        for key, (own, noting) in cells.items():
-            gradient = gradients[key]
-            used_gradient = variables[key]._grad_var is not gradient or (
-                id(gradient) in cells and cells[id(gradient)][1].was_read
-            )
-            if not (noting.was_read or used_gradient):
-                unread.add(key)
-            own[0] = noting[0]
-            if variables[key]._data is noting:
-                variables[key]._data = own
-
-
-def note_passed_on(reach: Reach, result: Any) -> None:
-    """Under `noting_unread`: a Variable that the step returned, or stored somewhere else, is as good as read."""
-    values = [result]
-    for slot in reach.slots:
-        with contextlib.suppress(NotCapturable):
-            values += [] if (value := current(slot)) is slot.value else [value]
-    flatten(values, leaves := list[Any]())
-    for leaf in leaves:
-        if isinstance(leaf, Variable) and type(leaf._data) is _NotingCell:
-            leaf._data.was_read = True
 
 
 def current(slot: Slot) -> Any:
@@ -145,7 +94,7 @@ class Guards:
         tests = [f"{read(slot)} is {name(slot.value)}" for slot in self._fixed]
         tests += [f"len({name(slot.container)}) == {slot.value}" for slot in self._lengths]
         tests += [f"{name(slot.container)} == {name(slot.value)}" for slot in self._contents if _is_set(slot)]
-        self._is_untouched = eval(f"lambda: {' and '.join(tests) or True}", name.scope)
+        self._is_untouched = name.function("", tests, "True")
         self._others = [slot for slot in self._contents if not _is_set(slot)]
 
     def _forget_identities(self) -> None:

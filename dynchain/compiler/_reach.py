@@ -7,6 +7,7 @@ import pickle
 import random
 import sys
 import types
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -96,6 +97,9 @@ class Reach:
         """The description of each Variable that is no Parameter, by id."""
         self.gpu_arrays: list[Slot] = []
         self.iterator: str | None = None
+        self.loose_gradients: dict[int, weakref.ref[Variable]] = {}
+        """Parameters' gradients, by the numbers of their slots, which have stand-ins until `take_back_gradients`. Most
+        steps clear them, and should not have to make new ones beside them."""
         self._code = code
         self._seen: dict[int, Any] = {}
         # Breadth first, so that each object is met at its least depth.
@@ -103,8 +107,20 @@ class Reach:
         self._pending.extend((sys.modules.get(name), name, -1, 0) for name in sorted(code.imports))
         for scope, names in code.global_names.values():
             self._watch(scope, [name for name in sorted(names) if name in scope], "{1}", "", -1, 0)
+        self.finish()
+
+    def finish(self) -> None:
         while self._pending:
             self._visit(*self._pending.popleft())
+
+    def take_back_gradients(self) -> None:
+        """Put the gradients that are still alive in their slots. `finish` then walks them."""
+        for number, reference in self.loose_gradients.items():
+            if (gradient := reference()) is not None:
+                slot = self.slots[number]
+                self.variables.setdefault(id(gradient), self.variables[id(slot.value)])
+                self.slots[number] = slot._replace(value=gradient)
+                self._pending.append((gradient, slot.path, number, 1))
 
     def __contains__(self, value: Any) -> bool:
         return id(value) in self._seen
@@ -124,7 +140,7 @@ class Reach:
         if isinstance(value, _OPAQUE) or value is MISSING or depth > DEPTH or id(value) in self._seen:
             return
         if isinstance(value, Variable) and not isinstance(value, Parameter):
-            self.variables[id(value)] = flatten(value, [])
+            self.variables.setdefault(id(value), flatten(value, []))
             self._visit_variable(value, path, parent)  # Not marked as seen: the step may replace this path to it alone.
             return
         if isinstance(value, tuple):
@@ -177,7 +193,13 @@ class Reach:
         self._watch(vars(variable), ("_requires_grad", *own), "{}.{}", path, parent, 0)
         self._watch(vars(variable), ("_data",), "{}.array", path, parent, DEPTH)
         self._watch(variable._data, (0,), "{}.array", path, parent, 0)
-        self._watch(Attributes(variable), ("_grad_var",), "{}.grad", path, parent, 0)
+        gradient = variable._grad_var
+        if isinstance(variable, Parameter) and type(gradient) is Variable and gradient._grad_var is None:
+            self.loose_gradients[len(self.slots)] = weakref.ref(gradient)
+            self.slots.append(Slot(Attributes(variable), "_grad_var", Variable(), f"{path}.grad", parent))
+            self.variables[id(self.slots[-1].value)] = flatten(gradient, [])
+        else:
+            self._watch(Attributes(variable), ("_grad_var",), "{}.grad", path, parent, 0)
 
     def _visit_function(self, function: types.FunctionType, path: str, parent: int, depth: int) -> None:
         code = function.__code__

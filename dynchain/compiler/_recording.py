@@ -14,8 +14,9 @@ from dynchain.backends import _arrays, cudnn
 from dynchain.backends._layout import axis_order, empty_like
 from dynchain.backends.cuda import _graph
 from dynchain.backends.cuda._runtime import runtime
-from dynchain.compiler._guards import Guards, NotCapturable, current, is_gradient, note_passed_on, noting_unread
+from dynchain.compiler._guards import Guards, NotCapturable, current, is_gradient
 from dynchain.compiler._reach import Reach
+from dynchain.compiler._reads import Reads
 from dynchain.compiler._tape import Tape
 from dynchain.compiler._trees import (
     SMALL_HOST_BYTES,
@@ -113,14 +114,14 @@ class Recording:
         settings, arrays = _settings(), [array_of(leaf) for leaf in leaves]
         originals = [_arrays.copy(array) for array in arrays]
         self.tape = tape = Tape(lambda: self._numbers, deferred=False)
-        with noting_unread(reach) as unread, _graph.watching_allocations() as new, tape.recording(new), code.tracing():
+        with Reads(reach) as reads, _graph.watching_allocations() as new, tape.recording(new), code.tracing():
             result = self._function(*args, **kwargs)
-            note_passed_on(reach, result)
+            reads.note_passed_on(result)
         self.is_complete = len(code.functions) == functions and not tape.skipped_an_update
         try:
             given = set(map(id, leaves))
             self.guards = Guards(
-                reach, unread, lambda slot: id(slot.value) in given and slot.key in code.assigned_names
+                reach, reads.unread, lambda slot: id(slot.value) in given and slot.key in code.assigned_names
             )
             if _host_random_state() != randomness:
                 raise NotCapturable("it draws random numbers on the host")
@@ -189,7 +190,8 @@ class Recording:
         (args, kwargs), *state = [builder(description, positions)(stand_ins) for description in descriptions]
         self._outputs: list[Array] = []
         self._gradients: list[tuple[Variable, Variable | None, float | None]] = []
-        graph, tape = self.graph or _graph.Graph(), Tape(lambda: self._numbers, deferred=True)
+        graph = self.graph or _graph.Graph(self.tape.forward_bytes)
+        tape = Tape(lambda: self._numbers, deferred=True, releases=not self.tape.repeats_a_backward)
         self._numbers  # noqa: B018  (allocated now, outside the graph's pool)
         before = [(slot, current(slot)) for slot in guards.written]
         try:

@@ -22,6 +22,12 @@ class Names:
         self.scope[name := f"v{id(value)}"] = value
         return name
 
+    def function(self, parameters: str, tests: list[str], result: str) -> Callable[..., Any]:
+        """One that gives `result` if all `tests` hold, and else None. `if`s take a third less time than `and`s."""
+        lines = [f"def check({parameters}):", *[f" if not ({test}): return" for test in tests], f" return {result}"]
+        exec("\n".join(lines), self.scope)
+        return self.scope.pop("check")
+
 
 def shortcut(description: Any, leaves: list[Any]) -> Shortcut | None:
     """A function from positional arguments to their leaves, if they and the settings are as now, and else to None.
@@ -54,4 +60,4 @@ def shortcut(description: Any, leaves: list[Any]) -> Shortcut | None:
         tests.append(f"len({text}) == {len(values)}")
         tests += [f"{text}.get({key!r}, args) is {name(value)}" for key, value in values.items()]
     tests.append(f"len({{{', '.join(f'id({path})' for path in paths)}}}) == {len(paths)}")
-    return eval(f"lambda args: [{', '.join(paths)}] if {' and '.join(tests)} else None", name.scope)
+    return name.function("args", tests, f"[{', '.join(paths)}]")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from dynchain.backends import cudnn
 from dynchain.backends._batching import Launch
+from dynchain.backends.cuda import _graph
 from dynchain.backends.cuda._graph import Intake, Numbers
 from dynchain.backends.cuda._kernel import launches
 from dynchain.backends.cuda._runtime import on_gpu, runtime
@@ -40,9 +41,13 @@ def _is_plain(value: Any) -> bool:
 
 
 class Tape:
-    """The core and the optimizers write to the tape in `state.tape`. Under `deferred`, no GPU work is being run."""
+    """The core and the optimizers write to the tape in `state.tape`. Under `deferred`, no GPU work is being run.
 
-    def __init__(self, numbers: Callable[[], Numbers], deferred: bool) -> None:
+    Under `releases`, a node gives up its arrays after its backward, and a second one through it is an error. That is
+    for a capture, which can fail with nothing done.
+    """
+
+    def __init__(self, numbers: Callable[[], Numbers], deferred: bool, releases: bool = False) -> None:
         self.steps: list[Step] = []
         self.kernel_numbers: list[tuple[Any, ...]] = []
         self.updates: list[Update] = []
@@ -56,12 +61,16 @@ class Tape:
         """Arrays from before the call that operations read. A graph needs them alive."""
         self.refusal: str | None = None
         self.ran_backward = self.used_gpu = self.used_cudnn_dropout = self.skipped_an_update = False
-        self._numbers, self._deferred = numbers, deferred
+        self.repeats_a_backward = False
+        self.forward_bytes = 0
+        """About how much memory the operations took before backward began."""
+        self._numbers, self._deferred, self._releases = numbers, deferred, releases
+        self._differentiated: weakref.WeakSet[FunctionNode] = weakref.WeakSet()
         self._nodes: weakref.WeakSet[FunctionNode] = weakref.WeakSet()
 
     @contextlib.contextmanager
     def recording(self, is_new: Callable[[Array], bool]) -> Iterator[None]:
-        self._is_new = is_new
+        self._is_new, self._fewest_bytes = is_new, _graph.bytes_in_use()
         state.tape, launches.log = self, self.kernel_numbers
         try:
             yield
@@ -88,6 +97,9 @@ class Tape:
                 described.append((array.shape, array.dtype, runtime.pointer(array)))
                 self.kept += [array] * self._deferred
         self._nodes.add(node)
+        if described and not self.ran_backward:
+            self._fewest_bytes = min(self._fewest_bytes, in_use := _graph.bytes_in_use())
+            self.forward_bytes = max(self.forward_bytes, in_use - self._fewest_bytes)
         self.used_gpu |= bool(described)
         self.used_cudnn_dropout |= node._route is cudnn and node.label == "dropout"
         attributes = vars(getattr(node, "_function", node)).items()
@@ -95,6 +107,25 @@ class Tape:
             (name, fingerprint(value)) for name, value in attributes if name != "_saved" and _is_plain(value)
         )
         self.steps.append(Step(node.label, settings, tuple(described), user_line()))
+
+    def before_backward(self, node: FunctionNode) -> None:
+        if node in self._differentiated:
+            self.repeats_a_backward = True
+            if self._releases:
+                raise RuntimeError(f"backward passes {node.label} twice, which it did not in the call before")
+        self._differentiated.add(node)
+        if self._gives_up(node):
+            for output in filter(None, [reference() for reference in node.outputs]):
+                output.data = None
+
+    def after_backward(self, node: FunctionNode) -> None:
+        if self._gives_up(node):
+            for name, value in list(vars(node).items()):
+                if not (name in ("inputs", "outputs") or _is_plain(value)):
+                    delattr(node, name)
+
+    def _gives_up(self, node: FunctionNode) -> bool:
+        return self._releases and node._is_built_in and node in self._nodes
 
     def add_update(self, first: Launch, numbers: Callable[[], Any], dtype: Any) -> tuple[Launch, list[Any]]:
         """The launch with its numbers on the device, and the list for the rules that share it."""

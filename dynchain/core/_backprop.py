@@ -79,8 +79,8 @@ def _walk(
             seen.add(id(creator))
             heappush(pending, (-creator.rank, len(seen), creator))
     observed, on_arrays, has_side_stream = is_observed(), arrays_suffice(), side_stream.stream is not None
-    if state.tape is not None:
-        state.tape.ran_backward = True
+    if (tape := state.tape) is not None:
+        tape.ran_backward = True
     while pending:
         function = heappop(pending)[2]
         grad_outputs = []
@@ -95,6 +95,8 @@ def _walk(
         indexes = function._wanted if targets is None else targets(function)
         if not (indexes and reached):
             continue
+        if tape is not None:
+            tape.before_backward(function)
         is_plain = function._is_built_in and not (observed or function._local_function_hooks)
         gpu: Any = function._gpu
         on_current_device = gpu is None or gpu == runtime.device_id()
@@ -112,6 +114,8 @@ def _walk(
         except Exception as error:
             error.add_note(_where(function))
             raise
+        if tape is not None:
+            tape.after_backward(function)
         inputs = function.inputs
         if len(gradients) != len(indexes):
             gradients = function._select(gradients, indexes)
@@ -159,7 +163,7 @@ def _backward_on_two_streams(function: FunctionNode, indexes: Indexes, gy: Any, 
     aside = tuple([i for i in indexes if i and inputs[i]._creator_node is None and inputs[i] not in table])
     if aside == indexes:  # In a first layer the main stream has nothing else to do.
         aside = aside[1:]
-    read = gy.array, *function._retained_inputs[:1]
+    read = gy.array, *[x for i, x in zip(function._input_indexes_to_retain or (), function._retained_inputs) if not i]
     if not aside or config.enable_backprop or not side_stream.accepts(*read):
         return function.backward(indexes, (gy,))
     with side_stream.branch(*read):

@@ -16,6 +16,7 @@ from dynchain.backends import _arrays
 from dynchain.backends._device import get_device_from_array, is_array
 from dynchain.backends._routes import recorder
 from dynchain.backends.cuda._runtime import on_gpu, runtime
+from dynchain.backends.cuda._tuning import scope
 from dynchain.configuration import config
 from dynchain.core._function_hook import FunctionHook
 from dynchain.core._postponed import Waiting
@@ -46,6 +47,8 @@ class FunctionNode:
     is_elementwise = False
     lazy_grad_sum = False
 
+    _lowered_by_autocast: Sequence[int] | None = None
+    """The inputs that `autocast` takes down from float32. With None, inputs of mixed precision all become float32."""
     _wanted: Indexes = ()
     """The inputs that backward will be asked about. Known before forward runs."""
     _gradient_kinds = "biufcV"
@@ -82,7 +85,7 @@ class FunctionNode:
         """Compute the outputs from Variables or arrays, and add the node to the graph."""
         if self.outputs is not None:
             self._hand_over()
-        if config.autocast is not None:
+        if config.autocast is not None and self._lowered_by_autocast != ():
             inputs = self._under_autocast(inputs)
         if state.postponed is not None and (fused := state.postponed.offer(self, inputs := tuple(inputs))):
             return fused
@@ -105,7 +108,7 @@ class FunctionNode:
             arrays.append(array)
         in_data = tuple(arrays)
         observed = is_observed() or self._local_function_hooks
-        if self._may_wait and recorder.in_compiled_step and not observed and on_gpu(in_data[0]):
+        if self._may_wait and scope.in_compiled_step and not observed and on_gpu(in_data[0]):
             shape = self._awaited_shape(variables)
             if shape is not None:
                 state.postponed = Waiting(self, variables, shape)
@@ -161,8 +164,8 @@ class FunctionNode:
         first = arrays[0]
         if first is not None and not isinstance(first, ndarray):
             kind, gpu = type(first), first.data.device_id
-            for array in arrays[1:]:
-                if type(array) is not kind or array.data.device_id != gpu:
+            for array in arrays:
+                if array is not first and (type(array) is not kind or array.data.device_id != gpu):
                     break
             else:
                 return gpu

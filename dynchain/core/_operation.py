@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from dynchain.backends import _arrays
@@ -27,8 +27,6 @@ class Operation(FunctionNode):
     name: str
     _is_built_in = True
     _gradient_kinds = "fV"
-    lowered_by_autocast: Container[int] | None = None
-    """The inputs that `autocast` takes down from float32. With None, inputs of mixed precision all become float32."""
 
     @property
     def label(self) -> str:
@@ -39,16 +37,13 @@ class Operation(FunctionNode):
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _under_autocast(self, inputs: Iterable[Input]) -> Iterable[Input]:
-        lowered, half = self.lowered_by_autocast, config.autocast
-        if lowered == ():
-            return inputs
-        inputs = list(inputs)
+        lowered, half, inputs = self._lowered_by_autocast, config.autocast, list(inputs)
         if lowered is None:
             is_mixed = len(inputs) > 1 and {half, float32} <= set(map(dtype_of, inputs))
             return super()._under_autocast(inputs) if is_mixed else inputs
-        for i, x in enumerate(inputs):
-            if i in lowered and float32 == dtype_of(x):
-                inputs[i] = Cast(half)(x)
+        for i in lowered:
+            if float32 == getattr(x := inputs[i], "dtype", None):
+                (inputs[i],) = Cast(half).apply((x,))
         return inputs
 
     def _run(self, in_data: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -211,7 +206,7 @@ class Identity(Operation):
     """New Variables, at new places in the graph, that hold the inputs' arrays."""
 
     name = "identity"
-    lowered_by_autocast = ()
+    _lowered_by_autocast = ()
 
     def compute(self, *arrays: Array) -> tuple[Array, ...]:
         return arrays

@@ -328,6 +328,7 @@ class Variable(OtherDevices):
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = _refuse
 
     def __copy__(self) -> Self:
+        self.array  # noqa: B018  (a compiled step must see that the array is used)
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__, _node=None, _grad_var=self.grad_var)
         return twin
@@ -390,7 +391,7 @@ def wrap(array: Array, requires_grad: bool = True) -> Variable:
 def check_gradient(array: Array, gradient: Array) -> None:
     if array is None or gradient is None:
         return
-    if isinstance(array, numpy.ndarray) != isinstance(gradient, numpy.ndarray):
+    if type(array) is not type(gradient) and isinstance(array, numpy.ndarray) != isinstance(gradient, numpy.ndarray):
         raise TypeError(f"Type of data and grad mismatch: grad is {type(gradient)}, data is {type(array)}")
     if gradient.dtype != array.dtype:
         raise TypeError(f"Dtype of data and grad mismatch: grad is {gradient.dtype}, data is {array.dtype}")

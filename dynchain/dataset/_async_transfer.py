@@ -36,7 +36,7 @@ class ConcatWithAsyncTransfer:
                 key = (device.device.id, field)
                 if key not in self._lanes:
                     self._lanes[key] = _Lane(self._stream or runtime.xp.cuda.Stream(non_blocking=True))
-                return self._lanes[key].send(array, self.compute_stream or runtime.xp.cuda.get_current_stream())
+                return self._lanes[key].send(array, self.compute_stream or runtime.stream())
 
         return stack_fields(batch, padding, send)
 

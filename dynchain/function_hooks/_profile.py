@@ -93,7 +93,7 @@ class TimerHook(_AroundCalls):
         on_gpu = [array for array in arrays if is_cupy_array(array)]
         if on_gpu:
             with on_gpu[0].device:
-                start = runtime.xp.cuda.get_current_stream().record()
+                start = runtime.stream().record()
         else:
             start = time.perf_counter()
         self._running.append((function, start, on_gpu[0].device if on_gpu else None, self._total))
@@ -104,7 +104,7 @@ class TimerHook(_AroundCalls):
             seconds = time.perf_counter() - start
         else:
             with device:
-                stop = runtime.xp.cuda.get_current_stream().record()
+                stop = runtime.stream().record()
                 stop.synchronize()
                 seconds = runtime.xp.cuda.get_elapsed_time(start, stop) / 1000
         self.call_history.append((function.label, seconds))

@@ -105,7 +105,7 @@ class Elementwise(Operation):
     _dtypes: list[Any] | None = None
     """The inputs' dtypes, if `autocast` mixes them. The kernel reads both, which spares a cast."""
     _host_plan: _Plan | None
-    lowered_by_autocast = ()
+    _lowered_by_autocast = ()
     _may_wait = True
 
     def __init__(self, formula: Formula, *numbers: float, integers: bool = False) -> None:

@@ -13,7 +13,7 @@ class OnArrays(Operation):
     """`OnArrays(name, routine)(*inputs)`: `routine` of the inputs' arrays. No gradient or tangent passes."""
 
     _gradient_kinds = ""
-    lowered_by_autocast = ()
+    _lowered_by_autocast = ()
 
     def __init__(self, name: str, routine: Callable[..., Any]) -> None:
         self.name, self.routine = name, routine

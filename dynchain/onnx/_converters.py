@@ -24,7 +24,7 @@ from dynchain.functions.array._repeat import _Repeat
 from dynchain.functions.array._resize import _Resize, _taps
 from dynchain.functions.array._slice import Slice
 from dynchain.functions.array._take import ConstantLike, FlatIndices, Take, _OneHot
-from dynchain.functions.array._views import Reshape, _Transpose
+from dynchain.functions.array._views import Reshape, Transpose
 from dynchain.functions.connection._convolution import ConvolutionND, DeconvolutionND
 from dynchain.functions.connection._embed_id import _NO_LABEL, _EmbedID
 from dynchain.functions.connection._linear import Linear
@@ -273,7 +273,7 @@ _CONVERTERS: dict[type, Callable[..., Any]] = {
     Cast: lambda g, node, y, x: g.cast(x, y.dtype),
     ConstantLike: lambda g, node, y, x: node.values,
     Reshape: lambda g, node, y, x: g.reshape(x, y.shape),
-    _Transpose: lambda g, node, y, x: g.Transpose(x, perm=node.axes) if node.axes else x,
+    Transpose: lambda g, node, y, x: g.Transpose(x, perm=node.axes) if node.axes else x,
     _BroadcastTo: _broadcast,
     Slice: lambda g, node, y, x: _index(g, x, node.place),
     Split: lambda g, node, ys, x: [_index(g, x, place) for place in places_of(node)],

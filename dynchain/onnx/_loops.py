@@ -13,7 +13,7 @@ from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.array._join import Join, Split
 from dynchain.functions.array._slice import Slice, along
 from dynchain.functions.array._take import Take
-from dynchain.functions.array._views import Reshape, _Transpose
+from dynchain.functions.array._views import Reshape, Transpose
 from dynchain.functions.connection._embed_id import _EmbedID
 from dynchain.functions.connection._linear import Linear
 from dynchain.functions.math._reduction import _Extreme, _Sum
@@ -47,7 +47,7 @@ def _reshape(x: Value, shape: Shape) -> Value:
 def _move_axis(x: Value, source: int, destination: int) -> Value:
     order = [axis for axis in range(x.ndim) if axis != source]
     order.insert(destination, source)
-    return x if source == destination else _apply(_Transpose(tuple(order)), tuple(x.shape[i] for i in order), x)
+    return x if source == destination else _apply(Transpose(tuple(order)), tuple(x.shape[i] for i in order), x)
 
 
 def _uncut(source: Value, places: list[tuple[Any, ...]]) -> Value | None:

@@ -10,8 +10,8 @@ from dynchain.backends import _arrays
 from dynchain.backends._batching import device_number, total
 from dynchain.backends._device import CPU
 from dynchain.backends._formula import formula
-from dynchain.backends._routes import recorder
 from dynchain.backends.cuda._runtime import on_gpu, runtime
+from dynchain.backends.cuda._tuning import scope
 from dynchain.core._parameter import Parameter
 from dynchain.core._state import state
 from dynchain.core._variable import Variable, wrap
@@ -46,7 +46,7 @@ def _of_other_optimizers(loss: Variable, params: list[Parameter]) -> list[Parame
 
 def suits(loss: Variable, params: list[Parameter]) -> bool:
     """Half-precision gradients have to stay scaled, and users' rules cannot be skipped on the device."""
-    if not (recorder.in_compiled_step and loss.size == 1 and loss.dtype == float32 and on_gpu(loss.array)):
+    if not (scope.in_compiled_step and loss.size == 1 and loss.dtype == float32 and on_gpu(loss.array)):
         return False
     trained = _trained(params)
     unscaled = trained + _trained(_of_other_optimizers(loss, params))

@@ -2,11 +2,13 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence, Set
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Sequence, Set
+from typing import Any, NamedTuple, TypeVar
+
+import numpy
 
 from dynchain.configuration import config
-from dynchain.utils._dtypes import Array, float32, is_floating
+from dynchain.utils._dtypes import Array, Shape, float32, is_floating
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -21,6 +23,17 @@ class InvalidType(Exception):
     def __str__(self) -> str:
         lead = f"{self.msg_prefix}\n" if self.msg_prefix else ""
         return f"{lead}Expect: {self.expect}\nActual: {self.actual}"
+
+
+class Described(NamedTuple):
+    """Stands for an array in checks whose outcome is cached."""
+
+    shape: Shape
+    dtype: numpy.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
 
 def _describe(value: Any) -> str:
@@ -90,9 +103,17 @@ def as_integer(operation: str, name: str, value: Any) -> int:
         raise TypeError(f"{operation}: {name} must be an integer, got {value!r}") from None
 
 
+def as_integers(operation: str, name: str, values: Collection[Any]) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        return tuple([as_integer(operation, name, value) for value in values])
+
+
 def normalize_axis(operation: str, axis: Any, ndim: int) -> int:
     """`axis` counted from the front."""
-    axis = as_integer(operation, "axis", axis)
+    if type(axis) is not int:
+        axis = as_integer(operation, "axis", axis)
     if not -ndim <= axis < ndim:
         raise invalid(operation, f"an axis of an array with {ndim} axes", axis=axis)
     return axis % ndim

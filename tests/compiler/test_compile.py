@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+import weakref
 
 import numpy
 import pytest
@@ -349,6 +350,31 @@ def test_a_failed_capture_neither_skips_nor_repeats_an_update(place):
 
     with pytest.warns(CompileWarning, match=r"test_compile.py:\d+ cannot run in a CUDA graph"):
         compare(place, step)
+
+
+def test_a_backward_that_only_the_capture_repeats_is_not_captured(place):
+    def step(world, x, t):
+        loss = plain(world, x, t)
+        if (tape := dynchain.core._state.state.tape) and tape._deferred:
+            loss.backward()
+        return loss
+
+    with pytest.warns(CompileWarning, match="backward passes .* twice"):
+        compare(place, step)
+
+
+def test_recording_keeps_no_cleared_gradient_and_capture_no_spent_activation(place):
+    def step(x):
+        earlier = weakref.ref(model.W._grad_var)
+        model.cleargrads()
+        h = model(x)
+        loss = F.sum(F.softmax(h) * h)
+        loss.backward()
+        return earlier() is None, h.node.data is None
+
+    model, compiled = L.Linear(4, 3).to_device(place.device), dynchain.compile(step)
+    outcomes = [compiled(place.send(numpy.ones((2, 4), "f"))) for _ in range(3)]
+    assert outcomes[1][0] and [is_released for _, is_released in outcomes] == [False, False, True]
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ import math
 import os
 import re
 import subprocess
+import types
 from pathlib import Path
 from unittest import mock
 
@@ -90,13 +91,11 @@ def _threads():
     return library
 
 
-def _as_argument(value):
-    """The bytes that CuPy would pass for `value`."""
-    if value is None or isinstance(value, int):
-        return numpy.array(value or 0, numpy.int64)
-    if isinstance(value, numpy.ndarray) and value.dtype.type is not numpy.void:
-        return numpy.array(value.ctypes.data, numpy.int64)
-    return numpy.array(value)
+def _packed_arguments(table):
+    """What the driver would copy, given cuLaunchKernel's `extra`."""
+    first, arguments, second, size, end = (ctypes.c_size_t * 5).from_address(table)
+    assert (first, second, end) == (1, 2, 0)
+    return ctypes.string_at(arguments, ctypes.c_size_t.from_address(size).value)
 
 
 def _compile(source):
@@ -107,21 +106,28 @@ def _compile(source):
     cooperative = bool(re.search("__syncthreads|__shfl|__syncwarp", source))
 
     def launcher(name):
-        sizes_of = getattr(library, f"{name}_sizes")
-        sizes_of.restype = ctypes.POINTER(ctypes.c_int)
-        sizes = sizes_of()[1 : 1 + sizes_of()[0]]
+        layout_of = getattr(library, f"{name}_layout")
+        layout_of.restype = ctypes.POINTER(ctypes.c_int)
+        count, offsets, end = layout_of()[0], [], 0
+        for size, alignment in zip(layout_of()[1 : 1 + count], layout_of()[1 + count : 1 + 2 * count]):
+            offsets.append(end + -end % alignment)
+            end = offsets[-1] + size
 
-        def launch(grid, block, args):
-            values = [_as_argument(value) for value in args]
-            assert [value.nbytes for value in values] == sizes, f"the arguments of {name} do not fit its parameters"
-            assert grid[0] < 2**31 and max(grid[1:], default=1) < 2**16, f"{name}: no GPU takes the grid {grid}"
-            assert 0 < math.prod(block) <= 1024 and sum(sizes) <= 4096
-            addresses = (ctypes.c_void_p * len(values))(*[value.ctypes.data for value in values])
-            dims = [(ctypes.c_uint * 3)(*shape, *[1] * (3 - len(shape))) for shape in (grid, block)]
+        def run(grid, block, packed):
+            arguments = numpy.frombuffer(packed, numpy.uint8).copy()
+            addresses = (ctypes.c_void_p * count)(*[arguments.ctypes.data + offset for offset in offsets])
+            dims = [(ctypes.c_uint * 3)(*shape) for shape in (grid, block)]
             if not threads.run_grid(getattr(library, f"{name}_call"), addresses, *dims, cooperative):
                 raise KernelError(f"the threads of {name} wait for each other forever")
 
-        return lambda *arguments: _run_or_defer(launch, *arguments)
+        def launch(*values):
+            grid, block, packed = values[:3], values[3:6], _packed_arguments(values[-1])
+            assert len(packed) == end, f"the arguments of {name} do not fit its parameters"
+            assert grid[0] < 2**31 and max(grid[1:]) < 2**16, f"{name}: no GPU takes the grid {grid}"
+            assert 0 < math.prod(block) <= 1024 and end <= 4096
+            _run_or_defer(run, grid, block, packed)
+
+        return launch
 
     return launcher
 
@@ -155,6 +161,9 @@ class _Graph:
     """Keeps kernel launches and matrix products to run later, as a CUDA graph does. NumPy's own work is not kept."""
 
     bytes_held = 0
+
+    def __init__(self, slab):
+        pass
 
     @contextlib.contextmanager
     def capturing(self):
@@ -197,7 +206,8 @@ def kernels_on_host():
         "xp": numpy,
         "device_id": lambda: _HOST_DEVICE,
         "using_device": lambda device_id: contextlib.nullcontext(),
-        "stream": lambda: 0,
+        "stream": lambda: types.SimpleNamespace(ptr=0),
+        "bind_thread": lambda: None,
         "empty": _poisoned,
         "is_contiguous": lambda array: array.flags.c_contiguous,
         "pointer": lambda array: array.ctypes.data,
@@ -207,9 +217,9 @@ def kernels_on_host():
     }
     with (
         mock.patch.dict(vars(runtime), replaced),
-        mock.patch("dynchain.backends.cuda._kernel.Module.function", lambda self, name: _cached(self.source)(name)),
+        mock.patch("dynchain.backends.cuda._kernel.Module.launcher", lambda self, name: _cached(self.source)(name)),
         mock.patch.object(_blas, "matmul", _matmul),
-        mock.patch.multiple(_graph, Graph=_Graph, watching_allocations=_watching_allocations),
+        mock.patch.multiple(_graph, Graph=_Graph, bytes_in_use=lambda: 0, watching_allocations=_watching_allocations),
         mock.patch.object(_repeats, "_capture", lambda work, addresses: None),
         mock.patch.object(_random, "_generators", _generators),
         mock.patch.multiple(_faults, _mailboxes=_mailboxes, _devices=set(), _wait_for_devices=lambda: None),

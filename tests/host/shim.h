@@ -86,7 +86,7 @@ template <class T> inline T erfcinv(T y) {
 template <class T> inline T erfinv(T y) { return erfcinv(1 - double(y)); }
 template <class T> inline T normcdfinv(T p) { return -sqrt(2.0) * erfcinv(2 * double(p)); }
 
-// For each kernel: a function that calls it with arguments given by address, and its parameters' sizes.
+// For each kernel: a function that calls it with arguments given by address, and its parameters' sizes and alignments.
 template <int... I> struct Positions {};
 template <class... A, int... I> inline void call_with(void (*kernel)(A...), void** args, Positions<I...>) {
     kernel(*static_cast<A*>(args[I])...);
@@ -94,10 +94,10 @@ template <class... A, int... I> inline void call_with(void (*kernel)(A...), void
 template <class... A> inline void call_with(void (*kernel)(A...), void** args) {
     call_with(kernel, args, Positions<__integer_pack(int(sizeof...(A)))...>{});
 }
-template <class... A> inline const int* sizes_of(void (*)(A...)) {
-    static const int sizes[] = {int(sizeof...(A)), int(sizeof(A))...};
-    return sizes;
+template <class... A> inline const int* layout_of(void (*)(A...)) {
+    static const int layout[] = {int(sizeof...(A)), int(sizeof(A))..., int(alignof(A))...};
+    return layout;
 }
 #define EXPORT(name) \
     extern "C" void name##_call(void** args) { call_with(name, args); } \
-    extern "C" const int* name##_sizes() { return sizes_of(name); }
+    extern "C" const int* name##_layout() { return layout_of(name); }

@@ -161,7 +161,7 @@ class _Plan:
         self.library.matmul(
             self.handle, self.operation, self.one, b, of_b, a, of_a,
             self.one if accumulate else self.zero, y, of_y, y, of_y, self.algorithm,
-            workspace.ptr, self.workspace_size, runtime.stream(),
+            workspace.ptr, self.workspace_size, runtime.stream().ptr,
         )  # fmt: skip
 
     def _time(self, a: int, b: int, y: int, accumulate: bool) -> None:

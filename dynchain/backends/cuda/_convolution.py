@@ -32,7 +32,7 @@ __device__ constexpr int ksize(int axis) {{ return {ksize}; }}
 class _Plan(NamedTuple):
     module: Module
     width: int
-    structs: tuple[numpy.ndarray, ...]
+    structs: tuple[bytes, ...]
     """The Geometry, then each array's Strides."""
 
 

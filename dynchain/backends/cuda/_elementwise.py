@@ -32,7 +32,7 @@ class Loop(NamedTuple):
 class _Plan(NamedTuple):
     kernel: Kernel
     grid: int
-    layout: numpy.ndarray
+    layout: bytes
     result_dtypes: tuple[numpy.dtype, ...]
     shape: Shape
     result_strides: tuple[Shape | None, ...]

@@ -1,7 +1,6 @@
 """CUDA graphs, each with memory of its own, and the launch that moves data in and out of one."""
 
 import contextlib
-import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -31,15 +30,20 @@ def watching_allocations(allocate: Any = None) -> Iterator[Callable[[Array], boo
         yield lambda array: array.data.mem.ptr in addresses
 
 
+def bytes_in_use() -> int:
+    """In CuPy's default pool."""
+    return runtime.xp.get_default_memory_pool().used_bytes()
+
+
 class Graph:
     """GPU work that is recorded once and launched many times.
 
     Its temporaries come from a private pool: in the ordinary one, a later array would get an address that the graph
-    still writes to.
+    still writes to. The first `slab` bytes are one piece, so that what backward frees there can merge and be reused.
     """
 
-    def __init__(self) -> None:
-        cuda = runtime.xp.cuda
+    def __init__(self, slab: int) -> None:
+        cuda, self._slab = runtime.xp.cuda, slab + slab // 32  # Gaps open up in it.
         blocks: list[Any] = []
 
         def allocate(size: int) -> Any:
@@ -58,10 +62,14 @@ class Graph:
     @contextlib.contextmanager
     def capturing(self) -> Iterator[Callable[[Array], bool]]:
         """Record the block's GPU work in place of the earlier one, and run none of it. Gives `watching_allocations`."""
-        runtime.xp.cuda.get_current_stream().synchronize()
+        runtime.stream().synchronize()
         runtime.xp.get_default_memory_pool().free_all_blocks()  # The warm-up's temporaries would double the peak.
         self.launch = None
         with self._stream, watching_allocations(self._pool.malloc) as is_new:
+            if self._slab > 0:
+                with contextlib.suppress(MemoryError):
+                    self._pool.malloc(self._slab)
+                self._slab = 0
             self._stream.begin_capture()
             side_stream.stream = self._side
             try:
@@ -91,7 +99,7 @@ class Numbers:
 
 def _job(
     own: Sequence[Array], room: int, inward: bool, numbers: Numbers, first: int, known: int
-) -> tuple[Any, int, Array]:
+) -> tuple[Any, int, bytes]:
     """The kernel, its grid and its argument."""
     pointer, grid = runtime.pointer, 0
     cells = [len(own), known, inward, pointer(numbers.narrow) + 4 * first, pointer(numbers.wide) + 8 * first]
@@ -118,14 +126,12 @@ class Intake:
             arrays, values = slice(part * room, (part + 1) * room), slice(part * _NUMBERS, (part + 1) * _NUMBERS)
             copies, known = len(buffers[arrays]), len(range(count)[values])
             kernel, grid, job = _job(buffers[arrays], room, True, numbers, first + values.start, known)
-            changing = struct.Struct(f"{copies}q{8 * (room - copies)}x{known}d")
-            write = functools.partial(changing.pack_into, job.view(numpy.uint8).data, 8 * (5 + 3 * room))
-            self._launches.append((arrays, values, write, kernel.bound(grid, THREADS, job)))
+            changing = struct.Struct(f"{copies}q{8 * (room - copies)}x{known}d{8 * (_NUMBERS - known)}x")
+            self._launches.append((arrays, values, kernel, grid, job[: -changing.size], changing.pack))
 
     def __call__(self, sources: Sequence[Array], numbers: Sequence[float]) -> None:
-        for arrays, values, write, launch in self._launches:
-            write(*map(runtime.pointer, sources[arrays]), *numbers[values])
-            launch()
+        for arrays, values, kernel, grid, fixed, pack in self._launches:
+            kernel(grid, THREADS, fixed + pack(*map(runtime.pointer, sources[arrays]), *numbers[values]))
 
 
 def deliver(results: Sequence[Array], numbers: Numbers, first: int) -> None:

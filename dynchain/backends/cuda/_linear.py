@@ -9,20 +9,17 @@ from dynchain.backends.cuda._runtime import runtime
 from dynchain.utils._dtypes import Array
 
 
-def forward(x: Array, W: Array, b: Array) -> tuple[Array, Array, Array]:
-    """y, and W and b in the dtype of x."""
-    dtype = x.dtype
-    low_W = W if W.dtype == dtype else runtime.empty(W.shape, dtype)
-    low_b = b if b is None or b.dtype == dtype else runtime.empty(b.shape, dtype)
-    y = runtime.empty((len(x), len(W)), dtype)
-    _repeats.on_arrays(_forward, x, low_W, low_b, y, None if low_W is W else W, None if low_b is b else b)
-    return y, low_W, low_b
+def forward(x: Array, W: Array, b: Array) -> tuple[Array, Array]:
+    """y, and W in the dtype of x."""
+    dtype, shape = x.dtype, W.shape
+    low_W, y = W if W.dtype == dtype else runtime.empty(shape, dtype), runtime.empty((len(x), shape[0]), dtype)
+    _repeats.on_arrays(_forward, x, low_W, b, y, None if low_W is W else W)
+    return y, low_W
 
 
-def _forward(x: Array, W: Array, b: Array, y: Array, wide_W: Array, wide_b: Array) -> None:
-    for target, source in ((W, wide_W), (b, wide_b)):
-        if source is not None:
-            copy_into(target, source)
+def _forward(x: Array, W: Array, b: Array, y: Array, wide_W: Array) -> None:
+    if wide_W is not None:
+        copy_into(W, wide_W)
     matmul(x, W.T, b, out=y)
 
 

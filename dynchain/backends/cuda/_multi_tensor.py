@@ -1,6 +1,7 @@
 """Applies one formula in place to many dense arrays in a single launch, as an optimizer's step needs."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +12,12 @@ from dynchain.backends._expression import Dtypes, Program
 from dynchain.backends.cuda._kernel import THREADS, Kernel, by_value, c_type, generated
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cuda._scalar_source import device_function
-from dynchain.utils._dtypes import Array
+from dynchain.utils._dtypes import Array, Shape
 
 # The table of addresses travels as a kernel argument, of at most 4 KiB, so that no copy to the device is needed.
 _TABLE_CELLS = 480
 _VECTORS_PER_THREAD = 2
-_dtype_of = operator.attrgetter("dtype")
+_dtype_of, _shape_of, _size_of = map(operator.attrgetter, ("dtype", "shape", "size"))
 
 _TEMPLATE = """{function}
 constexpr int VEC = {width}, PER_BLOCK = {per_block};
@@ -49,32 +50,39 @@ def update(
     program: Program, groups: Sequence[Sequence[Array]], scalars: Sequence[Any], writes: tuple[int, ...]
 ) -> list[Sequence[Array]]:
     """Update the groups whose arrays are all C-contiguous and of one shape, and return the others."""
-    pointer, is_contiguous = runtime.pointer, runtime.is_contiguous
-    by_dtypes: dict[tuple[numpy.dtype, ...], list[list[int]]] = {}
-    others = []
-    for group in groups:
-        shape = group[0].shape
-        entry = [0, group[0].size]
-        for array in group:
-            if array.shape != shape or not is_contiguous(array):
-                others.append(group)
-                break
-            entry.append(pointer(array))
-        else:
-            by_dtypes.setdefault(tuple(map(_dtype_of, group)), []).append(entry)
-
-    scalar_dtypes = tuple([None if isinstance(x, (int, float, numpy.generic)) else x.dtype for x in scalars])
-    for dtypes, entries in by_dtypes.items():
-        kernel, capacity, per_block = _kernel(program, dtypes, scalar_dtypes, writes)
-        for start in range(0, len(entries), capacity):
-            batch = entries[start : start + capacity]
-            cells, grid = [], 0
-            for entry in batch:
-                entry[0] = grid
-                grid += -(-entry[1] // per_block)
-                cells += entry
-            kernel(grid, THREADS, *scalars, len(batch), by_value(cells, capacity * (len(dtypes) + 2)))
+    # Each pass over a column runs in C, which matters with hundreds of parameters.
+    columns = list(zip(*groups))
+    shapes, dtypes = [*map(_shape_of, columns[0])], tuple(map(_dtype_of, groups[0]))
+    if all(_is_uniform(column, shapes, dtype) for column, dtype in zip(columns, dtypes)):
+        _launch(program, columns, dtypes, scalars, writes)
+        return []
+    by_dtypes: dict[tuple[numpy.dtype, ...], list[Sequence[Array]]] = {}
+    others: list[Sequence[Array]] = []
+    for group, shape in zip(groups, shapes):
+        fits = all(array.shape == shape and runtime.is_contiguous(array) for array in group)
+        (by_dtypes.setdefault(tuple(map(_dtype_of, group)), []) if fits else others).append(group)
+    for dtypes, alike in by_dtypes.items():
+        _launch(program, list(zip(*alike)), dtypes, scalars, writes)
     return others
+
+
+def _is_uniform(column: Sequence[Array], shapes: list[Shape], dtype: numpy.dtype) -> bool:
+    is_alike = [*map(_shape_of, column)] == shapes and [*map(_dtype_of, column)] == [dtype] * len(column)
+    return is_alike and all(map(runtime.is_contiguous, column))
+
+
+def _launch(
+    program: Program, columns: list[tuple[Array, ...]], dtypes: Dtypes, scalars: Sequence[Any], writes: tuple[int, ...]
+) -> None:
+    scalar_dtypes = tuple([None if isinstance(x, (int, float, numpy.generic)) else x.dtype for x in scalars])
+    kernel, capacity, per_block = _kernel(program, dtypes, scalar_dtypes, writes)
+    for start in range(0, len(columns[0]), capacity):
+        parts = [column[start : start + capacity] for column in columns]
+        sizes = [*map(_size_of, parts[0])]
+        firsts = [*itertools.accumulate([-(-size // per_block) for size in sizes], initial=0)]
+        entries = zip(firsts, sizes, *[map(runtime.pointer, part) for part in parts])
+        table = by_value([*itertools.chain.from_iterable(entries)], capacity * (len(dtypes) + 2))
+        kernel(firsts[-1], THREADS, *scalars, len(sizes), table)
 
 
 @functools.lru_cache(256)

@@ -6,6 +6,7 @@ of what a few calls into cuBLASLt do, or one into cuDNN's recurrent networks.
 
 import ctypes
 import functools
+import operator
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -17,12 +18,14 @@ from dynchain.configuration import config
 from dynchain.utils._dtypes import Array
 
 _MAX_GRAPHS, _MAX_SIGHTED, _MAX_TEMPORARY_BYTES = 1024, 8192, 256 << 10
-_BUFFER_ID = 7  # CU_POINTER_ATTRIBUTE_BUFFER_ID
+_BUFFER_ID, _KERNEL_NODE = 7, 0  # CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_GRAPH_NODE_TYPE_KERNEL
+_description = operator.attrgetter("shape", "strides", "dtype")
 
 
 class _Replay(NamedTuple):
     launch: _tuning.Launch
-    buffers: list[int]
+    buffers: list[int] | None
+    """None for a graph of kernels alone, which know nothing but addresses."""
     kept: Any
 
 
@@ -40,13 +43,13 @@ _seen = _Seen()
 def run(key: tuple, addresses: Sequence[int], work: Callable[..., Any], *arguments: Any) -> None:
     """`work(*arguments)`, which queues GPU work on the memory at `addresses`. `key` tells all that it depends on."""
     # Graphs share the thread's workspace, which is only sound on the default stream. A compiled step has its own.
-    if not (runtime.stream() or _tuning.scope.in_compiled_step):
-        graphs = _seen.graphs
+    if not (runtime.stream().ptr or _tuning.scope.in_compiled_step):
+        graphs, key = _seen.graphs, (runtime.device_id(), key)
         replay: Any = graphs.get(key, False)
         if replay is False and _has_recurred(key):
             replay = graphs[key] = _capture(lambda: work(*arguments), addresses)
         if replay:
-            if replay.buffers == _buffers(addresses):
+            if replay.buffers is None or replay.buffers == _buffers(addresses):
                 replay.launch()
                 return
             del graphs[key]
@@ -55,14 +58,12 @@ def run(key: tuple, addresses: Sequence[int], work: Callable[..., Any], *argumen
 
 def on_arrays(work: Callable[..., Any], *arrays: Array) -> None:
     """`run` for work that depends on nothing but these arrays' descriptions, and the settings of matrix products."""
-    key, addresses = [work, config.allow_tf32, config.autotune, config.cudnn_deterministic], []
-    for array in arrays:
-        if array is None:
-            key.append(None)
-        else:
-            addresses.append(address := runtime.pointer(array))
-            key += address, array.shape, array.strides, array.dtype
-    run(tuple(key), addresses, work, *arrays)
+    given = [array for array in arrays if array is not None]
+    addresses, settings = (
+        (*map(runtime.pointer, given),),
+        (config.allow_tf32, config.autotune, config.cudnn_deterministic),
+    )
+    run((work, addresses, settings, *map(type, arrays), *map(_description, given)), addresses, work, *arrays)
 
 
 def _has_recurred(key: tuple) -> bool:
@@ -79,10 +80,22 @@ def _has_recurred(key: tuple) -> bool:
 
 
 @functools.cache
-def _pointer_attribute() -> Any:
-    query = ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuPointerGetAttribute
-    query.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64
-    return query
+def _driver() -> Any:
+    driver = ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    driver.cuPointerGetAttribute.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64
+    driver.cuGraphGetNodes.argtypes = (ctypes.c_void_p,) * 3
+    driver.cuGraphNodeGetType.argtypes = (ctypes.c_void_p,) * 2
+    return driver
+
+
+def _has_only_kernels(graph: Any) -> bool:
+    driver, count, kind = _driver(), ctypes.c_size_t(), ctypes.c_int()
+    if driver.cuGraphGetNodes(graph.graph, None, ctypes.byref(count)):
+        return False
+    nodes = (ctypes.c_void_p * count.value)()
+    return not driver.cuGraphGetNodes(graph.graph, nodes, ctypes.byref(count)) and all(
+        not driver.cuGraphNodeGetType(node, ctypes.byref(kind)) and kind.value == _KERNEL_NODE for node in nodes
+    )
 
 
 def _buffers(addresses: Sequence[int]) -> list[int]:
@@ -90,7 +103,7 @@ def _buffers(addresses: Sequence[int]) -> list[int]:
 
     A graph's copies and fills are bound to allocations, and one that was freed can come back at the same address.
     """
-    query, answer = _pointer_attribute(), _seen.answer
+    query, answer = _driver().cuPointerGetAttribute, _seen.answer
     target = ctypes.addressof(answer)
     return [0 if query(target, _BUFFER_ID, address) else answer.value for address in addresses]
 
@@ -109,6 +122,7 @@ def _capture(work: Callable[[], Any], addresses: Sequence[int]) -> _Replay | Non
         if 0 in (buffers := _buffers(addresses)):
             return None
         with _workspace.shared_with_a_graph() as workspace, cuda.using_allocator(keeping):
-            return _Replay(_tuning.captured(work), buffers, (workspace, temporaries))
+            graph = _tuning.captured(work)
+        return _Replay(graph.launch, None if _has_only_kernels(graph) else buffers, (workspace, temporaries))
     except (MemoryError, OSError, RuntimeError):
         return None

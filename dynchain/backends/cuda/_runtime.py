@@ -54,23 +54,49 @@ class Runtime:
     def using_device(self, device_id: int) -> Any:
         return self.xp.cuda.Device(device_id)
 
-    def stream(self) -> int:
-        """The address of CuPy's current stream."""
-        return self.xp.cuda.get_current_stream().ptr
+    def bind_thread(self) -> None:
+        """Give a new thread the current device's context, without which the driver refuses its launches."""
+        self.xp.cuda.runtime.setDevice(self.device_id())
 
-    # The next three are called thousands of times in a step, so they add no Python frame.
+    # The next ones are called thousands of times in a step, so each is the shortest way there is.
+    @functools.cached_property
+    def stream(self) -> Any:
+        """`stream()` is CuPy's current stream."""
+        return self.xp.cuda.get_current_stream
+
     @functools.cached_property
     def empty(self) -> Any:
         """`empty(shape, dtype)`, or `empty(shape, dtype, None, strides)` for another dense layout."""
-        return self.xp.ndarray
+        kind = self.xp.ndarray
+        blank = kind.__base__.__new__
+
+        def empty(shape: Any, dtype: Any, memory: None = None, strides: Any = None) -> Array:
+            array = blank(kind)  # The constructor spends a third as long again on passing its arguments on.
+            array._init(shape, dtype, memory, strides, None)
+            return array
+
+        return empty if hasattr(kind, "_init") else kind
+
+    @functools.cached_property
+    def allocate(self) -> Any:
+        """`allocate(size)` is bare memory, at `.ptr`, which costs a quarter of what an array does."""
+        return self.xp.cuda.alloc
 
     pointer: Any = operator.attrgetter("data.ptr")
     is_contiguous: Any = operator.attrgetter("_c_contiguous")
 
     def compile(self, source: str) -> Any:
-        """A function from a kernel's name to its launcher on the current device: `(grid, block, args)`."""
+        """A function from a kernel's name to its launcher on the current device, which takes the rest of
+        cuLaunchKernel's arguments."""
         module = self.xp.RawModule(code=source, options=COMPILER_OPTIONS)
-        return lambda name: module.get_function(name).kernel
+
+        def launcher(name: str) -> Any:
+            function = module.get_function(name).kernel
+            launch: Any = functools.partial(self.xp.cuda.driver.launchKernel, function.ptr)
+            launch.function = function  # Its code is unloaded with it.
+            return launch
+
+        return launcher
 
     def shared_with_host(self, size: int) -> numpy.ndarray:
         """Zeroed int64 cells that kernels can write and the host can read without a copy."""

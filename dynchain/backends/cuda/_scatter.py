@@ -116,6 +116,6 @@ def constant(values: numpy.ndarray) -> Array:
     y, content = runtime.empty(values.shape, values.dtype), values.tobytes()
     for start in range(0, len(content), step):
         part = content[start : start + step]
-        argument = numpy.frombuffer(part.ljust(step, b"\0"), (numpy.void, step))
+        argument = part.ljust(step, b"\0")
         load("indices.cu").write_bytes(blocks(len(part)), THREADS, runtime.pointer(y) + start, len(part), argument)
     return y

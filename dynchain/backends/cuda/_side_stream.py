@@ -30,14 +30,14 @@ class _SideStream(threading.local):
         if sum([array.nbytes for array in self.held]) > _MAX_HELD_BYTES:
             self.join()
         self.held += read
-        self.stream.wait_event(_marker(runtime.xp.cuda.get_current_stream()))
+        self.stream.wait_event(_marker(runtime.stream()))
         with self.stream:
             yield
 
     def join(self) -> None:
         if self.held:
             self.held = ()
-            runtime.xp.cuda.get_current_stream().wait_event(_marker(self.stream))
+            runtime.stream().wait_event(_marker(self.stream))
 
 
 def _marker(stream: Any) -> Any:

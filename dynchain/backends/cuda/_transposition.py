@@ -11,7 +11,7 @@ _MIN_ELEMENTS = 1 << 15
 _TILE_CELLS, _SIDE = 2304, 48
 
 
-def plan(sizes: Shape, strides: tuple[Shape, ...], *dtypes: numpy.dtype) -> tuple[Kernel, int, numpy.ndarray] | None:
+def plan(sizes: Shape, strides: tuple[Shape, ...], *dtypes: numpy.dtype) -> tuple[Kernel, int, bytes] | None:
     """The kernel, its grid and its last argument, if a copy with these merged axes and strides is of this kind."""
     if len(sizes) not in (2, 3) or math.prod(sizes) < _MIN_ELEMENTS or not all(map(is_floating, dtypes)):
         return None

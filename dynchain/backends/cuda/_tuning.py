@@ -35,7 +35,7 @@ def is_wanted() -> bool:
 
 def is_capturing() -> bool:
     """Whether the current stream is being recorded into a CUDA graph."""
-    stream = runtime.stream()
+    stream = runtime.stream().ptr
     return bool(stream and runtime.xp.cuda.runtime.streamIsCapturing(stream))
 
 
@@ -82,11 +82,11 @@ def _milliseconds(launch: Launch) -> float:
 
     # The host takes longer over a small launch than the card does, and a graph leaves the host out.
     graph = captured(repeat)
-    return min(_elapsed(graph), _elapsed(graph)) / _REPEATS
+    return min(_elapsed(graph.launch), _elapsed(graph.launch)) / _REPEATS
 
 
-def captured(work: Callable[[], object]) -> Launch:
-    """A launch, on whichever stream is then current, of the GPU work that `work()` queues."""
+def captured(work: Callable[[], object]) -> Any:
+    """CuPy's graph of the GPU work that `work()` queues."""
     with _capture_stream(runtime.device_id(), threading.get_ident()) as stream:
         stream.begin_capture()
         try:
@@ -95,7 +95,7 @@ def captured(work: Callable[[], object]) -> Launch:
             with contextlib.suppress(RuntimeError):  # Ending a broken capture fails, but does end it.
                 stream.end_capture()
             raise
-        return stream.end_capture().launch
+        return stream.end_capture()
 
 
 @functools.lru_cache(64)

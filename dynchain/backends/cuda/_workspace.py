@@ -32,14 +32,14 @@ def scratch(size: int) -> Any:
     """
     if not size:
         return _NoMemory
-    cuda, kept = runtime.xp.cuda, _kept
+    kept = _kept
     fits = size <= kept.size and kept.device == runtime.device_id()
-    if fits and kept.is_lent:
-        return kept.memory
-    if size > _MAX_KEPT or cuda.get_current_stream().ptr or _tuning.scope.in_compiled_step:
-        return cuda.alloc(size)
+    if (runtime.stream().ptr or _tuning.scope.in_compiled_step) and not (fits and kept.is_lent):
+        return runtime.allocate(size)
     if not fits:
-        kept.memory, kept.size, kept.device = cuda.alloc(size), size, runtime.device_id()
+        if size > _MAX_KEPT:
+            return runtime.allocate(size)
+        kept.memory, kept.size, kept.device = runtime.allocate(size), size, runtime.device_id()
     return kept.memory
 
 

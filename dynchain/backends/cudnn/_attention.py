@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from dynchain.backends._layout import dense_strides, empty
+from dynchain.backends.cuda import _repeats
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cuda._tuning import is_capturing
 from dynchain.backends.cuda._workspace import scratch
@@ -116,20 +117,30 @@ def _execute(problem: _Problem, arrays: dict[str, Array], bias: Array | None, ke
         _captured[id(graph)] = graph
     if bias is not None:
         arrays["bias"] = prepared(bias)
-    addresses = {_UIDS[name]: array.data.ptr for name, array in arrays.items()}
+    addresses = dict(zip(map(_UIDS.__getitem__, arrays), map(runtime.pointer, arrays.values())))
     if problem.dropout_ratio:
         if key is None:
             raise ValueError("attention with dropout needs a key")
         addresses |= {_UIDS["seed"]: key.data.ptr, _UIDS["offset"]: key.data.ptr + key.strides[0]}
     workspace = scratch(max(size, 1))
-    graph.execute(addresses, workspace.ptr, handle=get_handle())
+    used = (*addresses.values(), workspace.ptr)
+    _repeats.run((graph, used), used, _launch, graph, addresses, workspace.ptr)
+
+
+def _launch(graph: Any, addresses: dict[int, int], workspace: int) -> None:
+    graph.execute(addresses, workspace, handle=get_handle())
 
 
 def _readable(array: Array) -> Array:
     """`array`, or a copy if it breaks the alignment rules. cuDNN does not check them, and returns wrong numbers."""
-    *outer, last = array.strides
-    fits = last == 2 and all(n == 1 or (s > 0 and s % ALIGNMENT == 0) for n, s in zip(array.shape, outer))
-    return array if fits and array.data.ptr % ALIGNMENT == 0 else prepared(array, _OUTPUT_ORDER)
+    fits = _has_aligned_rows(array.shape, array.strides) and not array.data.ptr % ALIGNMENT
+    return array if fits else prepared(array, _OUTPUT_ORDER)
+
+
+@functools.lru_cache(CACHED_PLANS)
+def _has_aligned_rows(shape: Shape, strides: Shape) -> bool:
+    *outer, last = strides
+    return last == 2 and all(n == 1 or (s > 0 and s % ALIGNMENT == 0) for n, s in zip(shape, outer))
 
 
 def _problem(
@@ -240,7 +251,8 @@ def attention_backward(
     q, k, v, y, gy = inputs = [_readable(array) for array in (q, k, v, y, gy)]
     if joint := _are_thirds(q, k, v):  # They came from one projection, whose gradient then needs no joining.
         batch, heads, length, size = q.shape
-        gq, gk, gv = runtime.empty((batch, length, 3, heads, size), q.dtype).transpose(2, 0, 3, 1, 4)
+        thirds = runtime.empty((batch, length, 3, heads, size), q.dtype).transpose(2, 0, 3, 1, 4)
+        gq, gk, gv = thirds[0], thirds[1], thirds[2]  # Unpacking it would take several times as long.
     else:
         gq, gk, gv = (empty(q, array.shape, q.dtype, _OUTPUT_ORDER) for array in (q, k, v))
     arrays = {"q": q, "k": k, "v": v, "y": y, "gy": gy, "stats": prepared(stats), "gq": gq, "gk": gk, "gv": gv}

@@ -1,11 +1,11 @@
 """Batch normalization over every axis but one. Parameters and statistics are vectors of any float dtype."""
 
 import functools
+from typing import Any
 
 import numpy
 
 from dynchain.backends._arrays import cast, copy_into
-from dynchain.backends._layout import empty
 from dynchain.backends.cuda._kernel import THREADS, load
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cuda._workspace import scratch
@@ -15,10 +15,11 @@ from dynchain.backends.cudnn._library import calls
 from dynchain.backends.cudnn._tensors import (
     ALIGNMENT,
     CACHED_PLANS,
+    Layout,
     address,
     around_axis,
-    memory_order,
     one_and_zero,
+    order_of,
     prepared,
     queried_size,
     tensor_declines,
@@ -43,9 +44,13 @@ def _as_image(shape: Shape, order: Shape | None, channel_axis: int) -> tuple[Sha
 class _Plan:
     """Descriptors, the mode and the workspace sizes."""
 
-    def __init__(self, shape: Shape, dtype: numpy.dtype, order: Shape | None, channel_axis: int, device: int) -> None:
+    def __init__(self, shape: Shape, strides: Shape, dtype: numpy.dtype, channel_axis: int, device: int) -> None:
+        order = order_of(shape, strides, dtype.itemsize)
+        self.layout = Layout(shape, dtype, order)
         image, last = _as_image(shape, order, channel_axis)
         self.channels, self.wide = image[1], accumulator(dtype)
+        self.row = (self.channels + -self.channels % ALIGNMENT) * self.wide.itemsize
+        """The two saved statistics share one block, and take this many bytes each."""
         outer, _, inner = around_axis(shape, order, channel_axis)
         self.repair = (load("channel_repair.cu").repair, outer, inner) if dtype == float32 else None
         self.one, self.zero = one_and_zero(dtype)
@@ -69,13 +74,11 @@ class _Plan:
             handle, mode, _UNFUSED, tensor, None, tensor, None, tensor, vectors, None,
         )  # fmt: skip
 
-    def vectors_of(self, *arrays: Array) -> list[Array]:
-        """Parameters and statistics as cuDNN wants them: dense, and float32 beside half-precision data."""
-        found = []
-        for x in arrays:
-            is_ready = x is None or (x.dtype is self.wide and x._c_contiguous and not x.data.ptr % ALIGNMENT)
-            found.append(x if is_ready else prepared(cast(x, self.wide)))
-        return found
+    def vector(self, x: Array) -> Array:
+        """A parameter or a statistic as cuDNN wants it: dense, and float32 beside half-precision data."""
+        if x is None or (x.dtype is self.wide and x._c_contiguous and not x.data.ptr % ALIGNMENT):
+            return x
+        return prepared(cast(x, self.wide))
 
 
 _plan = functools.lru_cache(CACHED_PLANS)(_Plan)
@@ -83,16 +86,16 @@ _plan = functools.lru_cache(CACHED_PLANS)(_Plan)
 
 def batch_normalization_declines(x: Array, gamma: Array, channel_axis: int = 1, train: bool = True) -> str | None:
     """Why cuDNN cannot normalize x with the batch's statistics (`train`) or with fixed ones, or None."""
-    if len(gamma.shape) != 1:
-        return f"gamma has {len(gamma.shape)} axes, not one"
-    return _declines(x.shape, x.dtype, memory_order(x), channel_axis, train)
+    if gamma.ndim != 1:
+        return f"gamma has {gamma.ndim} axes, not one"
+    return _declines(x.shape, x.strides, x.dtype, channel_axis, train)
 
 
 @functools.lru_cache(CACHED_PLANS)
-def _declines(shape: Shape, dtype: numpy.dtype, order: Shape | None, channel_axis: int, train: bool) -> str | None:
+def _declines(shape: Shape, strides: Shape, dtype: numpy.dtype, channel_axis: int, train: bool) -> str | None:
     if reason := tensor_declines(dtype, shape):
         return reason
-    (batch, _, area, _), _ = _as_image(shape, order, channel_axis)
+    (batch, _, area, _), _ = _as_image(shape, order_of(shape, strides, dtype.itemsize), channel_axis)
     if batch > (limit := _MAX_TRAINING_BATCH if train else _MAX_INFERENCE_BATCH):
         return f"the batch of {batch} is over cuDNN's limit of {limit}"
     if train and batch * area == 1:
@@ -109,23 +112,23 @@ def batch_normalization_forward_training(
     eps: float,
     decay: float,
     channel_axis: int = 1,
-) -> tuple[Array, Array, Array]:
-    """Normalize x by its own statistics. Returns y in the layout of x, the mean, and 1 / sqrt(variance + eps).
+) -> tuple[Array, _Plan, Any]:
+    """Normalize x by its own statistics. Returns y in the layout of x, and the two things that backward needs.
 
-    The two statistics are float32 for half-precision x. The running ones, unless both are None, are updated in place
-    to `decay * old + (1 - decay) * new`, with the unbiased variance.
+    The running statistics, unless both are None, are updated in place to `decay * old + (1 - decay) * new`, with the
+    unbiased variance.
     """
-    order = memory_order(x)
-    plan = _plan(x.shape, x.dtype, order, channel_axis, runtime.device_id())
-    x, y = prepared(x, order), empty(x, x.shape, x.dtype, order)
-    gamma, beta, new_mean, new_var = plan.vectors_of(gamma, beta, running_mean, running_var)
-    mean, inv_std = runtime.empty(plan.channels, plan.wide), runtime.empty(plan.channels, plan.wide)
-    workspace = scratch(plan.forward_size)
+    plan = _plan(x.shape, x.strides, x.dtype, channel_axis, runtime.device_id())
+    x, y, statistics = plan.layout.of(x), plan.layout.empty(), runtime.allocate(2 * plan.row)
+    gamma, beta = plan.vector(gamma), plan.vector(beta)
+    new_mean, new_var = plan.vector(running_mean), plan.vector(running_var)
+    mean, workspace = statistics.ptr, scratch(plan.forward_size)
+    inv_std = mean + plan.row
     libcudnn.batchNormalizationForwardTraining(
         get_handle(), plan.mode, _UNFUSED, plan.one, plan.zero,
         plan.tensor, x.data.ptr, None, None, plan.tensor, y.data.ptr,
         plan.vectors, gamma.data.ptr, beta.data.ptr, 1.0 - decay, address(new_mean), address(new_var),
-        eps, mean.data.ptr, inv_std.data.ptr, None, workspace.ptr, plan.forward_size, None, 0,
+        eps, mean, inv_std, None, workspace.ptr, plan.forward_size, None, 0,
     )  # fmt: skip
     if plan.repair:
         kernel, outer, inner = plan.repair
@@ -134,24 +137,22 @@ def batch_normalization_forward_training(
         copy_into(running_mean, new_mean)
     if new_var is not running_var:
         copy_into(running_var, new_var)
-    return y, mean, inv_std
+    return y, plan, statistics
 
 
 def batch_normalization_backward(
-    x: Array, gamma: Array, gy: Array, mean: Array, inv_std: Array, eps: float, channel_axis: int = 1
+    x: Array, gamma: Array, gy: Array, plan: _Plan, statistics: Any, eps: float, channel_axis: int = 1
 ) -> tuple[Array, Array, Array]:
-    """The gradients of x, in its layout, and of gamma and beta, in gamma's dtype, from forward's statistics."""
-    order, dtype = memory_order(x), gamma.dtype
-    plan = _plan(x.shape, x.dtype, order, channel_axis, runtime.device_id())
-    x, gy, gx = prepared(x, order), prepared(gy, order), empty(x, x.shape, x.dtype, order)
-    gamma, mean, inv_std = plan.vectors_of(gamma, mean, inv_std)
-    ggamma, gbeta = runtime.empty(plan.channels, plan.wide), runtime.empty(plan.channels, plan.wide)
-    workspace = scratch(plan.backward_size)
+    """The gradients of x, in its layout, and of gamma and beta, in gamma's dtype."""
+    layout, dtype = plan.layout, gamma.dtype
+    x, gy, gx, gamma = layout.of(x), layout.of(gy), layout.empty(), plan.vector(gamma)
+    ggamma, gbeta = runtime.empty((plan.channels,), plan.wide), runtime.empty((plan.channels,), plan.wide)
+    mean, workspace = statistics.ptr, scratch(plan.backward_size)
     libcudnn.batchNormalizationBackward(
         get_handle(), plan.mode, _UNFUSED, plan.one, plan.zero, plan.one, plan.zero,
         plan.tensor, x.data.ptr, None, None, plan.tensor, gy.data.ptr, None, None, plan.tensor, gx.data.ptr,
         plan.vectors, gamma.data.ptr, None, ggamma.data.ptr, gbeta.data.ptr,
-        eps, mean.data.ptr, inv_std.data.ptr, None, workspace.ptr, plan.backward_size, None, 0,
+        eps, mean, mean + plan.row, None, workspace.ptr, plan.backward_size, None, 0,
     )  # fmt: skip
     return (gx, ggamma, gbeta) if dtype == plan.wide else (gx, cast(ggamma, dtype), cast(gbeta, dtype))
 
@@ -160,10 +161,9 @@ def batch_normalization_forward_inference(
     x: Array, gamma: Array, beta: Array, mean: Array, var: Array, eps: float, channel_axis: int = 1
 ) -> Array:
     """Normalize x by the given mean and variance. The result has the layout of x."""
-    order = memory_order(x)
-    plan = _plan(x.shape, x.dtype, order, channel_axis, runtime.device_id())
-    x, y = prepared(x, order), empty(x, x.shape, x.dtype, order)
-    gamma, beta, mean, var = plan.vectors_of(gamma, beta, mean, var)
+    plan = _plan(x.shape, x.strides, x.dtype, channel_axis, runtime.device_id())
+    x, y = plan.layout.of(x), plan.layout.empty()
+    gamma, beta, mean, var = map(plan.vector, (gamma, beta, mean, var))
     libcudnn.batchNormalizationForwardInference(
         get_handle(), libcudnn.CUDNN_BATCHNORM_SPATIAL, plan.one, plan.zero,
         plan.tensor, x.data.ptr, plan.tensor, y.data.ptr,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 
 from dynchain.backends._arrays import converted
-from dynchain.backends._layout import channels_last, dense_strides, image_order
+from dynchain.backends._layout import channels_last, image_order
 from dynchain.backends._specs import ConvolutionSpec
 from dynchain.backends.cuda import _tuning
 from dynchain.backends.cuda._folded_rows import folded_filters, folded_image, folded_spec, unfolded_filters
@@ -26,7 +26,7 @@ from dynchain.backends.cudnn._convolution_methods import (
 from dynchain.backends.cudnn._engines import Engine
 from dynchain.backends.cudnn._handle import get_handle
 from dynchain.backends.cudnn._library import CuDNNError, calls
-from dynchain.backends.cudnn._tensors import CACHED_PLANS, prepared, tensor_declines
+from dynchain.backends.cudnn._tensors import CACHED_PLANS, Layout, tensor_declines
 from dynchain.configuration import config
 from dynchain.utils._checks import as_integer
 from dynchain.utils._dtypes import Array, Shape
@@ -56,9 +56,9 @@ class _Plan:
     ) -> None:
         self._problem, self._deterministic, self._limit = problem, deterministic, limit
         self._job = problem, transforms, limit
-        self.shape = shapes_of(problem.batch, problem.W_shape, problem.spec)[problem.direction.operands[2]]
-        self.order = channels_last(len(self.shape)) if problem.last else None
-        self.strides = self.order and dense_strides(self.shape, self.order, problem.dtype.itemsize)
+        shapes = shapes_of(problem.batch, problem.W_shape, problem.spec)
+        order = channels_last(len(problem.W_shape)) if problem.last else None
+        self._layouts = [Layout(shapes[operand], problem.dtype, order) for operand in problem.direction.operands]
         self._engines = [] if deterministic else problem.engines(transforms)
         self._untimed = tune and bool(self._engines)
         self.method: Any = self._first_within(limit) or min(
@@ -91,8 +91,8 @@ class _Plan:
         self._untimed = False
 
     def run(self, entry: Any, a: Array, b: Array) -> Array:
-        a, b = prepared(a, self.order), prepared(b, self.order)
-        out = runtime.empty(self.shape, a.dtype, None, self.strides)
+        first, second, result = self._layouts
+        a, b, out = first.of(a), second.of(b), result.empty()
         addresses = a.data.ptr, b.data.ptr, out.data.ptr
         if self._untimed:
             self._time(*addresses)

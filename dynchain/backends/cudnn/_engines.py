@@ -75,6 +75,8 @@ class Node(int):
 
     _destroy: Any
     _attributes: dict[str, Attribute]
+    addresses: list[int]
+    """Of a variant pack: the memory that it names."""
 
     def __new__(cls, kind: str) -> Node:
         address = ctypes.c_size_t()
@@ -136,19 +138,20 @@ def is_free_of(configuration: Node, numerical_notes: Sequence[str]) -> bool:
 
 
 @functools.lru_cache(4096)
-def _addresses(plan: Node, workspace: int, *tensors: int) -> Node:
-    """A training loop gets the same few addresses from the pool again and again.
+def _execution(plan: Node, workspace: int, *tensors: int) -> tuple[Node, Node]:
+    """The plan and its variant pack. A training loop gets the same few addresses from the pool again and again.
 
-    `plan` is in the key since cuDNN seems to tie a pack to the operation that it first serves: after a float64 one,
-    a half-precision result came out multiplied by 0.
+    cuDNN ties a pack to the operation that it first serves: after a float64 one, a half-precision result comes out
+    multiplied by 0. So plans share none.
     """
-    ids = list(range(1, len(tensors) + 1))
-    return described(
+    pack = described(
         "VARIANT_PACK",
-        UNIQUE_IDS=("INT64", ids),
+        UNIQUE_IDS=("INT64", list(range(1, len(tensors) + 1))),
         DATA_POINTERS=("VOID_PTR", tensors),
         WORKSPACE=("VOID_PTR", workspace),
     )
+    pack.addresses = [address for address in (workspace, *tensors) if address]
+    return plan, pack
 
 
 class Engine:
@@ -159,6 +162,8 @@ class Engine:
             "EXECUTION_PLAN", HANDLE=("HANDLE", handle), ENGINE_CONFIG=("BACKEND_DESCRIPTOR", configuration)
         )
         (self.workspace_size,) = self._plan.get("EXECUTION_PLAN_WORKSPACE_SIZE", "INT64", [0])
+        self.arguments = functools.partial(_execution, self._plan)
+        """From the workspace's and the tensors' addresses, those of `cudnnBackendExecute` after the handle."""
 
     @classmethod
     def built(cls, handle: int, configuration: Node) -> Engine | None:
@@ -167,7 +172,3 @@ class Engine:
             return cls(handle, configuration)
         except CuDNNError:
             return None
-
-    def arguments(self, workspace: int, *tensors: int) -> tuple[Any, ...]:
-        """Those of `cudnnBackendExecute`, after the handle."""
-        return self._plan, _addresses(self._plan, workspace, *tensors)

@@ -47,7 +47,7 @@ def _new_lease(device: int) -> _Lease:
 
 def get_handle() -> int:
     """This thread's handle on the current device, set to CuPy's current stream."""
-    device, stream = runtime.device_id(), runtime.xp.cuda.get_current_stream().ptr
+    device, stream = runtime.device_id(), runtime.stream().ptr
     lease = _leases.by_device.get(device)
     if lease is None:
         lease = _leases.by_device[device] = _new_lease(device)

@@ -111,13 +111,18 @@ def _path_in_wheel() -> str | None:
     return None
 
 
-def _raise_on_failure(status: int, function: Any, arguments: Any) -> None:
-    if status:
+class _Outcomes(dict[int, None]):
+    """What each status of one function means. Looking up success runs no Python code, as an `errcheck` would."""
+
+    def __init__(self, function: str) -> None:
+        self[0], self._function = None, function
+
+    def __missing__(self, status: int) -> None:
         library = shared_library()
         detail = ctypes.create_string_buffer(2048)
         library.cudnnGetLastErrorString(detail, ctypes.c_size_t(len(detail)))
         name = library.cudnnGetErrorString(status).decode()
-        raise CuDNNError(status, f"{function.__name__}: {name} {detail.value.decode(errors='replace')}".strip())
+        raise CuDNNError(status, f"{self._function}: {name} {detail.value.decode(errors='replace')}".strip())
 
 
 class _Calls:
@@ -128,7 +133,7 @@ class _Calls:
             raise AttributeError(name)
         function: Any = shared_library()[f"cudnn{name}"]
         function.argtypes = [C_TYPES[letter] for letter in PROTOTYPES[name].replace(" ", "")]
-        function.errcheck = _raise_on_failure
+        function.restype = _Outcomes(function.__name__).__getitem__
         setattr(self, name, function)
         return function
 

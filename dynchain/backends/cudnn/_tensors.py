@@ -12,6 +12,7 @@ import numpy
 
 from dynchain.backends._arrays import copy_into, dense
 from dynchain.backends._layout import channels_last, dense_order, dense_strides, empty, lies_in
+from dynchain.backends.cuda._runtime import runtime
 from dynchain.backends.cudnn import libcudnn
 from dynchain.backends.cudnn._library import calls
 from dynchain.utils._dtypes import Array, Shape
@@ -97,11 +98,12 @@ def tensor_declines(dtype: numpy.dtype, *shapes: Shape) -> str | None:
 
 def memory_order(array: Array) -> Shape | None:
     """The layout to work in: that of `array` if it is dense, or else C order, which is written None."""
-    return _memory_order(array.shape, array.strides, array.itemsize)
+    return order_of(array.shape, array.strides, array.itemsize)
 
 
 @functools.lru_cache(4096)
-def _memory_order(shape: Shape, strides: Shape, itemsize: int) -> Shape | None:
+def order_of(shape: Shape, strides: Shape, itemsize: int) -> Shape | None:
+    """`memory_order` of a description."""
     order = dense_order(shape, strides, itemsize)
     return None if order == tuple(range(len(shape))) else order
 
@@ -123,6 +125,23 @@ def prepared(array: Array, order: Shape | None = None) -> Array:
     aligned = empty(array, array.shape, array.dtype, order)
     copy_into(aligned, array)
     return aligned
+
+
+class Layout:
+    """The arrays of one shape and dtype that a plan takes and gives: `empty()` makes one, dense in `order`."""
+
+    __slots__ = ("_strides", "empty", "order")
+
+    def __init__(self, shape: Shape, dtype: numpy.dtype, order: Shape | None) -> None:
+        self.order = order
+        self._strides = dense_strides(shape, order or tuple(range(len(shape))), dtype.itemsize)
+        self.empty = functools.partial(runtime.empty, shape, dtype, None, order and self._strides)
+
+    def of(self, array: Array) -> Array:
+        """`prepared(array, order)`, with the usual case told quickly."""
+        if array.strides == self._strides and not array.data.ptr % ALIGNMENT:
+            return array
+        return prepared(array, self.order)
 
 
 def address(array: Array | None) -> int | None:

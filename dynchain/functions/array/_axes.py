@@ -7,7 +7,7 @@ import numpy
 from dynchain.core._variable import Input, Variable
 from dynchain.functions.array._slice import slice_axis
 from dynchain.functions.array._take import take_constant
-from dynchain.functions.array._views import reshape, transpose
+from dynchain.functions.array._views import Transpose, reshape, transpose
 from dynchain.utils._checks import as_integer, invalid, normalize_axes, normalize_axis, require_ndim
 
 
@@ -33,9 +33,9 @@ def flatten(x: Input) -> Variable:
 def swapaxes(x: Input, axis1: int, axis2: int) -> Variable:
     """A view of `x` with two axes exchanged."""
     order = list(range(x.ndim))
-    i, j = normalize_axis("swapaxes", axis1, x.ndim), normalize_axis("swapaxes", axis2, x.ndim)
+    i, j = normalize_axis("swapaxes", axis1, len(order)), normalize_axis("swapaxes", axis2, len(order))
     order[i], order[j] = j, i
-    return transpose(x, order)
+    return Transpose(tuple(order)).apply((x,))[0]
 
 
 def moveaxis(x: Input, source: int | Sequence[int], destination: int | Sequence[int]) -> Variable:

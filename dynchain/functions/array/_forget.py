@@ -64,7 +64,7 @@ class _Forget(Operation):
     """Its inputs are the arguments, then the other Variables that `func` reads, then the outputs' arrays."""
 
     name = "forget"
-    lowered_by_autocast = ()
+    _lowered_by_autocast = ()
 
     def __init__(self, func: Callable[..., Any], arguments: int, outputs: int, *earlier: Any) -> None:
         self.func, self.n_arguments, self.n_outputs, self.earlier = func, arguments, outputs, earlier

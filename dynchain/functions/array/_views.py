@@ -1,14 +1,16 @@
 """Changes of shape, axis order and dtype."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from dynchain.backends import _arrays
+from dynchain.backends._layout import inverse
 from dynchain.configuration import get_dtype
 from dynchain.core._operation import Cast, LinearOperation
 from dynchain.core._variable import Input, Variable, as_variable
-from dynchain.utils._checks import as_integer, invalid, normalize_axis
+from dynchain.utils._checks import as_integers, invalid, normalize_axis
 from dynchain.utils._dtypes import Array, Shape
 
 
@@ -28,17 +30,21 @@ class Reshape(LinearOperation):
 
 def reshape(x: Input, shape: Sequence[int] | int) -> Variable:
     """`x` with its elements, in C order, arranged as `shape`. One length may be -1, to be worked out."""
-    lengths = [as_integer("reshape", "shape", n) for n in (shape if hasattr(shape, "__len__") else (shape,))]  # type: ignore[union-attr]
-    known = math.prod([n for n in lengths if n >= 0])
-    unknown = [i for i, n in enumerate(lengths) if n < 0]
-    if len(unknown) == 1 and known and x.size % known == 0:
-        lengths[unknown[0]] = x.size // known
-    elif unknown or known != x.size:
-        raise invalid("reshape", f"x whose size fits the shape {tuple(lengths)}", x=x)
-    return as_variable(x) if x.shape == tuple(lengths) else Reshape(tuple(lengths))(x)
+    given = as_integers("reshape", "shape", shape if hasattr(shape, "__len__") else (shape,))  # type: ignore[arg-type]
+    if (lengths := _resolved(given, x.size)) is None:
+        raise invalid("reshape", f"x whose size fits the shape {given}", x=x)
+    return as_variable(x) if x.shape == lengths else Reshape(lengths).apply((x,))[0]
 
 
-class _Transpose(LinearOperation):
+@functools.lru_cache(4096)
+def _resolved(lengths: Shape, size: int) -> Shape | None:
+    known, unknown = math.prod([n for n in lengths if n >= 0]), sum([n < 0 for n in lengths])
+    if unknown == 1 and known and size % known == 0:
+        return tuple([size // known if n < 0 else n for n in lengths])
+    return None if unknown or known != size else lengths
+
+
+class Transpose(LinearOperation):
     name = "transpose"
     _gives_views = True
 
@@ -49,7 +55,7 @@ class _Transpose(LinearOperation):
         return x.transpose(self.axes)
 
     def compute_adjoint(self, gy: Array) -> Array:
-        return gy.transpose([self.axes.index(axis) for axis in range(gy.ndim)])
+        return gy.transpose(inverse(self.axes) or self.axes)
 
 
 def transpose(x: Input, axes: Sequence[int] | None = None) -> Variable:
@@ -58,7 +64,7 @@ def transpose(x: Input, axes: Sequence[int] | None = None) -> Variable:
     order = tuple(range(ndim))[::-1] if axes is None else tuple([normalize_axis("transpose", a, ndim) for a in axes])
     if len(order) != ndim or len(set(order)) != ndim:
         raise invalid("transpose", "axes that name each axis of x once", x=x, axes=axes)
-    return _Transpose(order)(x)
+    return Transpose(order)(x)
 
 
 def cast(x: Input, typ: Any) -> Variable:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 
@@ -24,8 +24,16 @@ from dynchain.functions.array._broadcast import broadcast_to
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.connection._windows import window_onto, window_over
 from dynchain.functions.math._reduction import sum as sum_over
-from dynchain.utils._checks import InvalidType, as_integer, invalid, require_floating, require_ndim, require_same_dtype
-from dynchain.utils._dtypes import Array, Shape, float32
+from dynchain.utils._checks import (
+    Described,
+    InvalidType,
+    as_integer,
+    invalid,
+    require_floating,
+    require_ndim,
+    require_same_dtype,
+)
+from dynchain.utils._dtypes import Array, float32
 
 _SOURCES = {"y": ("x", "W"), "x": ("y", "W"), "W": ("x", "y")}
 """For each array, the two that it is made from, in the order of a node's inputs."""
@@ -100,19 +108,10 @@ class _Product(Operation):
         return [functools.reduce(Variable.__add__, terms)]
 
 
-class _Described(NamedTuple):
-    shape: Shape
-    dtype: numpy.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-
 @functools.lru_cache(4096)
 def _checked_spec(kind: Any, name: str, options: tuple, autocast: Any, described: tuple) -> ConvolutionSpec:
     """`autocast` is here because it changes which dtypes may be mixed."""
-    x, W, b = (each and _Described(*each) for each in described)
+    x, W, b = (each and Described(*each) for each in described)
     stride, pad, dilate, groups, extent = options
     require_floating(name, x=x, W=W, b=b)
     if kind.two_dimensional:
@@ -140,7 +139,7 @@ class _InvalidValue(InvalidType, ValueError):
 class _Layer(_Product):
     """A product as the user calls it, which checks its inputs and chooses the route."""
 
-    lowered_by_autocast = (0,)
+    _lowered_by_autocast = (0,)
     two_dimensional = False
     """Chainer's 2-d functions take only 2-d images, and only a bias of their dtype."""
     cover_all = False

@@ -1,45 +1,64 @@
 """The fully connected layer."""
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 from dynchain.backends import _arrays
 from dynchain.backends.cuda import _linear as on_cuda
 from dynchain.backends.cuda._runtime import on_gpu
+from dynchain.backends.cuda._tuning import scope
 from dynchain.configuration import config
 from dynchain.core._function_node import Indexes
 from dynchain.core._operation import Arrays, FusedOperation
 from dynchain.core._variable import Input, Variable
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.math._matmul import matmul
-from dynchain.utils._checks import invalid, require_floating, require_ndim, require_same_dtype
-from dynchain.utils._dtypes import Array, accumulator, float32
+from dynchain.utils._checks import Described, invalid, require_floating, require_ndim, require_same_dtype
+from dynchain.utils._dtypes import Array, Shape, accumulator
+
+
+@functools.lru_cache(4096, typed=True)
+def _checked_shapes(batch_axes: int, autocast: Any, described: tuple) -> tuple[Shape, Shape, bool]:
+    """The shape of x as rows, the result's, and whether cuBLASLt can do the layer as it is.
+
+    `autocast` is here because it changes which dtypes may be mixed.
+    """
+    name, (x, W, b) = Linear.name, (each and Described(*each) for each in described)
+    require_floating(name, x=x, W=W)
+    require_ndim(name, 2, W=W)
+    batch, (outputs, size) = x.shape[:batch_axes], W.shape
+    if x.ndim <= batch_axes or math.prod(x.shape[batch_axes:]) != size:
+        raise invalid(name, f"x with {size} elements, as W has columns, after its {batch_axes} batch axes", x=x, W=W)
+    require_same_dtype(name, x=x, b=b)
+    if b and b.shape != (outputs,):
+        raise invalid(name, "b with one element for each row of W", W=W, b=b)
+    is_usual = 0 not in x.shape + W.shape and W.dtype in (x.dtype, accumulator(x.dtype))
+    return (math.prod(batch), size), (*batch, outputs), is_usual
 
 
 class Linear(FusedOperation):
     name = "linear"
     _splits_backward = True
-    lowered_by_autocast = (0,)  # W and b stay, so that their gradients come out in float32 with no cast.
+    _lowered_by_autocast = (0,)  # W and b stay, so that their gradients come out in float32 with no cast.
 
     def __init__(self, n_batch_axes: int) -> None:
         self.n_batch_axes = n_batch_axes
 
     def compute(self, x: Array, W: Array, b: Array = None) -> Array:
-        batch, size = x.shape[: self.n_batch_axes], math.prod(x.shape[self.n_batch_axes :])
-        fits = x.ndim > self.n_batch_axes and W.ndim == 2 and W.shape[1] == size
-        takes = x.dtype is config.autocast and W.dtype == float32 and (b is None or b.dtype == float32)
-        takes = takes or (x.dtype.kind == W.dtype.kind == "f" and (b is None or b.dtype == x.dtype))
-        if not (fits and takes and (b is None or b.shape == W.shape[:1])):
-            self._check(x, W, b, size)
+        described = (x.shape, x.dtype), (W.shape, W.dtype), None if b is None else (b.shape, b.dtype)
+        self._rows, shape, is_usual = _checked_shapes(self.n_batch_axes, config.autocast, described)
         self._input_indexes_to_retain = (0, 1) if b is None else (0, 1, 2)
-        rows = x if x.ndim == 2 else _arrays.reshape(x, (math.prod(batch), size))
-        self._is_usual = on_gpu(x) and x.size > 0 and W.size > 0 and W.dtype in (x.dtype, accumulator(x.dtype))
+        rows = x if x.ndim == 2 else _arrays.reshape(x, self._rows)
+        self._is_usual = is_usual and on_gpu(x)
         if self._is_usual:
-            y, self._W, self._b = on_cuda.forward(rows, W, b)
+            self._b = _arrays.cast(b, x.dtype) if b is not None and scope.in_compiled_step else b  # For `recipe`.
+            y, self._W = on_cuda.forward(rows, W, self._b)
         else:
             self._W = _arrays.cast(W, x.dtype)
             y = _arrays.matmul(rows, self._W.T, b)
-        return y if len(batch) == 1 else y.reshape(*batch, W.shape[0])
+        return y if len(shape) == 2 else y.reshape(shape)
 
     def recipe(self) -> Callable[[], Array] | None:
         """A function that gives the result's values again, if no update can have changed them by then."""
@@ -48,24 +67,15 @@ class Linear(FusedOperation):
             return None
         return lambda: _arrays.matmul(_arrays.reshape(x, (-1, W.shape[1])), self._W.T, self._b)
 
-    def _check(self, x: Array, W: Array, b: Array, size: int) -> None:
-        require_floating(self.name, x=x, W=W)
-        require_ndim(self.name, 2, W=W)
-        if x.ndim <= self.n_batch_axes or W.shape[1] != size:
-            expected = f"x with {W.shape[1]} elements, as W has columns, after its {self.n_batch_axes} batch axes"
-            raise invalid(self.name, expected, x=x, W=W)
-        require_same_dtype(self.name, x=x, b=b)
-        if b is not None and b.shape != W.shape[:1]:
-            raise invalid(self.name, "b with one element for each row of W", W=W, b=b)
-
     def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
         x, W, (gy,) = inputs[0], inputs[1], gys
         shape = x.shape
-        if x.ndim > 2:
-            count = math.prod(shape[: self.n_batch_axes])
-            x, gy = _arrays.reshape(x, (count, W.shape[1])), _arrays.reshape(gy, (count, W.shape[0]))
+        if len(shape) > 2:
+            x, gy = _arrays.reshape(x, self._rows), _arrays.reshape(gy, (self._rows[0], len(W)))
         if self._is_usual:
-            dtypes = [inputs[i].dtype if i in wanted else None for i in range(3)]
+            dtypes: list[Any] = [None, None, None]
+            for i in wanted:
+                dtypes[i] = inputs[i].dtype
             gx, gW, gb = on_cuda.backward(x, self._W, gy, dtypes)
         else:
             gx = _arrays.matmul(gy, self._W) if 0 in wanted else None

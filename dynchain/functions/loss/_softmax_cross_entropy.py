@@ -5,9 +5,9 @@ from typing import Any
 from dynchain.backends import _arrays
 from dynchain.backends._formula import formula
 from dynchain.backends._layout import array_module
-from dynchain.backends._routes import recorder
 from dynchain.backends._scalar import equal, log, not_equal, where
 from dynchain.backends.cuda import _softmax as on_cuda
+from dynchain.backends.cuda._tuning import scope
 from dynchain.configuration import config
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Arrays, FusedOperation
@@ -42,7 +42,7 @@ def _loss_dtype(x: Input) -> Any:
 
 class _SoftmaxCrossEntropy(FusedOperation):
     name = "softmax_cross_entropy"
-    lowered_by_autocast = ()
+    _lowered_by_autocast = ()
     _recipe: Any = None
     """Gives the scores again, once their gradient has taken their memory."""
 
@@ -71,7 +71,7 @@ class _SoftmaxCrossEntropy(FusedOperation):
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         if self._recipe is not None:
             self._hold(self._recipe().reshape(self.inputs[0].shape))
-        elif recorder.in_compiled_step and self._route is on_cuda and arrays_suffice():
+        elif scope.in_compiled_step and self._route is on_cuda and arrays_suffice():
             scores = self._give_up_scores()
             if scores is not None:
                 gx = on_cuda.cross_entropy_backward((scores, *self._saved[1:]), grad_outputs[0]._data[0], True)

@@ -15,7 +15,7 @@ from dynchain.utils._dtypes import Array, float32
 
 class _MatMul(BilinearOperation):
     name = "matmul"
-    lowered_by_autocast = (0, 1)
+    _lowered_by_autocast = (0, 1)
 
     def __init__(self, transa: bool, transb: bool) -> None:
         self.transa, self.transb = transa, transb

@@ -81,7 +81,7 @@ def _are_plain(x: Array, shape: Shape, gamma: Array, beta: Array, mean: Any, var
 
 class _BatchNormalization(FusedOperation):
     name = "batch_normalization"
-    lowered_by_autocast = ()
+    _lowered_by_autocast = ()
     _may_wait = True
     residual = relu = False
 
@@ -122,7 +122,7 @@ class _BatchNormalization(FusedOperation):
             )
         if config.in_recomputing:
             mean = var = None
-        y, self.mean, self.inv_std = self._forward(x, gamma, beta, mean, var, self.eps, self.decay, axes.channel_axis)
+        y, *self._statistics = self._forward(x, gamma, beta, mean, var, self.eps, self.decay, axes.channel_axis)
         return y
 
     def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
@@ -130,7 +130,7 @@ class _BatchNormalization(FusedOperation):
         if not x.size:
             return zero_gradients(inputs)
         return self._route.batch_normalization_backward(
-            x, gamma, gys[0], self.mean, self.inv_std, self.eps, self.axes.channel_axis
+            x, gamma, gys[0], *self._statistics, self.eps, self.axes.channel_axis
         )
 
     def composed(self, x: Variable, gamma: Variable, beta: Variable) -> Variable:
@@ -165,7 +165,7 @@ class _FusedBatchNormalization(_BatchNormalization):
         if type(gy := grad_outputs[0]) is not Unsummed or not arrays_suffice():
             return super().backward(target_input_indexes, grad_outputs)
         (x, gamma, _), (y,), (earlier, own) = self._retained_inputs, self._retained_outputs, vars(gy).pop("terms")
-        saved = self.mean, self.inv_std, self.eps, self.axes.channel_axis
+        saved: Any = *self._statistics, self.eps, self.axes.channel_axis
         arrays = on_cuda.batch_normalization_backward(x, gamma, earlier, *saved, relu_output=y, addend=own)
         return [wrap(arrays[i]) for i in target_input_indexes]
 
@@ -174,7 +174,7 @@ class _FusedBatchNormalization(_BatchNormalization):
         if not self.residual and self._updates != [state.updates]:  # Updated parameters would give another mask.
             outputs = (self._rectified_again(x),)
         mask = {} if not self.relu else {"relu_output": outputs[0]} if outputs else {"relu_beta": beta}
-        saved = self.mean, self.inv_std, self.eps, self.axes.channel_axis
+        saved: Any = *self._statistics, self.eps, self.axes.channel_axis
         return (*on_cuda.batch_normalization_backward(x, gamma, gy, *saved, **mask), gy)
 
     def composed_gradient(self, wanted: Indexes, inputs: Gradients, outputs: Gradients, gys: Gradients) -> Gradients:
@@ -201,7 +201,7 @@ def _statistics_gradients(ggamma: Any, gbeta: Any, gamma: Any, var: Any, eps: An
 
 class _FixedBatchNormalization(FusedOperation):
     name = "fixed_batch_normalization"
-    lowered_by_autocast = ()
+    _lowered_by_autocast = ()
 
     def __init__(self, eps: float, axis: Axis) -> None:
         self.eps, self.axis = checked_eps(self.name, eps), axis

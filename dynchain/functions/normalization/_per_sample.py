@@ -34,7 +34,7 @@ ROW_ROUTES = Routes(rows_on_cpu, rows_on_cuda)
 class _RowNormalization(FusedOperation):
     """Over the last axis. The inputs are x, then gamma and beta as far as they are given."""
 
-    lowered_by_autocast = ()
+    _lowered_by_autocast = ()
     _may_wait = True
     _cast: tuple[Any, ...] = ()
     """The result's dtype, where a compiled step has joined a cast to the node."""
@@ -82,7 +82,7 @@ class _RowNormalization(FusedOperation):
 
 
 class _GroupNormalization(FusedOperation):
-    lowered_by_autocast = ()
+    _lowered_by_autocast = ()
 
     def __init__(self, name: str, groups: int, eps: float) -> None:
         self.name, self.groups, self.eps = name, groups, checked_eps(name, eps)

@@ -40,7 +40,7 @@ class _RegionPooling(LinearOperation):
     `cutters` has a function for each axis that cuts regions into bins. `empty` is the maximum of a bin with no sample.
     """
 
-    lowered_by_autocast = ()
+    _lowered_by_autocast = ()
     _bins: Any = None
     _winners: Array = None
 

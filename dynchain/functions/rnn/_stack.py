@@ -81,7 +81,7 @@ class _Stack(FusedOperation):
     def __init__(self, name: str, spec: RNNSpec, ratio: float, given: Sequence[bool]) -> None:
         self.name, self._spec, self._ratio, self._given = name, spec, ratio, given
         self._scale = 1 / (1 - ratio)
-        self.lowered_by_autocast = range(1 + sum(given))  # The routes cast the parameters as they join them.
+        self._lowered_by_autocast = range(1 + sum(given))  # The routes cast the parameters as they join them.
 
     def _unpack(self, inputs: Sequence[Any]) -> tuple[Any, list[Any], Sequence[Any], Sequence[Any]]:
         start, present = 1 + sum(self._given), iter(inputs[1:3])

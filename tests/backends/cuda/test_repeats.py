@@ -38,7 +38,10 @@ def test_a_linear_layer(pool, autocast, rows):
         x, W, b = (array.astype(float) for array in arrays)
         y = x @ W.T + b
         assert_close(step(), [y, y @ W, y.T @ x, y.sum(0)], 5e-3 if autocast else 1e-4, "result")
-    assert {key[0].__name__ for key, replay in _repeats._seen.graphs.items() if replay} == {"_forward", "_backward"}
+    assert {key[0].__name__ for (_, key), replay in _repeats._seen.graphs.items() if replay} == {
+        "_forward",
+        "_backward",
+    }
 
 
 def test_memory_that_was_freed_and_came_back(pool):

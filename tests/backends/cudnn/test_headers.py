@@ -94,8 +94,6 @@ def test_failure_names_the_call_and_status(headers):
 
 def test_plans_never_share_a_variant_pack(headers):
     pytest.importorskip("cuda.pathfinder")
-    first, second = engines = [object.__new__(_engines.Engine) for _ in range(2)]  # Finalizing a plan takes a GPU.
-    for engine in engines:
-        engine._plan = _engines.Node("EXECUTION_PLAN")
-    packs = [engine.arguments(0, 512, 1024, 2048)[1] for engine in (first, second, first)]
+    first, second = (_engines.Node("EXECUTION_PLAN") for _ in range(2))  # Finalizing a plan takes a GPU.
+    packs = [_engines._execution(plan, 0, 512, 1024, 2048)[1] for plan in (first, second, first)]
     assert packs[0] is packs[2] and packs[0] != packs[1]

@@ -33,7 +33,7 @@ KERNEL append_index(Lookup lookup, const Index* so_far, bool from_position, Inde
     flat[i] = before < 0 || row < 0 ? REPORTED : before * lookup.limit + row;
 }
 
-struct Bytes { unsigned char at[3840]; };
+struct alignas(8) Bytes { unsigned char at[3840]; };
 
 KERNEL write_bytes(unsigned char* y, int count, const Bytes bytes) {
     Index i = thread_index();
