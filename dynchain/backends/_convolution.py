@@ -4,7 +4,7 @@ import functools
 
 import numpy
 
-from dynchain.backends import _arrays, cudnn
+from dynchain.backends import _arrays
 from dynchain.backends._arrays import rearranged
 from dynchain.backends._layout import channels_last, empty, image_order
 from dynchain.backends._routes import Routes
@@ -20,10 +20,9 @@ ROUTES = Routes(*_OWN, "convolution_declines")
 _COLUMN_ROUTES = Routes(*_OWN)
 
 
-def can_use_tensor_cores(route: object, x: Array) -> bool:
-    """Whether `route` has a math mode, the settings allow tensor cores, and the GPU has some for x's dtype."""
-    wanted = route is cudnn and should_use_cudnn_tensor_core(x.dtype) and x.itemsize < 8
-    return wanted and _compute_capability(runtime.device_id()) >= 70
+def can_use_tensor_cores(x: Array) -> bool:
+    """For cuDNN: whether the settings allow tensor cores, and the GPU has some for x's dtype."""
+    return should_use_cudnn_tensor_core(x.dtype) and x.itemsize < 8 and _compute_capability(runtime.device_id()) >= 70
 
 
 @functools.cache

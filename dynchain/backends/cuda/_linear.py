@@ -1,6 +1,6 @@
 """The fully connected layer on non-empty matrices. Results are allocated first, so that the work can be replayed."""
 
-import numpy
+from typing import Any
 
 from dynchain.backends._arrays import copy_into, dense, matmul
 from dynchain.backends._layout import axis_order
@@ -12,26 +12,24 @@ from dynchain.utils._dtypes import Array
 def forward(x: Array, W: Array, b: Array) -> tuple[Array, Array]:
     """y, and W in the dtype of x."""
     dtype, shape = x.dtype, W.shape
-    low_W, y = W if W.dtype == dtype else runtime.empty(shape, dtype), runtime.empty((len(x), shape[0]), dtype)
-    _repeats.on_arrays(_forward, x, low_W, b, y, None if low_W is W else W)
-    return y, low_W
+    low_W, y = None if W.dtype == dtype else runtime.empty(shape, dtype), runtime.empty((len(x), shape[0]), dtype)
+    _repeats.on_arrays(_forward, (), (x, W, b), (low_W, y))
+    return y, W if low_W is None else low_W
 
 
-def _forward(x: Array, W: Array, b: Array, y: Array, wide_W: Array) -> None:
-    if wide_W is not None:
-        copy_into(W, wide_W)
-    matmul(x, W.T, b, out=y)
+def _forward(x: Array, W: Array, b: Array, low_W: Array, y: Array) -> None:
+    matmul(x, (W if low_W is None else copy_into(low_W, W)).T, b, out=y)
 
 
-def backward(x: Array, W: Array, gy: Array, dtypes: list[numpy.dtype | None]) -> list[Array]:
+def backward(x: Array, W: Array, gy: Array, dtypes: tuple[Any, ...]) -> tuple[Array, ...]:
     """The gradients of x, W and b in these dtypes, or None."""
-    shapes = x.shape, W.shape, len(W)
-    gradients = [None if dtype is None else runtime.empty(shape, dtype) for shape, dtype in zip(shapes, dtypes)]
-    _repeats.on_arrays(_backward, x, W, gy, *gradients)
+    shapes = x.shape, W.shape, (len(W),)
+    gradients = tuple([None if dtype is None else runtime.empty(shape, dtype) for shape, dtype in zip(shapes, dtypes)])
+    _repeats.on_arrays(_backward, (dtypes,), (x, W, gy), gradients)
     return gradients
 
 
-def _backward(x: Array, W: Array, gy: Array, gx: Array, gW: Array, gb: Array) -> None:
+def _backward(dtypes: tuple, x: Array, W: Array, gy: Array, gx: Array, gW: Array, gb: Array) -> None:
     if gb is not None:  # First, while gy is still in the cache.
         _reduction.reduce(dense(gy) if axis_order(gy) is None else gy, "sum", (0,), gb.dtype, 1, gb)
     if gx is not None:

@@ -1,7 +1,7 @@
 """Replays a piece of eager GPU work once it recurs on the very same memory.
 
 A training loop tends to get the same addresses from the pool at each step. Launching a graph costs the host a fraction
-of what a few calls into cuBLASLt do, or one into cuDNN's recurrent networks.
+of what the few calls of a linear or convolution layer do, or the hundreds of a recurrent one.
 """
 
 import ctypes
@@ -13,11 +13,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from dynchain.backends.cuda import _tuning, _workspace
+from dynchain.backends.cuda._kernel import ceil_power_of_two
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array
 
-_MAX_GRAPHS, _MAX_SIGHTED, _MAX_TEMPORARY_BYTES = 1024, 8192, 256 << 10
+_MAX_GRAPHS, _MAX_SIGHTED, _MAX_TEMPORARY_BYTES = 1024, 8192, 16 << 20
 _BUFFER_ID, _KERNEL_NODE = 7, 0  # CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_GRAPH_NODE_TYPE_KERNEL
 _description = operator.attrgetter("shape", "strides", "dtype")
 
@@ -34,6 +35,8 @@ class _Seen(threading.local):
         self.graphs: dict[tuple, _Replay | None] = {}
         self.sightings: dict[tuple, int] = {}
         self.patience = 8  # A capture costs about what so many replays save.
+        self.blocks: dict[tuple[int, int], Any] = {}
+        """Memory for temporaries, by device and their order in a graph. Graphs run one by one, so they share it."""
         self.answer = ctypes.c_uint64()
 
 
@@ -56,14 +59,15 @@ def run(key: tuple, addresses: Sequence[int], work: Callable[..., Any], *argumen
     work(*arguments)
 
 
-def on_arrays(work: Callable[..., Any], *arrays: Array) -> None:
-    """`run` for work that depends on nothing but these arrays' descriptions, and the settings of matrix products."""
-    given = [array for array in arrays if array is not None]
-    addresses, settings = (
-        (*map(runtime.pointer, given),),
-        (config.allow_tf32, config.autotune, config.cudnn_deterministic),
-    )
-    run((work, addresses, settings, *map(type, arrays), *map(_description, given)), addresses, work, *arrays)
+def on_arrays(work: Callable[..., Any], options: tuple, inputs: tuple[Array, ...], outputs: tuple[Array, ...]) -> None:
+    """`run` for `work(*options, *inputs, *outputs)`. Any array may be None.
+
+    The work, and the outputs' layouts, depend only on `options`, the inputs' descriptions and the libraries' settings.
+    """
+    pointer, described = runtime.pointer, [x is not None and _description(x) for x in inputs]
+    addresses = [0 if x is None else pointer(x) for x in inputs + outputs]
+    key = work, options, config.allow_tf32, config.autotune, config.cudnn_deterministic, *described, *addresses
+    run(key, addresses, work, *options, *inputs, *outputs)
 
 
 def _has_recurred(key: tuple) -> bool:
@@ -105,18 +109,21 @@ def _buffers(addresses: Sequence[int]) -> list[int]:
     """
     query, answer = _driver().cuPointerGetAttribute, _seen.answer
     target = ctypes.addressof(answer)
-    return [0 if query(target, _BUFFER_ID, address) else answer.value for address in addresses]
+    return [0 if query(target, _BUFFER_ID, address) else answer.value for address in addresses if address]
 
 
 def _capture(work: Callable[[], Any], addresses: Sequence[int]) -> _Replay | None:
-    cuda, temporaries = runtime.xp.cuda, list[Any]()
-    allocate = cuda.get_allocator()
+    cuda, temporaries, blocks = runtime.xp.cuda, list[Any](), _seen.blocks
 
     def keeping(size: int) -> Any:
-        if size + sum(memory.mem.size for memory in temporaries) > _MAX_TEMPORARY_BYTES:
-            raise MemoryError
-        temporaries.append(allocate(size))
-        return temporaries[-1]
+        place, size = (runtime.device_id(), len(temporaries)), ceil_power_of_two(size)
+        if place not in blocks or blocks[place].mem.size < size:
+            others = [block.mem.size for other, block in blocks.items() if other != place and other[0] == place[0]]
+            if size + sum(others) > _MAX_TEMPORARY_BYTES:
+                raise MemoryError
+            blocks[place] = runtime.xp.get_default_memory_pool().malloc(size)
+        temporaries.append(blocks[place])
+        return blocks[place]
 
     try:
         if 0 in (buffers := _buffers(addresses)):

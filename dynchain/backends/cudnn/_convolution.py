@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy
 
-from dynchain.backends._arrays import converted
-from dynchain.backends._layout import channels_last, image_order
+from dynchain.backends._arrays import converted, copy_into
+from dynchain.backends._layout import channels_last, image_order, lies_in
 from dynchain.backends._specs import ConvolutionSpec
 from dynchain.backends.cuda import _tuning
 from dynchain.backends.cuda._folded_rows import folded_filters, folded_image, folded_spec, unfolded_filters
@@ -90,9 +90,13 @@ class _Plan:
             self.method = self._first_within(self._limit) or self.method
         self._untimed = False
 
-    def run(self, entry: Any, a: Array, b: Array) -> Array:
+    def can_write(self, out: Array) -> bool:
+        order = self._layouts[2].order
+        return order is None or lies_in(order, out.shape, out.strides, out.itemsize)
+
+    def run(self, entry: Any, a: Array, b: Array, out: Array = None) -> Array:
         first, second, result = self._layouts
-        a, b, out = first.of(a), second.of(b), result.empty()
+        a, b, out = first.of(a), second.of(b), result.empty() if out is None else out
         addresses = a.data.ptr, b.data.ptr, out.data.ptr
         if self._untimed:
             self._time(*addresses)
@@ -116,10 +120,13 @@ def _cached_plan(name: str, *key: Any) -> _Plan:
 _DIRECTIONS = {direction.name: direction for direction in (FORWARD, BACKWARD_DATA, BACKWARD_FILTER)}
 
 
+def is_run_channels_last(data: Array) -> bool:
+    """Tensor cores read channels-last, and cuDNN's float64 kernels only C order."""
+    return data.itemsize == 2 or (data.itemsize == 4 and not data._c_contiguous and image_order(data) is not None)
+
+
 def _plan(name: str, data: Array, W_shape: Shape, spec: ConvolutionSpec) -> _Plan:
-    dtype = data.dtype
-    # Tensor cores read channels-last, and cuDNN's float64 kernels only C order.
-    last = dtype.itemsize == 2 or (dtype.itemsize == 4 and not data._c_contiguous and image_order(data) is not None)
+    dtype, last = data.dtype, is_run_channels_last(data)
     settings = config.cudnn_deterministic, _tuning.is_wanted(), config.autotune and dtype.itemsize > 2
     place = runtime.device_id(), threading.get_ident()  # Threads may not share an engine.
     return _cached_plan(name, data.shape[0], W_shape, dtype, last, spec, *settings, _max_workspace_size, *place)
@@ -144,24 +151,29 @@ def _geometry_declines(batch: int, W_shape: Shape, dtype: numpy.dtype, spec: Con
     return tensor_declines(dtype, *shapes_of(batch, W_shape, spec).values())
 
 
-def convolution_forward(x: Array, W: Array, spec: ConvolutionSpec) -> Array:
-    """y, without a bias. It is channels-last in half precision, and where a float32 x is."""
+def convolution_forward(x: Array, W: Array, spec: ConvolutionSpec, out: Array = None) -> Array:
+    """y, without a bias. It is channels-last if x `is_run_channels_last`; so must a new array given as `out` be."""
     if spec.tensor_core and (folded := folded_spec(x, spec)):
         x, W, spec = folded_image(x, spec.window), folded_filters(W), folded
-    return _plan("Forward", x, W.shape, spec).run(libcudnn.convolutionForward, x, W)
+    return _plan("Forward", x, W.shape, spec).run(libcudnn.convolutionForward, x, W, out)
 
 
-def convolution_backward_data(W: Array, gy: Array, spec: ConvolutionSpec) -> Array:
-    """The gradient of x. It is channels-last in half precision, and where a float32 gy is."""
-    return _plan("BackwardData", gy, W.shape, spec).run(libcudnn.convolutionBackwardData_v3, W, gy)
+def convolution_backward_data(W: Array, gy: Array, spec: ConvolutionSpec, out: Array = None) -> Array:
+    """The gradient of x, laid out by the same rule from gy."""
+    return _plan("BackwardData", gy, W.shape, spec).run(libcudnn.convolutionBackwardData_v3, W, gy, out)
 
 
-def convolution_backward_filter(x: Array, gy: Array, spec: ConvolutionSpec, W_dtype: Any = None) -> Array:
+def convolution_backward_filter(
+    x: Array, gy: Array, spec: ConvolutionSpec, W_dtype: Any = None, out: Array = None
+) -> Array:
     """The gradient of W, C-contiguous and by default in the dtype of x."""
     channels, taps, folded = x.shape[1], spec.window.ksize[-1], None
     if spec.tensor_core and (folded := folded_spec(x, spec)):
         x, spec = folded_image(x, spec.window), folded
     plan = _plan("BackwardFilter", x, (gy.shape[1], x.shape[1] // spec.groups, *spec.window.ksize), spec)
-    gW = plan.run(libcudnn.convolutionBackwardFilter_v3, x, gy)
+    is_direct = out is not None and out.dtype == x.dtype and not folded and plan.can_write(out)
+    gW = plan.run(libcudnn.convolutionBackwardFilter_v3, x, gy, out if is_direct else None)
     gW = unfolded_filters(gW, channels, taps) if folded else gW
-    return converted(gW, gW.dtype if W_dtype is None else W_dtype)
+    if out is None:
+        return converted(gW, gW.dtype if W_dtype is None else W_dtype)
+    return out if is_direct else copy_into(out, gW)

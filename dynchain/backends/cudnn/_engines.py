@@ -75,8 +75,6 @@ class Node(int):
 
     _destroy: Any
     _attributes: dict[str, Attribute]
-    addresses: list[int]
-    """Of a variant pack: the memory that it names."""
 
     def __new__(cls, kind: str) -> Node:
         address = ctypes.c_size_t()
@@ -144,14 +142,12 @@ def _execution(plan: Node, workspace: int, *tensors: int) -> tuple[Node, Node]:
     cuDNN ties a pack to the operation that it first serves: after a float64 one, a half-precision result comes out
     multiplied by 0. So plans share none.
     """
-    pack = described(
+    return plan, described(
         "VARIANT_PACK",
         UNIQUE_IDS=("INT64", list(range(1, len(tensors) + 1))),
         DATA_POINTERS=("VOID_PTR", tensors),
         WORKSPACE=("VOID_PTR", workspace),
     )
-    pack.addresses = [address for address in (workspace, *tensors) if address]
-    return plan, pack
 
 
 class Engine:

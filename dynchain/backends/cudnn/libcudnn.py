@@ -8,7 +8,6 @@ from typing import Any
 
 from dynchain.backends.cuda import _repeats
 from dynchain.backends.cudnn import _handle
-from dynchain.backends.cudnn._engines import Node as _Node
 from dynchain.backends.cudnn._engines import ranked_engines as _ranked_engines
 from dynchain.backends.cudnn._library import CuDNNError as CuDNNError
 from dynchain.backends.cudnn._library import calls as _calls
@@ -134,12 +133,7 @@ def getConvolutionBackwardFilterAlgorithm(graph: Any) -> list[Any]:
 
 
 def _convolve(classic: Any, arguments: tuple[Any, ...]) -> None:
-    if len(arguments) != 3:
-        classic(*arguments)
-    elif type(pack := arguments[2]) is _Node:
-        _repeats.run(rest := arguments[1:], pack.addresses, _on_current_stream, _calls.BackendExecute, rest)
-    else:
-        _calls.BackendExecute(*arguments)
+    (_calls.BackendExecute if len(arguments) == 3 else classic)(*arguments)
 
 
 def convolutionForward(*arguments: Any) -> None:

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy
 
-from dynchain.backends import _arrays
+from dynchain.backends import _arrays, cudnn
 from dynchain.backends._convolution import ROUTES, add_bias, can_use_tensor_cores, lowered_filters
 from dynchain.backends._specs import ConvolutionSpec
+from dynchain.backends.cudnn import _convolution_layer as on_cudnn
 from dynchain.configuration import config
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Operation
@@ -51,13 +52,16 @@ class _Product(Operation):
     _lowered_W: Array = None
 
     def compute(self, first: Array, second: Array, b: Array = None) -> Array:
-        if wanted := self._wanted:
-            self._input_indexes_to_retain = (1,) * (0 in wanted) + (0,) * (1 in wanted)
+        self._retain(b)
         result = self._make(self.makes, first, second)
         if b is not None:
             add_bias(result, b)
-            self.b_dtype = b.dtype
         return result
+
+    def _retain(self, b: Array) -> None:
+        self._input_indexes_to_retain = (1,) * (0 in self._wanted) + (0,) * (1 in self._wanted)
+        if b is not None:
+            self.b_dtype = b.dtype
 
     def _make(self, role: str, first: Array, second: Array) -> Array:
         if role == "W":
@@ -156,14 +160,34 @@ class _Layer(_Product):
         except TypeError:  # A list or an array among the options cannot be a key.
             spec = None
         self.spec = spec or _checked_spec.__wrapped__(*signature)
-        self.W_dtype = W.dtype
-        if autocast is not None and x.dtype == autocast and W.dtype == float32:
-            self._lowered_W = W = lowered_filters(W, autocast)
-            self.lowers_W = True
-        self._route = ROUTES.choose(x, W, self.spec, self.cover_all)
-        if can_use_tensor_cores(self._route, x):
+        self.W_dtype, self._described = W.dtype, described
+        self.lowers_W = autocast is not None and x.dtype == autocast and W.dtype == float32
+        self._route = ROUTES.choose(x, Described(W.shape, autocast) if self.lowers_W else W, self.spec, self.cover_all)
+        if self._route is not cudnn:
+            self._lowered_W = lowered_filters(W, autocast) if self.lowers_W else None
+            return _Product.compute(self, x, W if self._lowered_W is None else self._lowered_W, b)
+        if can_use_tensor_cores(x):
             self._tensor_core_adjust_algo()
-        return _Product.compute(self, x, W, b)
+        self._retain(b)
+        self._lowered_W = on_cudnn.empty_filters(W, autocast) if self.lowers_W else None
+        return on_cudnn.forward(self.spec, self.makes == "x", x, W, b, self._lowered_W)
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        if self._route is not cudnn or not arrays_suffice():
+            return super().backward(target_input_indexes, grad_outputs)
+        arrays: list[Any] = [None, None]
+        wanted: list[Any] = [None, None, None]
+        for i, array in zip(self._input_indexes_to_retain, self._retained_inputs):
+            arrays[i] = array
+        for i in target_input_indexes:
+            wanted[i] = self._described[i]
+        x, W = arrays
+        if self.lowers_W and wanted[0]:
+            W = lowered_filters(W, wanted[0][1]) if self._lowered_W is None else self._lowered_W
+            self._lowered_W = None  # Another backward is rare, and can round W again.
+        gy = grad_outputs[0]._data[0]
+        gradients = on_cudnn.backward(self.spec, self.makes == "x", x, W, gy, tuple(wanted))
+        return [wrap(gradients[i]) for i in target_input_indexes]
 
     def _tensor_core_adjust_algo(self) -> None:
         """Put this call, and its gradients, in cuDNN's tensor-core math mode."""

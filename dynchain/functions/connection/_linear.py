@@ -76,7 +76,7 @@ class Linear(FusedOperation):
             dtypes: list[Any] = [None, None, None]
             for i in wanted:
                 dtypes[i] = inputs[i].dtype
-            gx, gW, gb = on_cuda.backward(x, self._W, gy, dtypes)
+            gx, gW, gb = on_cuda.backward(x, self._W, gy, tuple(dtypes))
         else:
             gx = _arrays.matmul(gy, self._W) if 0 in wanted else None
             gW = _arrays.matmul(gy.T, x, dtype=W.dtype) if 1 in wanted else None

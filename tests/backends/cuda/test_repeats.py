@@ -1,5 +1,7 @@
 """Eager work that recurs on the same memory is replayed, and still reads its arrays' present values."""
 
+import functools
+
 import numpy
 import pytest
 
@@ -21,27 +23,67 @@ def pool(mocker):
         yield pool
 
 
+def results_of(function, inputs, autocast):
+    with dynchain.autocast(autocast):
+        y = function(*inputs)
+    return [dynchain.cuda.to_cpu(value.array) for value in (y, *dynchain.grad([y], inputs, [y]))]
+
+
+def check_while_values_change(function, shapes, autocast, steps=40):
+    arrays = [numpy.random.uniform(-0.5, 0.5, shape).astype("f") for shape in shapes]
+    inputs = [dynchain.Variable(cupy.asarray(array)) for array in arrays]
+    for _ in range(steps):
+        for array, variable in zip(arrays, inputs):
+            array *= -0.99
+            variable.array.set(array)
+        expected = results_of(function, [dynchain.Variable(array.astype(float)) for array in arrays], None)
+        assert_close(results_of(function, inputs, autocast), expected, 5e-3 if autocast else 1e-4, "result")
+
+
+def replayed():
+    return [key for (_, key), replay in _repeats._seen.graphs.items() if replay]
+
+
 @pytest.mark.parametrize("autocast", [None, "float16"])
 @pytest.mark.parametrize("rows", [5, 9000])
 def test_a_linear_layer(pool, autocast, rows):
-    def step():
-        with dynchain.autocast(autocast):
-            y = F.linear(*inputs)
-        return [value.array.get() for value in (y, *dynchain.grad([y], inputs, [y]))]
+    check_while_values_change(F.linear, ((rows, 24), (16, 24), 16), autocast)
+    assert {key[0].__name__ for key in replayed()} == {"_forward", "_backward"}
 
-    arrays = [numpy.random.uniform(-0.1, 0.1, shape).astype("f") for shape in ((rows, 24), (16, 24), 16)]
-    inputs = [dynchain.Variable(cupy.asarray(array)) for array in arrays]
-    for _ in range(40):
-        for array, variable in zip(arrays, inputs):
-            array *= -0.98
-            variable.array.set(array)
-        x, W, b = (array.astype(float) for array in arrays)
-        y = x @ W.T + b
-        assert_close(step(), [y, y @ W, y.T @ x, y.sum(0)], 5e-3 if autocast else 1e-4, "result")
-    assert {key[0].__name__ for (_, key), replay in _repeats._seen.graphs.items() if replay} == {
-        "_forward",
-        "_backward",
+
+@pytest.mark.cudnn
+@pytest.mark.parametrize("autocast", [None, "float16"])
+@pytest.mark.parametrize(("function", "channels"), [(F.convolution_2d, 16), (F.deconvolution_2d, 8)])
+def test_convolution_layers_that_share_their_temporaries(pool, autocast, function, channels):
+    def layers(x, W, b, V):
+        return F.convolution_2d(function(x, W, b, 2, 1), V, pad=1)
+
+    shapes = (3, 24 - channels, 7, 6), (16, 8, 3, 3), channels, (4, channels, 3, 3)
+    check_while_values_change(layers, shapes, autocast)
+    assert {(key[0].__name__, key[1][1]) for key in replayed()} >= {
+        (name, function is F.deconvolution_2d) for name in ("_forward", "_backward")
     }
+
+
+@pytest.mark.cudnn
+@pytest.mark.parametrize("name", ["cupy.cudnn.convolution_forward", "cupy.cuda.cudnn.convolutionBackwardFilter_v3"])
+def test_a_patched_entry_point_sees_every_call(pool, name):
+    inputs = [dynchain.Variable(cupy.ones(shape, "f")) for shape in ((2, 3, 5, 5), (4, 3, 3, 3))]
+    for _ in range(30):
+        results_of(F.convolution_2d, inputs, None)
+    assert replayed()
+    with dynchain.testing.patch(name) as entry:
+        for _ in range(30):
+            results_of(F.convolution_2d, inputs, None)
+    assert entry.call_count == 30
+
+
+@pytest.mark.cudnn
+def test_attention(pool):
+    check_while_values_change(
+        functools.partial(F.scaled_dot_product_attention, causal=True), [(2, 2, 16, 8)] * 3, "float16"
+    )
+    assert len({key[0] for key in replayed()}) == 2
 
 
 def test_memory_that_was_freed_and_came_back(pool):

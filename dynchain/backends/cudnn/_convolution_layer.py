@@ -1,0 +1,84 @@
+"""A convolution or deconvolution layer's whole forward and backward. Results are allocated first, so that the work can
+be replayed: rounding W, the products, the bias, and putting W's gradient in C order."""
+
+import functools
+import operator
+from typing import Any
+
+from dynchain.backends import _arrays, cudnn
+from dynchain.backends._convolution import add_bias
+from dynchain.backends._layout import axis_order, channels_last
+from dynchain.backends._specs import ConvolutionSpec
+from dynchain.backends.cuda import _reduction, _repeats
+from dynchain.backends.cuda._runtime import runtime
+from dynchain.backends.cudnn import libcudnn
+from dynchain.backends.cudnn._convolution import get_max_workspace_size, is_run_channels_last
+from dynchain.backends.cudnn._tensors import CACHED_PLANS, Layout
+from dynchain.utils._dtypes import Array, Shape
+
+_of_arrays = operator.attrgetter("convolution_forward", "convolution_backward_data", "convolution_backward_filter")
+_of_library = operator.attrgetter("convolutionForward", "convolutionBackwardData_v3", "convolutionBackwardFilter_v3")
+_UNPATCHED = _of_arrays(cudnn), _of_library(libcudnn)
+
+
+def _run(work: Any, options: tuple, inputs: tuple[Array, ...], outputs: tuple[Array, ...]) -> None:
+    if (_of_arrays(cudnn), _of_library(libcudnn)) == _UNPATCHED:
+        _repeats.on_arrays(work, options, inputs, outputs)
+    else:  # A patched entry point must see every call.
+        work(*options, *inputs, *outputs)
+
+
+@functools.lru_cache(CACHED_PLANS)
+def _maker(shape: Shape, dtype: Any, last: bool) -> Any:
+    return Layout(shape, dtype, channels_last(len(shape)) if last else None).empty
+
+
+def empty_filters(W: Array, dtype: Any) -> Array:
+    """Room for W in half precision, in the layout that tensor cores read."""
+    return _maker(W.shape, dtype, True)()
+
+
+def forward(spec: ConvolutionSpec, transposed: bool, x: Array, W: Array, b: Array, low_W: Array) -> Array:
+    """The layer's result. `low_W`, unless None, is filled with W and used in its place."""
+    batch, window = len(x), spec.window
+    shape = (batch, W.shape[1] * spec.groups, *window.in_size) if transposed else (batch, len(W), *window.out_size)
+    y = _maker(shape, x.dtype, is_run_channels_last(x))()
+    _run(_forward, (spec, transposed, get_max_workspace_size()), (x, W, b), (low_W, y))
+    return y
+
+
+def _forward(
+    spec: ConvolutionSpec, transposed: bool, limit: int, x: Array, W: Array, b: Array, low_W: Array, y: Array
+) -> None:
+    _product(spec, transposed, x, W if low_W is None else _arrays.copy_into(low_W, W), y)
+    if b is not None:
+        add_bias(y, b)
+
+
+def _product(spec: ConvolutionSpec, transposed: bool, data: Array, W: Array, out: Array) -> None:
+    cudnn.convolution_backward_data(W, data, spec, out) if transposed else cudnn.convolution_forward(data, W, spec, out)
+
+
+def backward(spec: ConvolutionSpec, transposed: bool, x: Array, W: Array, gy: Array, wanted: tuple) -> tuple:
+    """The gradients of x, W and b. `wanted` has the shape and dtype of each, or None."""
+    of_x, of_W, of_b = wanted
+    gradients = (
+        of_x and _maker(*of_x, is_run_channels_last(gy))(),
+        of_W and runtime.empty(*of_W),
+        of_b and runtime.empty(*of_b),
+    )
+    _run(_backward, (spec, transposed, get_max_workspace_size(), wanted), (x, W, gy), gradients)
+    return gradients
+
+
+def _backward(
+    spec: ConvolutionSpec, transposed: bool, limit: int, wanted: tuple, x: Array, W: Array, gy: Array, *gradients: Array
+) -> None:
+    gx, gW, gb = gradients
+    if gx is not None:
+        _product(spec, not transposed, gy, W, gx)
+    if gW is not None:
+        cudnn.convolution_backward_filter(*((gy, x) if transposed else (x, gy)), spec, gW.dtype, gW)
+    if gb is not None:
+        axes = (0, *range(2, gy.ndim))
+        _reduction.reduce(_arrays.dense(gy) if axis_order(gy) is None else gy, "sum", axes, gb.dtype, 1, gb)
