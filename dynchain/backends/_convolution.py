@@ -8,16 +8,26 @@ from dynchain.backends import _arrays
 from dynchain.backends._arrays import rearranged
 from dynchain.backends._layout import channels_last, empty, image_order
 from dynchain.backends._routes import Routes
+from dynchain.backends._specs import ConvolutionSpec
 from dynchain.backends._tensor_core import should_use_cudnn_tensor_core
 from dynchain.backends.cpu._convolution import NumPyConvolution
-from dynchain.backends.cuda._convolution import KernelConvolution
+from dynchain.backends.cuda._convolution import KernelConvolution, has_direct_kernels
 from dynchain.backends.cuda._runtime import on_gpu, runtime
-from dynchain.utils._dtypes import Array
+from dynchain.backends.cuda._tuning import scope
+from dynchain.configuration import config
+from dynchain.utils._dtypes import Array, Shape
 from dynchain.utils._geometry import Window
 
 _OWN = NumPyConvolution(), KernelConvolution()
 ROUTES = Routes(*_OWN, "convolution_declines")
 _COLUMN_ROUTES = Routes(*_OWN)
+
+
+def reason_to_avoid_cudnn(W_shape: Shape, spec: ConvolutionSpec, is_lowered: bool) -> str | None:
+    """For a grouped layer. cuDNN's ready-made depthwise kernels are several times slower than dynchain's."""
+    may_choose = config.use_cudnn == "auto" and (is_lowered or scope.in_compiled_step)
+    is_depthwise = has_direct_kernels(W_shape[0], W_shape[1] * spec.groups, spec)
+    return "cuDNN's depthwise kernels are slow" if may_choose and is_depthwise else None
 
 
 def can_use_tensor_cores(x: Array) -> bool:

@@ -17,6 +17,12 @@ class ConvolutionSpec(NamedTuple):
     tensor_core: bool = False
     """Whether tensor cores may be used, which for float32 means TF32."""
 
+    def result_shape(self, transposed: bool, batch: int, W_shape: Shape) -> Shape:
+        """That of y, or if `transposed` that of x."""
+        if transposed:
+            return (batch, W_shape[1] * self.groups, *self.window.in_size)
+        return (batch, W_shape[0], *self.window.out_size)
+
 
 class RNNSpec(NamedTuple):
     """A stack of recurrent layers over packed sequences: the rows of step 0, then those of step 1, and so on."""

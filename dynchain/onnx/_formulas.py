@@ -64,6 +64,7 @@ _PRIMITIVES: dict[str, str | Callable[..., Any]] = {
     "not_equal": lambda g, k, a, b: g.Not(g.Equal(a, b)),
     "keep": lambda g, k, condition, x: g.Where(condition, x, k(0)),
     "clipped_relu": lambda g, k, x, z: g.Clip(x, k(0), z),
+    "leaky_relu": lambda g, k, x, slope: g.Where(g.Less(k(0), x), x, g.Mul(slope, x)),
     "rsqrt": lambda g, k, x: g.Reciprocal(g.Sqrt(x)),
     "expm1": lambda g, k, x: g.Mul(g.Tanh(g.Div(x, k(2))), g.Add(g.Exp(x), k(1))),  # Accurate near 0.
     "log1p": lambda g, k, x: g.Log(g.Add(x, k(1))),

@@ -12,14 +12,17 @@ import dynchain.links as L
 from dynchain.backends import _arrays
 from dynchain.backends._routes import record_routes
 from dynchain.backends.cuda import _softmax
+from dynchain.functions.connection import _activated
 from dynchain.functions.loss import _softmax_cross_entropy
 from tests.operations.harness import TOLERANCE, assert_close, channels_last
 from tests.places import KERNEL_PLACES
 
 
-@pytest.fixture(params=KERNEL_PLACES[:2])
+@pytest.fixture(params=KERNEL_PLACES)
 def place(request):
-    with request.param.active() as active:
+    """With cuDNN, under the default setting: 'always' leaves nothing to fuse."""
+    setting = "auto" if request.param.name == "cudnn" else "never"
+    with request.param.active() as active, dynchain.using_config("use_cudnn", setting):
         yield active
 
 
@@ -73,7 +76,7 @@ def second_order(norm, x, r):
 
 def _residual_blocks(norm, x, r):
     h = F.relu(norm(x) + r)
-    return h, F.relu(norm(F.convolution_2d(h, F.reshape(r[0, :, 0], (8, 8, 1, 1)))) + h)
+    return h, F.relu(norm(F.convolution_2d(h, _filters(r))) + h)
 
 
 def two_residual_blocks(norm, x, r):
@@ -88,6 +91,40 @@ def gradient_between_blocks(norm, x, r):
 
 def second_order_without_residual(norm, x, r):
     return dynchain.grad([F.relu(norm(x)) * r], [x], enable_double_backprop=True)[0]
+
+
+def clipped(norm, x, r):
+    return F.clipped_relu(norm(x), 0.7) + r
+
+
+def in_groups(norm, x, r):
+    return F.silu(F.group_normalization(x, 2, norm.gamma, norm.beta)) * r
+
+
+def second_order_of_a_smooth_activation(norm, x, r):
+    return dynchain.grad([F.elu(norm(x), 0.5) * r], [x], enable_double_backprop=True)[0]
+
+
+def held_before_its_activation(norm, x, r):
+    h = F.group_normalization(x, 2, norm.gamma, norm.beta)
+    return F.sigmoid(h) * h
+
+
+def _filters(r):
+    return F.reshape(r[0, :, 0], (8, 8, 1, 1))
+
+
+def convolved(norm, x, r):
+    return F.leaky_relu(F.convolution_2d(x, _filters(r), norm.beta), 0.3)
+
+
+def second_order_of_a_deconvolution(norm, x, r):
+    y = F.tanh(F.deconvolution_2d(x, _filters(r) / 4, norm.beta))
+    return dynchain.grad([y * r], [x], enable_double_backprop=True)[0]
+
+
+def convolved_for_a_gradient_that_reads_the_input(norm, x, r):
+    return F.silu(F.convolution_2d(x, _filters(r), norm.beta))
 
 
 def chain(norm, x, r):
@@ -136,6 +173,13 @@ def to_linear(norm, x, r):
         (two_residual_blocks, "batch_normalization+add+relu"),
         (gradient_between_blocks, "batch_normalization+add+relu"),
         (second_order_without_residual, "batch_normalization+relu"),
+        (clipped, "batch_normalization+clipped_relu"),
+        (in_groups, "group_normalization+silu"),
+        (second_order_of_a_smooth_activation, "batch_normalization+elu"),
+        (held_before_its_activation, "group_normalization"),
+        (convolved, "convolution_2d+leaky_relu"),
+        (second_order_of_a_deconvolution, "deconvolution_2d+tanh"),
+        (convolved_for_a_gradient_that_reads_the_input, "convolution_2d"),
         (chain, "multiply+add+tanh+multiply"),
         (chain_with_a_held_link, "multiply+subtract+exp"),
         (gradient_of_the_normalized, "batch_normalization"),
@@ -143,7 +187,7 @@ def to_linear(norm, x, r):
         (to_linear, "layer_normalization+cast"),
     ],
 )
-def test_fusion_changes_rounding_and_nothing_else(place, block, fused):
+def test_fusion_changes_rounding_and_nothing_else(place, block, fused, mocker):
     def run(wrapper):
         dynchain.seed(0)
         norm = L.BatchNormalization(8).to_device(place.device)
@@ -165,6 +209,7 @@ def test_fusion_changes_rounding_and_nothing_else(place, block, fused):
             results += [step(x, r), x.grad, *([] if r.grad is None else [r.grad])]
         return step, [place.fetch(y) for y in (*results, norm.gamma, norm.beta, norm.avg_mean, norm.avg_var)]
 
+    mocker.patch.object(_activated, "WORTH_JOINING", 0)
     (_, expected), (step, actual) = run(lambda step: step), run(dynchain.compile(strict=True))
     assert_close(actual, expected, TOLERANCE["bfloat16"] if "cast" in fused else 1e-4, "result")
     labels = [entry.split()[-1] for entry in step.explain().splitlines()[2].split(",")]
@@ -259,6 +304,11 @@ def rectified_and_dropped_before_an_update(world, h):
     return _updated(world, F.relu(F.batch_normalization(h, b * 0 + 1, b)) + h)
 
 
+def activated_before_an_update(world, h):
+    b = world.link.b
+    return _updated(world, F.tanh(F.group_normalization(h, 2, b, b)))
+
+
 def unchained(world, h):
     normalized = F.layer_normalization(h, world.link.b, world.link.b)
     F.cast(normalized, "bfloat16").unchain_backward()
@@ -288,6 +338,7 @@ def inner_step_fails(world, h):
         chain_after_an_update,
         normalized_after_an_update,
         rectified_and_dropped_before_an_update,
+        activated_before_an_update,
         unchained,
         inner_step_fails,
     ],

@@ -110,12 +110,38 @@ def test_channels_last_is_kept(groups, stride, place):
 
 
 @pytest.mark.parametrize("at", KERNEL_PLACES)
-@pytest.mark.parametrize("layout", [contiguous, channels_last])
-def test_depthwise_over_many_windows(layout, at):
-    arrays = uniform(3, 40, 30, 30), uniform(40, 1, 3, 3), uniform(3, 40, 30, 30)
-    expected = [x.array for x in products(NUMPY, *[x.astype(float) for x in arrays], pad=1, groups=40)]
+@pytest.mark.parametrize(
+    ("layout", "dtype", "channels", "ksize", "stride"),
+    [
+        (contiguous, "float32", 40, 3, 1),
+        (channels_last, "float32", 40, 3, 1),
+        (channels_last, "float16", 48, 3, 2),
+        (channels_last, "float16", 12, 5, (1, 2)),
+        (channels_last, "float16", 6, 7, 3),
+    ],
+)
+def test_depthwise_over_many_windows(layout, dtype, channels, ksize, stride, at):
+    options = {"stride": stride, "pad": ksize // 2, "groups": channels}
+    out_size = [-(-30 // step) for step in numpy.broadcast_to(stride, 2)]
+    shapes = (3, channels, 30, 30), (channels, 1, ksize, ksize), (3, channels, *out_size)
+    arrays = [uniform(*shape, dtype=dtype) for shape in shapes]
+    expected = [x.array for x in products(NUMPY, *[x.astype(float) for x in arrays], **options)]
     with at.active():
-        assert_close(list(map(at.fetch, products(at, *arrays, layout, pad=1, groups=40))), expected, 2e-5, "product")
+        actual = list(map(at.fetch, products(at, *arrays, layout, **options)))
+    assert_close(actual, expected, 2e-5 if dtype == "float32" else TOLERANCE[dtype], "product")
+
+
+@pytest.mark.gpu
+@pytest.mark.cudnn
+@pytest.mark.parametrize(
+    ("use_cudnn", "autocast", "route"),
+    [("auto", None, "cudnn"), ("auto", "float16", "kernel"), ("always", "float16", "cudnn")],
+)
+def test_the_route_of_depthwise_filters(use_cudnn, autocast, route):
+    x, W = dynchain.get_device(0).send((uniform(2, 8, 5, 5), uniform(8, 1, 3, 3)))
+    with dynchain.using_config("use_cudnn", use_cudnn), dynchain.autocast(autocast), testing.record_routes() as routes:
+        F.convolution_2d(x, W, groups=8)
+    assert routes[-1].route == route
 
 
 @pytest.mark.parametrize(

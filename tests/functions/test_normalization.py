@@ -12,6 +12,7 @@ import dynchain
 import dynchain.functions as F
 from dynchain import testing
 from dynchain.backends.cuda import _channel_normalization as kernels
+from dynchain.backends.cuda._activation import Activation
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.utils._dtypes import as_dtype
 from tests.operations.harness import TOLERANCE, assert_close, channels_last, contiguous
@@ -296,32 +297,54 @@ def test_bad_running_statistics(place):
     assert not place.fetch(mean).any()
 
 
-@pytest.mark.parametrize("at", OWN_KERNELS)
-@pytest.mark.parametrize("train", [True, False])
-@pytest.mark.parametrize(("relu", "with_residual"), [(True, False), (True, True), (False, True)])
-@pytest.mark.parametrize(("shape", "layout"), [((9, 24, 13, 11), channels_last), ((4, 8, 2, 4), contiguous)])
-def test_fused_residual_and_relu(shape, layout, relu, with_residual, train, at):
-    x, gamma, beta, gy = draw("batch", shape)
-    residual, mean, var = gy[::-1].copy(), beta[::-1].copy(), gamma[::-1].copy()
+FUSED_SHAPES = pytest.mark.parametrize(
+    ("shape", "layout"), [((9, 24, 13, 11), channels_last), ((4, 8, 2, 4), contiguous)]
+)
 
+
+@pytest.mark.parametrize("at", OWN_KERNELS)
+@pytest.mark.parametrize("relu", [True, False])
+@FUSED_SHAPES
+def test_fused_residual_and_relu(shape, layout, relu, at):
     def unfused(x, gamma, beta, residual):
-        fixed = mean.astype(float), var.astype(float)
-        y = F.batch_normalization(x, gamma, beta) if train else F.fixed_batch_normalization(x, gamma, beta, *fixed)
-        y = y + residual if with_residual else y
+        y = F.batch_normalization(x, gamma, beta) + residual
         return F.relu(y) if relu else y
 
-    expected = exact(unfused, (x, gamma, beta, residual, gy))
+    x, gamma, beta, gy = draw("batch", shape)
+    arrays = x, gamma, beta, gy[::-1].copy(), gy
+    expected = exact(unfused, arrays)
     with as_on_a_large_gpu(at):
-        x, gamma, beta, residual, gy, *saved = (layout(at.send(a)) for a in (x, gamma, beta, residual, gy, mean, var))
-        fusion = {"residual": residual if with_residual else None, "relu": relu}
-        if train:
+        x, gamma, beta, residual, gy = (layout(at.send(a)) for a in arrays)
+        fusion = {"residual": residual, "relu": relu}
+        y, *saved = kernels.batch_normalization_forward_training(x, gamma, beta, None, None, 2e-5, 0.9, **fusion)
+        gradients = kernels.batch_normalization_backward(x, gamma, gy, *saved, 2e-5, y=y if relu else None)
+        actual = [at.fetch(array) for array in (y, *gradients)]
+    assert_close(actual, expected[: 4 + relu], 2e-5, "result")
+
+
+@pytest.mark.parametrize("at", OWN_KERNELS)
+@pytest.mark.parametrize("groups", [None, 4])
+@pytest.mark.parametrize(("function", "dtype"), [(F.relu, "float32"), (F.selu, "float64"), (F.gelu, "float16")])
+@FUSED_SHAPES
+def test_fused_activation(shape, layout, function, dtype, groups, at):
+    def unfused(x, gamma, beta):
+        if groups is None:
+            return function(F.batch_normalization(x, gamma, beta))
+        return function(F.group_normalization(x, groups, gamma, beta, 2e-5))
+
+    arrays = [array.astype(dtype) for array in draw("batch", shape)]
+    expected, node = exact(unfused, arrays), function(dynchain.Variable(numpy.ones(1))).creator
+    fusion = {"activation": Activation(node._formula, node._numbers)}
+    with as_on_a_large_gpu(at):
+        x, gamma, beta, gy = (layout(at.send(a)) for a in arrays)
+        if groups is None:
             y, *saved = kernels.batch_normalization_forward_training(x, gamma, beta, None, None, 2e-5, 0.9, **fusion)
+            gradients = kernels.batch_normalization_backward(x, gamma, gy, *saved, 2e-5, beta=beta, **fusion)
         else:
-            y = kernels.batch_normalization_forward_inference(x, gamma, beta, *saved, 2e-5, **fusion)
-        backward = kernels.batch_normalization_backward if train else kernels.batch_normalization_backward_inference
-        mask = {} if not relu else {"relu_output": y} if with_residual else {"relu_beta": beta}
-        actual = [at.fetch(array) for array in (y, *backward(x, gamma, gy, *saved, 2e-5, **mask))]
-    assert_close(actual, expected[: 5 if relu and with_residual else 4], 2e-5, "result")
+            y, *saved = kernels.group_normalization_forward(x, gamma, beta, groups, 2e-5, **fusion)
+            gradients = kernels.group_normalization_backward(x, gamma, gy, *saved, groups, beta=beta, **fusion)
+        actual = [at.fetch(array) for array in (y, *gradients)]
+    assert_close(actual, expected, TOLERANCE[dtype], "result")
 
 
 @pytest.mark.gpu

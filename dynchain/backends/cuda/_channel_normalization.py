@@ -1,18 +1,19 @@
 """Batch and group normalization by generated kernels, in one to three launches a pass, with repeatable bits.
 
-Saved statistics are float64. Batch normalization can be fused with what follows it: forward then gives
-`relu(normalized + residual)`, with either part optional, and backward takes that result's gradient.
+Saved statistics are float64. A pass can be fused with what follows it: an `activation`, or for batch normalization a
+residual sum and perhaps a relu. Backward then takes the gradient of that result.
 """
 
 import functools
 import math
 from typing import Any, NamedTuple
 
-from dynchain.backends._arrays import cast, copy_into, dense
+from dynchain.backends._arrays import copy_into, dense
 from dynchain.backends._channels import MAX_GROUP, ChannelAxis, ChannelView, channel_view
 from dynchain.backends._formula import formula
 from dynchain.backends._layout import empty
 from dynchain.backends._scalar import rsqrt
+from dynchain.backends.cuda._activation import NO_ACTIVATION, Activation
 from dynchain.backends.cuda._kernel import THREADS, Kernel, Module, blocks, by_value, ceil_power_of_two, load
 from dynchain.backends.cuda._runtime import runtime
 from dynchain.utils._dtypes import Array, float64
@@ -93,12 +94,19 @@ def _tile(view: ChannelView, groups: int | None, *arrays: Array) -> _Tiling:
 
 
 def _module(
-    tiling: _Tiling, x: Array, gamma: Array, running: Array, relu: bool, residual: bool, adds: bool = False
+    tiling: _Tiling,
+    x: Array,
+    gamma: Array,
+    running: Array,
+    activation: Activation,
+    relu: bool,
+    residual: bool,
+    adds: bool,
 ) -> Module:
     return load(
-        "channel_normalization.cu",
+        "channel_normalization.cu", activation.source(x.dtype),
         T=x.dtype, P=gamma.dtype, S=running.dtype, VEC=tiling.vector, LAST=tiling.last,
-        RELU=relu, RESIDUAL=residual, ADDS=adds,
+        ACTIVATED=activation is not NO_ACTIVATION, RELU=relu, RESIDUAL=residual, ADDS=adds,
     )  # fmt: skip
 
 
@@ -130,20 +138,25 @@ def _forward(
     decay: float | None = 0,
     residual: Array = None,
     relu: bool = False,
+    activation: Activation = NO_ACTIVATION,
     kept: Array = None,
 ) -> tuple[Array, Array, Array]:
-    """With `decay` None, x is normalized by the running statistics, and none are returned."""
+    """With `decay` None, x is normalized by the running statistics, and none are returned.
+
+    `residual` has the shape and dtype of x. `kept`, of shape (2, *gamma.shape), gets copies of gamma and beta.
+    """
     x, residual, gamma, beta = _in_view(x, view), _in_view(residual, view), dense(gamma), dense(beta)
     tiling = _tile(view, groups, x, residual)
-    module = _module(tiling, x, gamma, gamma if running[0] is None else running[0], relu, residual is not None)
+    like_running = gamma if running[0] is None else running[0]
+    module = _module(tiling, x, gamma, like_running, activation, relu, residual is not None, False)
     y = empty(x, x.shape, x.dtype, view.order)
     if decay is None:
-        args = x, residual, gamma, beta, y, None, None, *running, eps, 0, None
+        args = x, residual, gamma, beta, y, None, None, *running, eps, 0, None, *activation.arguments
         module.forward(tiling.grid, THREADS, tiling.fields, _APPLY_FIXED, 0, None, *args)
         return y, None, None
     mean, inv_std = runtime.empty(tiling.statistics, float64), runtime.empty(tiling.statistics, float64)
-    inputs = x, residual, gamma, beta
-    _sum_and_apply(module, module.forward, tiling, *inputs, y, mean, inv_std, *running, eps, decay, kept)
+    args = x, residual, gamma, beta, y, mean, inv_std, *running, eps, decay, kept, *activation.arguments
+    _sum_and_apply(module, module.forward, tiling, *args)
     return y, mean, inv_std
 
 
@@ -155,21 +168,25 @@ def _backward(
     gy: Array,
     mean: Array,
     inv_std: Array,
+    fixed: bool = False,
+    activation: Activation = NO_ACTIVATION,
     beta: Array = None,
     y: Array = None,
-    fixed: bool = False,
     addend: Array = None,
 ) -> tuple[Array, ...]:
+    """An `activation` needs `beta`. After a residual and a relu, give forward's result `y`: the residual's gradient is
+    then a fourth result. With that, `addend` may be a second term of gy; it is written over."""
     x, gy, y, gamma = _in_view(x, view), _in_view(gy, view), _in_view(y, view), dense(gamma)
     gresidual = _in_view(addend, view) if y is None or addend is not None else empty(x, x.shape, x.dtype, view.order)
     tiling = _tile(view, groups, x, gy, y, gresidual)
-    module = _module(tiling, x, gamma, gamma, beta is not None or y is not None, y is not None, addend is not None)
+    module = _module(tiling, x, gamma, gamma, activation, y is not None, y is not None, addend is not None)
     gx = empty(x, x.shape, x.dtype, view.order)
     ggamma, gbeta = runtime.empty(gamma.shape, gamma.dtype), runtime.empty(gamma.shape, gamma.dtype)
     samples, _, channels, _ = view.sizes
     of_samples = runtime.empty(2 * tiling.statistics, float64) if samples > 1 else None
     inputs = x, gy, y, gamma, None if beta is None else dense(beta), mean, inv_std
-    _sum_and_apply(module, module.backward, tiling, *inputs, gx, gresidual, ggamma, gbeta, of_samples, fixed)
+    outputs = gx, gresidual, ggamma, gbeta, of_samples
+    _sum_and_apply(module, module.backward, tiling, *inputs, *outputs, fixed, *activation.arguments)
     if samples > 1:
         _fold(module, of_samples, channels, samples, ggamma, gbeta)
     return (gx, ggamma, gbeta) if y is None else (gx, ggamma, gbeta, gresidual)
@@ -184,18 +201,12 @@ def batch_normalization_forward_training(
     eps: float,
     decay: float,
     channel_axis: ChannelAxis = 1,
-    *,
-    residual: Array = None,
-    relu: bool = False,
-    kept: Array = None,
+    **fusion: Any,
 ) -> tuple[Array, Array, Array]:
-    """y, the mean and 1 / sqrt(variance + eps). The running statistics, if given, are updated in place.
-
-    `residual` has the shape and dtype of x. `kept`, of shape (2, *gamma.shape), gets copies of gamma and beta.
-    """
+    """y, the mean and 1 / sqrt(variance + eps). The running statistics, if given, are updated in place."""
     running = (None, None) if running_mean is None else (dense(running_mean), dense(running_var))
     view = channel_view(x, channel_axis, False)
-    results = _forward(view, None, x, gamma, beta, eps, running, decay, residual, relu, kept)
+    results = _forward(view, None, x, gamma, beta, eps, running, decay, **fusion)
     for target, updated in zip((running_mean, running_var), running):
         if updated is not target:
             copy_into(target, updated)
@@ -210,36 +221,17 @@ def batch_normalization_backward(
     inv_std: Array,
     eps: float,
     channel_axis: ChannelAxis = 1,
-    *,
-    relu_beta: Array = None,
-    relu_output: Array = None,
-    addend: Array = None,
+    **fusion: Any,
 ) -> tuple[Array, ...]:
-    """The gradients of x, gamma and beta.
-
-    After a fused relu alone, give beta as `relu_beta`: the mask is computed again from x. After a fused residual and
-    relu, give forward's result as `relu_output`: the residual's gradient is then a fourth result. With that, `addend`
-    may be a second term of gy; it is written over.
-    """
-    view = channel_view(x, channel_axis, False)
-    statistics = cast(mean, float64), cast(inv_std, float64)
-    return _backward(view, None, x, gamma, gy, *statistics, relu_beta, relu_output, False, addend)
+    """The gradients of x, gamma and beta."""
+    return _backward(channel_view(x, channel_axis, False), None, x, gamma, gy, mean, inv_std, **fusion)
 
 
 def batch_normalization_forward_inference(
-    x: Array,
-    gamma: Array,
-    beta: Array,
-    mean: Array,
-    var: Array,
-    eps: float,
-    channel_axis: ChannelAxis = 1,
-    *,
-    residual: Array = None,
-    relu: bool = False,
+    x: Array, gamma: Array, beta: Array, mean: Array, var: Array, eps: float, channel_axis: ChannelAxis = 1
 ) -> Array:
     view = channel_view(x, channel_axis, False)
-    return _forward(view, None, x, gamma, beta, eps, (dense(mean), dense(var)), None, residual, relu)[0]
+    return _forward(view, None, x, gamma, beta, eps, (dense(mean), dense(var)), None)[0]
 
 
 @formula
@@ -248,32 +240,22 @@ def _saved_statistics(mean: Any, var: Any, eps: Any) -> Any:
 
 
 def batch_normalization_backward_inference(
-    x: Array,
-    gamma: Array,
-    gy: Array,
-    mean: Array,
-    var: Array,
-    eps: float,
-    channel_axis: ChannelAxis = 1,
-    *,
-    relu_beta: Array = None,
-    relu_output: Array = None,
+    x: Array, gamma: Array, gy: Array, mean: Array, var: Array, eps: float, channel_axis: ChannelAxis = 1
 ) -> tuple[Array, ...]:
     """As `batch_normalization_backward`, under fixed statistics."""
     mean, inv_std = _saved_statistics(dense(mean), dense(var), eps, dtype=float64)
-    view = channel_view(x, channel_axis, False)
-    return _backward(view, None, x, gamma, gy, mean, inv_std, relu_beta, relu_output, True)
+    return _backward(channel_view(x, channel_axis, False), None, x, gamma, gy, mean, inv_std, True)
 
 
 def group_normalization_forward(
-    x: Array, gamma: Array, beta: Array, groups: int, eps: float
+    x: Array, gamma: Array, beta: Array, groups: int, eps: float, **fusion: Any
 ) -> tuple[Array, Array, Array]:
     """y, the mean and 1 / sqrt(variance + eps), for groups of up to `MAX_GROUP` channels."""
-    return _forward(channel_view(x, 1, True), groups, x, gamma, beta, eps)
+    return _forward(channel_view(x, 1, True), groups, x, gamma, beta, eps, **fusion)
 
 
 def group_normalization_backward(
-    x: Array, gamma: Array, gy: Array, mean: Array, inv_std: Array, groups: int
+    x: Array, gamma: Array, gy: Array, mean: Array, inv_std: Array, groups: int, **fusion: Any
 ) -> tuple[Array, ...]:
     """The gradients of x, gamma and beta."""
-    return _backward(channel_view(x, 1, True), groups, x, gamma, gy, mean, inv_std)
+    return _backward(channel_view(x, 1, True), groups, x, gamma, gy, mean, inv_std, **fusion)

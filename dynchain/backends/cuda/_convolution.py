@@ -17,7 +17,7 @@ from dynchain.utils._geometry import Window
 
 _COLUMN_BUDGET = 1 << 26
 # The depthwise filter gradient keeps a sum for each tap and channel of a thread in registers.
-_MAX_SUMS = 72
+_MAX_SUMS, _WIDEST_SUMS = 100, 4
 _MAX_DEPTHWISE_TAPS = 64
 
 _HEADER = """using T = {image};
@@ -25,6 +25,7 @@ using Column = {columns};
 using I = {index};
 constexpr int NDIM = {ndim}, TAPS = {taps}, VEC = {width};
 __device__ constexpr int ksize(int axis) {{ return {ksize}; }}
+__device__ constexpr int known_stride(int axis) {{ return {stride}; }}
 #include "{filename}"
 """
 
@@ -45,14 +46,19 @@ def _strides(group_size: int, kind: str, shape: Shape, strides: Shape, dtype: nu
     return [0, 0, steps[0], *steps[2:], *missing] if kind == "filters" else steps
 
 
+def _by_axis(values: Shape) -> str:
+    return "".join(f"axis == {axis} ? {value} : " for axis, value in enumerate(values)) + "1"
+
+
 @functools.lru_cache(2048)
 def _cached_plan(filename: str, window: Window, group_size: int, widest: int, arrays: tuple[Any, ...]) -> _Plan:
     (_, (batch, channels, *_), _, dtype), (*_, column_dtype) = arrays[0], arrays[-1]
     strides = [_strides(group_size, *array) for array in arrays]
     last, width = strides[0][2] == 1, 16 // dtype.itemsize
-    vectors_fit = all(steps[2] == 1 and not any(step % width for step in steps[:2] + steps[3:]) for steps in strides)
-    if width > widest or group_size % width or not vectors_fit:
-        width = 1
+    steps = [step for each in strides for step in each[:2] + each[3:]]
+    width = math.gcd(width, group_size, *steps) if all(each[2] == 1 for each in strides) else 1
+    while width > max(widest, 1):
+        width //= 2
     extents = [sum(n * abs(step) for n, step in zip(shape, steps)) // kind.itemsize for _, shape, steps, kind in arrays]
     extents += [math.prod(shape) for _, shape, _, _ in arrays]
     extents += [size + out * s + abs(p) + k * d for size, out, k, s, p, d in zip(*window)]
@@ -63,7 +69,8 @@ def _cached_plan(filename: str, window: Window, group_size: int, widest: int, ar
         ndim=window.ndim,
         taps=math.prod(window.ksize),
         width=width,
-        ksize="".join(f"axis == {axis} ? {k} : " for axis, k in enumerate(window.ksize)) + "1",
+        ksize=_by_axis(window.ksize),
+        stride=_by_axis(window.stride) if filename == "depthwise.cu" else 0,  # Its divisions would set the pace.
         filename=filename,
     )
     axes = (*window.in_size, *window.out_size, *window.stride, *window.pad, *window.dilate)
@@ -79,9 +86,13 @@ def _plan(filename: str, window: Window, group_size: int, *arrays: tuple[str, Ar
     return _cached_plan(filename, window, group_size, widest, described)
 
 
+def has_direct_kernels(filters: int, channels: int, spec: ConvolutionSpec) -> bool:
+    """Whether the convolution is depthwise, with a window that suits `depthwise.cu`."""
+    return filters == channels == spec.groups > 1 and 1 < math.prod(spec.window.ksize) <= _MAX_DEPTHWISE_TAPS
+
+
 def _is_depthwise(image: Array, filters: int, channels: int, spec: ConvolutionSpec) -> bool:
-    taps, cells = math.prod(spec.window.ksize), math.prod(spec.window.in_size)
-    return filters == channels == spec.groups > 1 and 1 < taps <= _MAX_DEPTHWISE_TAPS and image.size * cells > 0
+    return has_direct_kernels(filters, channels, spec) and image.size * math.prod(spec.window.in_size) > 0
 
 
 def _depthwise(kernel: str, x: Array, W: Array, y: Array, window: Window, threads: int) -> None:
@@ -127,12 +138,13 @@ class KernelConvolution(ColumnConvolution):
         window, channels = spec.window, x.shape[1]
         if not _is_depthwise(x, gy.shape[1], channels, spec):
             return super().convolution_backward_filter(x, gy, spec, W_dtype)
-        widest = _MAX_SUMS // math.prod(window.ksize)
+        widest = min(_MAX_SUMS // math.prod(window.ksize), _WIDEST_SUMS)
         plan = _plan("depthwise.cu", window, channels, ("image", x), ("image", gy), widest=widest)
         vectors, windows = channels // plan.width, gy.size // channels
-        width = min(ceil_power_of_two(vectors), 32) if is_channels_last(x) else 1
+        width = math.gcd(vectors, 32) if vectors % 4 == 0 else min(ceil_power_of_two(vectors), 32)
+        width = width if is_channels_last(x) else 1
         tiles = blocks(vectors, width)
-        count = min(blocks(8 * runtime.multiprocessors(), tiles), blocks(windows, 8 * THREADS // width))
+        count = min(blocks(6 * runtime.multiprocessors(), tiles), blocks(windows, 16 * THREADS // width))
         parts = runtime.empty((count, channels, 1, *window.ksize), accumulator(x.dtype))
         plan.module.depthwise_backward_filter((tiles, count), THREADS, x, gy, parts, windows, width, *plan.structs)
         return _arrays.reduce(parts, "sum", (0,), dtype=W_dtype) if count > 1 else _arrays.cast(parts[0], W_dtype)

@@ -181,8 +181,11 @@ def generated(source: str) -> Module:
 
 
 @functools.lru_cache(2048, typed=True)
-def load(filename: str, **parameters: Any) -> Module:
-    """The kernels of `kernels/<filename>`, with parameters: dtypes, names of structs, and int or bool constants."""
+def load(filename: str, definitions: str = "", **parameters: Any) -> Module:
+    """The kernels of `kernels/<filename>`, with parameters: dtypes, names of structs, and int or bool constants.
+
+    `definitions` is further source that the file needs.
+    """
     lines = []
     for name, value in parameters.items():
         if isinstance(value, int):
@@ -191,4 +194,4 @@ def load(filename: str, **parameters: Any) -> Module:
             lines.append(f"struct {value};\nusing {name} = {value};\n")
         else:
             lines.append(f"using {name} = {c_type(value)};\n")
-    return Module("".join(lines) + _read(filename))
+    return Module("".join(lines) + definitions + _read(filename))

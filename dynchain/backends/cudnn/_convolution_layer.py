@@ -40,9 +40,7 @@ def empty_filters(W: Array, dtype: Any) -> Array:
 
 def forward(spec: ConvolutionSpec, transposed: bool, x: Array, W: Array, b: Array, low_W: Array) -> Array:
     """The layer's result. `low_W`, unless None, is filled with W and used in its place."""
-    batch, window = len(x), spec.window
-    shape = (batch, W.shape[1] * spec.groups, *window.in_size) if transposed else (batch, len(W), *window.out_size)
-    y = _maker(shape, x.dtype, is_run_channels_last(x))()
+    y = _maker(spec.result_shape(transposed, len(x), W.shape), x.dtype, is_run_channels_last(x))()
     _run(_forward, (spec, transposed, get_max_workspace_size()), (x, W, b), (low_W, y))
     return y
 

@@ -59,8 +59,7 @@ BACKWARD_FILTER = Direction(
 
 
 def shapes_of(batch: int, W_shape: Shape, spec: ConvolutionSpec) -> dict[str, Shape]:
-    x_shape = (batch, W_shape[1] * spec.groups, *spec.window.in_size)
-    return {"x": x_shape, "W": W_shape, "y": (batch, W_shape[0], *spec.window.out_size)}
+    return {"x": spec.result_shape(True, batch, W_shape), "W": W_shape, "y": spec.result_shape(False, batch, W_shape)}
 
 
 class Problem(NamedTuple):

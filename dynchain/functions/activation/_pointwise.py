@@ -127,9 +127,20 @@ def _leaky_relu(x: Any, slope: Any) -> Any:
     return where(x > 0, x, slope * x)
 
 
+# With a positive slope the result has the sign of x, so the gradient can follow from it, as relu's does.
+_leak = Primitive(
+    "leaky_relu",
+    lambda x, slope: numpy_maximum(x, 0) + slope * numpy_minimum(x, 0),
+    "{0} > 0 ? T({0}) : {1} * {0}",
+    lambda g, y, x, slope: (where(y > 0, g, slope * g), None),
+)
+_rising_leaky_relu = formula(lambda x, slope: _leak(x, slope))
+_rising_leaky_relu.name = "leaky_relu"
+
+
 def leaky_relu(x: Input, slope: float = 0.2) -> Variable:
     """`x` where it is positive, and `slope * x` elsewhere."""
-    return Elementwise(_leaky_relu, float(slope))(x)
+    return Elementwise(_rising_leaky_relu if 0 < slope < math.inf else _leaky_relu, float(slope))(x)
 
 
 @formula

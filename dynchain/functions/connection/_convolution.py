@@ -7,22 +7,31 @@ differentiate into each other. Deconvolution is the one that makes x.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy
 
 from dynchain.backends import _arrays, cudnn
-from dynchain.backends._convolution import ROUTES, add_bias, can_use_tensor_cores, lowered_filters
+from dynchain.backends._convolution import (
+    ROUTES,
+    add_bias,
+    can_use_tensor_cores,
+    lowered_filters,
+    reason_to_avoid_cudnn,
+)
 from dynchain.backends._specs import ConvolutionSpec
 from dynchain.backends.cudnn import _convolution_layer as on_cudnn
 from dynchain.configuration import config
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Operation
+from dynchain.core._postponed import Call
 from dynchain.core._state import arrays_suffice
 from dynchain.core._variable import Input, Variable, wrap
 from dynchain.functions.array._broadcast import broadcast_to
 from dynchain.functions.array._views import cast, reshape
+from dynchain.functions.connection import _activated
 from dynchain.functions.connection._windows import window_onto, window_over
 from dynchain.functions.math._reduction import sum as sum_over
 from dynchain.utils._checks import (
@@ -34,7 +43,7 @@ from dynchain.utils._checks import (
     require_ndim,
     require_same_dtype,
 )
-from dynchain.utils._dtypes import Array, float32
+from dynchain.utils._dtypes import Array, Shape, float32
 
 _SOURCES = {"y": ("x", "W"), "x": ("y", "W"), "W": ("x", "y")}
 """For each array, the two that it is made from, in the order of a node's inputs."""
@@ -50,18 +59,18 @@ class _Product(Operation):
     lowers_W = False
     """Under `autocast` W stays float32 in the graph, so that its gradient needs no node of its own to be widened."""
     _lowered_W: Array = None
+    _described: tuple
+    """Of a layer: each input's shape and dtype."""
 
     def compute(self, first: Array, second: Array, b: Array = None) -> Array:
-        self._retain(b)
+        self._retain()
         result = self._make(self.makes, first, second)
         if b is not None:
             add_bias(result, b)
         return result
 
-    def _retain(self, b: Array) -> None:
+    def _retain(self) -> None:
         self._input_indexes_to_retain = (1,) * (0 in self._wanted) + (0,) * (1 in self._wanted)
-        if b is not None:
-            self.b_dtype = b.dtype
 
     def _make(self, role: str, first: Array, second: Array) -> Array:
         if role == "W":
@@ -87,11 +96,11 @@ class _Product(Operation):
         gradients = []
         for i in target_input_indexes:
             if i == 2:
-                axes = (0, *range(2, gy.ndim))
+                axes, dtype = (0, *range(2, gy.ndim)), self._described[2][1]
                 if on_arrays:
-                    gradients.append(wrap(_arrays.reduce(gy._data[0], "sum", axes, dtype=self.b_dtype)))
+                    gradients.append(wrap(_arrays.reduce(gy._data[0], "sum", axes, dtype=dtype)))
                 else:
-                    gradients.append(sum_over(cast(gy, self.b_dtype), axes))
+                    gradients.append(sum_over(cast(gy, dtype), axes))
                 continue
             role = roles[i]
             first, second = _SOURCES[role]
@@ -147,28 +156,43 @@ class _Layer(_Product):
     two_dimensional = False
     """Chainer's 2-d functions take only 2-d images, and only a bias of their dtype."""
     cover_all = False
-    _splits_backward = _gives_new_gradient = True
+    _splits_backward = _gives_new_gradient = _may_wait = True
     options: tuple
     """stride, pad, dilate, groups, and `cover_all` or `outsize`, as they were given."""
 
-    def compute(self, x: Array, W: Array, b: Array = None) -> Array:
+    def _checked(self, x: Any, W: Any, b: Any = None) -> tuple[ConvolutionSpec, tuple]:
+        """The geometry, and each input's shape and dtype."""
         described = (x.shape, x.dtype), (W.shape, W.dtype), None if b is None else (b.shape, b.dtype)
-        autocast = config.autocast
-        signature: tuple = type(self), self.name, self.options, autocast, described
+        signature: tuple = type(self), self.name, self.options, config.autocast, described
         try:
             spec = _checked_spec(*signature)
         except TypeError:  # A list or an array among the options cannot be a key.
             spec = None
-        self.spec = spec or _checked_spec.__wrapped__(*signature)
+        return spec or _checked_spec.__wrapped__(*signature), described
+
+    def _awaited_shape(self, inputs: Sequence[Variable]) -> Shape | None:
+        if len(inputs) < 3 or not all(x.is_initialized for x in inputs):
+            return None
+        x, W, _ = inputs
+        shape = self._checked(*inputs)[0].result_shape(self.makes == "x", len(x), W.shape)
+        return shape if math.prod(shape) * x.dtype.itemsize >= _activated.WORTH_JOINING else None
+
+    def _fused_with(self, inputs: Sequence[Variable], consumer: Operation, theirs: Sequence[Any]) -> Call | None:
+        return _activated.joining(self, inputs, consumer, theirs)
+
+    def compute(self, x: Array, W: Array, b: Array = None) -> Array:
+        (self.spec, described), autocast = self._checked(x, W, b), config.autocast
         self.W_dtype, self._described = W.dtype, described
         self.lowers_W = autocast is not None and x.dtype == autocast and W.dtype == float32
-        self._route = ROUTES.choose(x, Described(W.shape, autocast) if self.lowers_W else W, self.spec, self.cover_all)
+        filters = Described(W.shape, autocast) if self.lowers_W else W
+        refusal = reason_to_avoid_cudnn(W.shape, self.spec, self.lowers_W) if self.spec.groups > 1 else None
+        self._route = ROUTES.choose(x, filters, self.spec, self.cover_all, refuse_cudnn=refusal)
         if self._route is not cudnn:
             self._lowered_W = lowered_filters(W, autocast) if self.lowers_W else None
             return _Product.compute(self, x, W if self._lowered_W is None else self._lowered_W, b)
         if can_use_tensor_cores(x):
             self._tensor_core_adjust_algo()
-        self._retain(b)
+        self._retain()
         self._lowered_W = on_cudnn.empty_filters(W, autocast) if self.lowers_W else None
         return on_cudnn.forward(self.spec, self.makes == "x", x, W, b, self._lowered_W)
 

@@ -10,7 +10,7 @@ import numpy
 from dynchain.backends import _arrays
 from dynchain.backends._channels import ChannelAxis
 from dynchain.backends._formula import formula
-from dynchain.backends._layout import empty, empty_like
+from dynchain.backends._layout import empty_like
 from dynchain.backends._routes import Routes
 from dynchain.backends._scalar import rsqrt, where
 from dynchain.backends.cpu import _channel_normalization as on_cpu
@@ -19,11 +19,12 @@ from dynchain.configuration import config
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Arrays, FusedOperation, Operation
 from dynchain.core._postponed import Call, Unsummed
-from dynchain.core._state import arrays_suffice, state
-from dynchain.core._variable import Input, Variable, as_array, wrap
+from dynchain.core._state import arrays_suffice
+from dynchain.core._variable import Input, Variable, wrap
 from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.array._views import cast
 from dynchain.functions.math import _elementary
+from dynchain.functions.normalization._activated import Activated
 from dynchain.functions.normalization._statistics import (
     affine,
     along,
@@ -83,7 +84,6 @@ class _BatchNormalization(FusedOperation):
     name = "batch_normalization"
     _lowered_by_autocast = ()
     _may_wait = True
-    residual = relu = False
 
     def __init__(self, eps: float, running_mean: Any, running_var: Any, decay: float, axis: Axis) -> None:
         self.eps, self.decay, self.axis = checked_eps(self.name, eps), float(decay), axis
@@ -92,13 +92,18 @@ class _BatchNormalization(FusedOperation):
     def _fused_with(self, inputs: Sequence[Variable], consumer: Operation, theirs: Sequence[Any]) -> Call | None:
         x, others = inputs[0], [other for other in theirs if other is not None]
         fits = len(theirs) == 2 and [(other.shape, other.dtype) for other in others] == [(x.shape, x.dtype)]
-        adds = consumer.name == "add" and fits and not self.residual
-        if self.relu or not (adds or consumer.name == "relu") or config.use_cudnn == "always" or not x.size:
+        if config.use_cudnn == "always" or not x.size:
             return None
-        return _FusedBatchNormalization(self, self.residual or adds, relu=not adds), [*inputs, *others]
+        if consumer.name == "add" and fits:
+            return _WithResidual(self, relu=False), [*inputs, *others]
+        return _ActivatedBatchNormalization.joining(self, inputs, consumer, theirs)
 
-    def _forward(self, *arguments: Any) -> tuple[Array, Array, Array]:
-        return self._route.batch_normalization_forward_training(*arguments)
+    def _forward(self, *arguments: Any, **fusion: Any) -> tuple[Any, ...]:
+        return self._route.batch_normalization_forward_training(*arguments, **fusion)
+
+    def _backward(self, x: Array, gamma: Array, gy: Array, **fusion: Any) -> Arrays:
+        saved = *self._statistics, self.eps, self.axes.channel_axis
+        return self._route.batch_normalization_backward(x, gamma, gy, *saved, **fusion)
 
     def _choose_route(self, x: Array, gamma: Array) -> Any:
         return ROUTES.choose(x, gamma, self.axes.channel_axis, True)
@@ -127,66 +132,57 @@ class _BatchNormalization(FusedOperation):
 
     def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
         x, gamma, _ = inputs
-        if not x.size:
-            return zero_gradients(inputs)
-        return self._route.batch_normalization_backward(
-            x, gamma, gys[0], *self._statistics, self.eps, self.axes.channel_axis
-        )
+        return self._backward(x, gamma, gys[0]) if x.size else zero_gradients(inputs)
 
     def composed(self, x: Variable, gamma: Variable, beta: Variable) -> Variable:
         normalized = unit_scaled(centred(widened(x), self.axes.reduced), self.axes.reduced, self.eps)
         return cast(affine(normalized, gamma, beta, self.axes.kept), x.dtype)
 
 
-class _FusedBatchNormalization(_BatchNormalization):
-    """Batch normalization, then a residual (the fourth input), a relu or both, as a compiled step joins them."""
+class _ActivatedBatchNormalization(Activated, _BatchNormalization):
+    def _choose_route(self, x: Array, gamma: Array) -> Any:
+        return on_cuda
 
-    def __init__(self, source: _BatchNormalization, residual: bool, relu: bool) -> None:
+    def _normalized(self, x: Array, gamma: Array, beta: Array) -> Array:
+        settings = self.eps, 0, self.axes.channel_axis
+        return on_cuda.batch_normalization_forward_training(x, gamma, beta, None, None, *settings)[0]
+
+
+class _WithResidual(_BatchNormalization):
+    """Batch normalization plus a residual, the fourth input, and perhaps a relu, as a compiled step joins them."""
+
+    def __init__(self, source: _BatchNormalization, relu: bool) -> None:
         super().__init__(source.eps, source.running_mean, source.running_var, source.decay, source.axis)
-        self.residual, self.relu = residual, relu
-        self.name = "batch_normalization" + "+add" * residual + "+relu" * relu
+        self.relu = self._takes_two_gradients = relu
+        self.name = "batch_normalization+add" + "+relu" * relu
+
+    def _fused_with(self, inputs: Sequence[Variable], consumer: Operation, theirs: Sequence[Any]) -> Call | None:
+        return (_WithResidual(self, relu=True), inputs) if consumer.name == "relu" and not self.relu else None
 
     def _choose_route(self, x: Array, gamma: Array) -> Any:
         return on_cuda
 
-    def _forward(self, *arguments: Any) -> tuple[Array, Array, Array]:
-        residual, gamma = self.__dict__.pop("_addend"), arguments[1]
-        kept: Array = empty(gamma, (2, *gamma.shape), gamma.dtype) if residual is None else None
-        self._kept = kept
-        return on_cuda.batch_normalization_forward_training(*arguments, residual=residual, relu=self.relu, kept=kept)
+    def _forward(self, *arguments: Any, **fusion: Any) -> tuple[Any, ...]:
+        return super()._forward(*arguments, residual=self.__dict__.pop("_addend"), relu=self.relu)
 
     def compute(self, x: Array, gamma: Array, beta: Array, residual: Array = None) -> Array:
-        self._addend, self._updates = residual, [state.updates]  # In a list, which a tape does not compare.
-        self._output_indexes_to_retain = (0,) if self.relu and self.residual else ()
-        self._takes_two_gradients = self.relu and self.residual
+        self._addend, self._output_indexes_to_retain = residual, (0,) * self.relu
         return super().compute(x, gamma, beta)
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         if type(gy := grad_outputs[0]) is not Unsummed or not arrays_suffice():
             return super().backward(target_input_indexes, grad_outputs)
         (x, gamma, _), (y,), (earlier, own) = self._retained_inputs, self._retained_outputs, vars(gy).pop("terms")
-        saved: Any = *self._statistics, self.eps, self.axes.channel_axis
-        arrays = on_cuda.batch_normalization_backward(x, gamma, earlier, *saved, relu_output=y, addend=own)
+        arrays = self._backward(x, gamma, earlier, y=y, addend=own)
         return [wrap(arrays[i]) for i in target_input_indexes]
 
     def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
-        (x, gamma, beta), (gy,) = inputs, gys
-        if not self.residual and self._updates != [state.updates]:  # Updated parameters would give another mask.
-            outputs = (self._rectified_again(x),)
-        mask = {} if not self.relu else {"relu_output": outputs[0]} if outputs else {"relu_beta": beta}
-        saved: Any = *self._statistics, self.eps, self.axes.channel_axis
-        return (*on_cuda.batch_normalization_backward(x, gamma, gy, *saved, **mask), gy)
+        (x, gamma, _), (gy,) = inputs, gys
+        return self._backward(x, gamma, gy, y=outputs[0]) if self.relu else (*self._backward(x, gamma, gy), gy)
 
     def composed_gradient(self, wanted: Indexes, inputs: Gradients, outputs: Gradients, gys: Gradients) -> Gradients:
-        gy = gys[0]
-        if self.relu:
-            gy = Elementwise(_where_positive)(gy, outputs[0] if outputs else self._rectified_again(inputs[0]))
+        gy = Elementwise(_where_positive)(gys[0], outputs[0]) if self.relu else gys[0]
         return (*super().composed_gradient(wanted, inputs, outputs, [gy]), gy)
-
-    def _rectified_again(self, x: Any) -> Array:
-        """Without a residual the result is not kept, as it is seldom needed; the parameters that gave it are."""
-        arguments: Any = as_array(x), *self._kept, None, None, self.eps, 0, self.axes.channel_axis
-        return on_cuda.batch_normalization_forward_training(*arguments, relu=True)[0]
 
 
 @formula

@@ -15,6 +15,7 @@ from dynchain.core._postponed import Call
 from dynchain.core._variable import Input, Variable, wrap
 from dynchain.functions._on_arrays import full_like
 from dynchain.functions.array._views import cast, reshape
+from dynchain.functions.normalization._activated import Activated
 from dynchain.functions.normalization._batch import OWN_ROUTES as CHANNEL_ROUTES
 from dynchain.functions.normalization._statistics import (
     affine,
@@ -83,9 +84,19 @@ class _RowNormalization(FusedOperation):
 
 class _GroupNormalization(FusedOperation):
     _lowered_by_autocast = ()
+    _may_wait = True
 
     def __init__(self, name: str, groups: int, eps: float) -> None:
         self.name, self.groups, self.eps = name, groups, checked_eps(name, eps)
+
+    def _fused_with(self, inputs: Sequence[Variable], consumer: Operation, theirs: Sequence[Any]) -> Call | None:
+        return _ActivatedGroupNormalization.joining(self, inputs, consumer, theirs)
+
+    def _forward(self, x: Array, gamma: Array, *rest: Any, **fusion: Any) -> tuple[Array, Array, Array]:
+        return self._route.group_normalization_forward(x, gamma, *rest, self.groups, self.eps, **fusion)
+
+    def _backward(self, x: Array, gamma: Array, gy: Array, **fusion: Any) -> Arrays:
+        return self._route.group_normalization_backward(x, gamma, gy, self.mean, self.inv_std, self.groups, **fusion)
 
     def compute(self, x: Array, gamma: Array, beta: Array) -> Array:
         check_parameters(self.name, x, x.shape[1:2], gamma=gamma, beta=beta)
@@ -93,19 +104,22 @@ class _GroupNormalization(FusedOperation):
         self._route = CHANNEL_ROUTES.choose(x)
         if not x.size:
             return empty_like(x)
-        y, self.mean, self.inv_std = self._route.group_normalization_forward(x, gamma, beta, self.groups, self.eps)
+        y, self.mean, self.inv_std = self._forward(x, gamma, beta)
         return y
 
     def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
         x, gamma, _ = inputs
-        if not x.size:
-            return zero_gradients(inputs)
-        return self._route.group_normalization_backward(x, gamma, gys[0], self.mean, self.inv_std, self.groups)
+        return self._backward(x, gamma, gys[0]) if x.size else zero_gradients(inputs)
 
     def composed(self, x: Variable, gamma: Variable, beta: Variable) -> Variable:
         rows = reshape(widened(x), (x.shape[0], self.groups, math.prod(x.shape[1:]) // self.groups))
         normalized = _RowNormalization(self.name, self.eps, True)(rows)
         return cast(affine(reshape(normalized, x.shape), gamma, beta, (1,)), x.dtype)
+
+
+class _ActivatedGroupNormalization(Activated, _GroupNormalization):
+    def _normalized(self, x: Array, gamma: Array, beta: Array) -> Array:
+        return _GroupNormalization._forward(self, x, gamma, beta)[0]
 
 
 def layer_normalization(x: Input, gamma: Input, beta: Input, eps: float = 1e-5) -> Variable:

@@ -1,7 +1,8 @@
 // Batch and group normalization of a dense (samples, outer, channels, inner) array.
 // Parameters: T, P and S, the types of x, of gamma and beta, and of the running statistics; VEC, elements to an access;
-// LAST, whether inner is 1, so that an access spans channels; RELU and RESIDUAL, for y = relu(normalized + residual);
-// ADDS, whether `gresidual` starts out as a second term of gy.
+// LAST, whether inner is 1, so that an access spans channels; RESIDUAL, for y = normalized + residual, and
+// then RELU, for a relu of that; ADDS, whether `gresidual` starts out as a second term of gy; ACTIVATED, for
+// y = f(normalized), where activation::compute(u, g, first, second, y, gu) gives f(u) and its gradient from two numbers.
 //
 // A block takes a tile of whole groups of channels in one sample, and one of gridDim.y parts of their cells. With one
 // part, a single launch sums and applies. With more, one launch leaves each part's sums and a second one applies;
@@ -158,11 +159,23 @@ __device__ inline A apply_affine(const Own (&affine)[3], A x, int i) {
     return (x - affine[CENTRE][i % OWN]) * affine[SCALE][i % OWN] + affine[SHIFT][i % OWN];
 }
 
+struct Activated {
+    A value, gradient;
+};
+
+// The normalized value is rounded as if it had been stored, so that it falls on the same side of any kink.
+__device__ inline Activated activate(A normalized, A g, A first, A second) {
+    Activated result = {normalized, g};
+    if (ACTIVATED) activation::compute(A(T(normalized)), g, first, second, result.value, result.gradient);
+    return result;
+}
+
 // Under APPLY_FIXED the running statistics are read. Otherwise they are updated, if given.
 // `kept`, if given, gets copies of gamma and beta.
 KERNEL __launch_bounds__(THREADS, 2) forward(
     Tiling t, int stage, int parts, Sums* partials, const T* x, const T* residual, const P* gamma, const P* beta, T* y,
-    double* means, double* inv_stds, S* running_mean, S* running_var, double eps, double decay, P* kept) {
+    double* means, double* inv_stds, S* running_mean, S* running_var, double eps, double decay, P* kept,
+    Acc<T> first_number, Acc<T> second_number) {
     Thread me(t);
     double weight = 0, bias = 0, mean = 0, var = 1, common = 0;
     if (me.speaks) weight = Acc<P>(gamma[me.channel]), bias = Acc<P>(beta[me.channel]);
@@ -217,7 +230,7 @@ KERNEL __launch_bounds__(THREADS, 2) forward(
     walk<false, 1 + RESIDUAL>(t, me, {x, residual}, [&](Index at, Values* in) {
         Values out;
         UNROLL for (int i = 0; i < VEC; i++) {
-            out[i] = apply_affine(affine, in[0][i], i);
+            out[i] = activate(apply_affine(affine, in[0][i], i), 0, first_number, second_number).value;
             if (RESIDUAL) out[i] += in[1][i];
             if (RELU) out[i] = out[i] <= 0 ? A(0) : out[i];
         }
@@ -225,34 +238,35 @@ KERNEL __launch_bounds__(THREADS, 2) forward(
     });
 }
 
-// The relu's mask comes from x and beta, or with a residual from y; the masked gy then goes to `gresidual`.
+// An activation's input is computed again from x and beta. A relu's mask comes from y; the masked gy goes to `gresidual`.
 // One sample's parameter gradients go to ggamma and gbeta; those of several go to `of_samples`, for `fold`.
 KERNEL __launch_bounds__(THREADS, 2) backward(
     Tiling t, int stage, int parts, Sums* partials, const T* x, const T* gy, const T* y, const P* gamma, const P* beta,
     const double* means, const double* inv_stds, T* gx, T* gresidual, P* ggamma, P* gbeta, Sums* of_samples,
-    int fixed) {
-    constexpr bool MASK_BY_X = RELU && !RESIDUAL, MASK_BY_Y = RELU && RESIDUAL;
+    int fixed, Acc<T> first_number, Acc<T> second_number) {
     Thread me(t);
     double weight = 0, bias = 0, mean = 0, inv_std = 0;
     if (me.speaks) weight = Acc<P>(gamma[me.channel]), mean = means[me.statistic], inv_std = inv_stds[me.statistic];
-    if (me.speaks && MASK_BY_X) bias = Acc<P>(beta[me.channel]);
+    if (me.speaks && ACTIVATED) bias = Acc<P>(beta[me.channel]);
     Own affine[3];
     share_affine(me, mean, weight * inv_std, bias, affine);
-    auto masked = [&](Values* in, int i) { return !MASK_BY_X || apply_affine(affine, in[0][i], i) > 0 ? in[1][i] : 0; };
+    auto incoming = [&](Values* in, int i) {
+        return activate(apply_affine(affine, in[0][i], i), in[1][i], first_number, second_number).gradient;
+    };
 
     Sums sums;
     if (stage == APPLY) {
         sums = gather(t, me, partials, parts);
     } else {
         Own first = {}, second = {};
-        walk<true, 2 + MASK_BY_Y + ADDS>(t, me, {x, gy, y, gresidual}, [&](Index at, Values* in) {
+        walk<true, 2 + RELU + ADDS>(t, me, {x, gy, y, gresidual}, [&](Index at, Values* in) {
             Values g;
             UNROLL for (int i = 0; i < VEC; i++) {
                 if (ADDS) in[1][i] = T(in[1][i] + in[3][i]);
-                g[i] = !MASK_BY_Y || in[2][i] > 0 ? masked(in, i) : 0;
+                g[i] = !RELU || in[2][i] > 0 ? incoming(in, i) : 0;
                 first[i % OWN] += g[i], second[i % OWN] += g[i] * (in[0][i] - affine[CENTRE][i % OWN]);
             }
-            if (MASK_BY_Y) store(gresidual + at, g);
+            if (RELU) store(gresidual + at, g);
         });
         sums = block_sums<false>(t, me, first, second, {}, 0);
     }
@@ -272,11 +286,11 @@ KERNEL __launch_bounds__(THREADS, 2) backward(
     double slope = -average[1] * inv_std * inv_std;
     Own line[2];
     share<2>(me, {A(slope), A(-average[0] * inv_std - rest * slope)}, line);
-    walk<false, 2>(t, me, {x, MASK_BY_Y ? gresidual : gy}, [&](Index at, Values* in) {
+    walk<false, 2>(t, me, {x, RELU ? gresidual : gy}, [&](Index at, Values* in) {
         Values out;
         UNROLL for (int i = 0; i < VEC; i++) {
             A through_statistics = (in[0][i] - affine[CENTRE][i % OWN]) * line[0][i % OWN] + line[1][i % OWN];
-            out[i] = masked(in, i) * affine[SCALE][i % OWN] + (fixed ? 0 : through_statistics);
+            out[i] = incoming(in, i) * affine[SCALE][i % OWN] + (fixed ? 0 : through_statistics);
         }
         store(gx + at, out);
     });

@@ -1,5 +1,6 @@
 // A window that slides over images of any strides. Its cells are called taps.
-// Parameters: NDIM, the spatial axes; ksize(axis) and TAPS; I, the index type; VEC, channels to an access.
+// Parameters: NDIM, the spatial axes; ksize(axis) and TAPS; I, the index type; VEC, channels to an access;
+// known_stride(axis), which is 0 where the stride is left to the Geometry.
 
 constexpr int UNROLLED_TAPS = TAPS <= 64 ? TAPS : 1;
 #define FOR_EACH_TAP _Pragma("unroll UNROLLED_TAPS") for (int tap = 0; tap < TAPS; tap++)
@@ -69,11 +70,13 @@ __device__ inline I plane_offset(const Geometry& g, const Site& site, const Stri
     return site.sample * I(strides.sample) + group * I(strides.group) + channel * I(strides.channel);
 }
 
+__device__ inline I stride_of(const Geometry& g, int axis) { return known_stride(axis) ? known_stride(axis) : I(g.stride[axis]); }
+
 // Finds the input cell under `tap` of the window `out`. False if that is padding.
 __device__ inline bool cell_under(const Geometry& g, const Position& out, const Position& tap, Position& in) {
     bool inside = true;
     UNROLL for (int axis = 0; axis < NDIM; axis++) {
-        in.at[axis] = out.at[axis] * I(g.stride[axis]) - I(g.pad[axis]) + tap.at[axis] * I(g.dilate[axis]);
+        in.at[axis] = out.at[axis] * stride_of(g, axis) - I(g.pad[axis]) + tap.at[axis] * I(g.dilate[axis]);
         inside &= in.at[axis] >= 0 && in.at[axis] < I(g.in_size[axis]);
     }
     return inside;
@@ -83,7 +86,7 @@ __device__ inline bool cell_under(const Geometry& g, const Position& out, const 
 __device__ inline bool window_over(const Geometry& g, const Position& in, const Position& tap, Position& out) {
     bool found = true;
     UNROLL for (int axis = 0; axis < NDIM; axis++) {
-        I start = in.at[axis] + I(g.pad[axis]) - tap.at[axis] * I(g.dilate[axis]), stride = g.stride[axis];
+        I start = in.at[axis] + I(g.pad[axis]) - tap.at[axis] * I(g.dilate[axis]), stride = stride_of(g, axis);
         out.at[axis] = stride == 1 ? start : start / stride;
         found &= start >= 0 && out.at[axis] * stride == start && out.at[axis] < I(g.out_size[axis]);
     }

@@ -1,0 +1,59 @@
+"""A convolution layer joined, in a compiled step, with the activation that follows it.
+
+One kernel adds the bias and applies the activation, in place. So the gradient has to follow from the result alone.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from dynchain.backends import _arrays, _formula
+from dynchain.core._function_node import Gradients, Indexes
+from dynchain.core._operation import Operation
+from dynchain.core._postponed import Call
+from dynchain.core._variable import Variable
+from dynchain.functions._elementwise import Elementwise
+from dynchain.utils._dtypes import Array
+
+WORTH_JOINING = 8 << 20
+"""Bytes of result. A smaller layer gains more from its weights' gradients running beside the rest of backward."""
+
+
+class _Activated(Operation):
+    """Comes before the layer's class among the bases."""
+
+    _splits_backward = False
+    _formulas: tuple[Any, Any]
+    """Of the sum's activation, and of its gradient."""
+    _numbers: tuple[float, ...]
+
+    def _fused_with(self, inputs: Sequence[Variable], consumer: Operation, theirs: Sequence[Any]) -> Call | None:
+        return None
+
+    def compute(self, x: Array, W: Array, b: Array) -> Array:
+        y = super().compute(x, W)
+        self._described: tuple = (*self._described[:2], (b.shape, b.dtype))
+        self._output_indexes_to_retain = (0,)
+        return self._formulas[0](y, b.reshape(b.shape + (1,) * (y.ndim - 2)), *self._numbers, out=y)
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        gy = Elementwise(self._formulas[1], *self._numbers)(*grad_outputs, *self.get_retained_outputs())
+        return super().backward(target_input_indexes, (gy,))
+
+
+@functools.cache
+def _activated(kind: type) -> type:
+    return type(kind.__name__, (_Activated, kind), {})
+
+
+def joining(layer: Any, inputs: Sequence[Variable], consumer: Any, theirs: Sequence[Any]) -> Call | None:
+    """`_fused_with` for a layer that has a bias."""
+    if not (isinstance(consumer, Elementwise) and consumer._is_only_a_formula() and len(theirs) == 1):
+        return None
+    formula = consumer._formula
+    if len(formula.results) > 1 or (gradient := _formula.gradient(formula, 1, (0,), (0,)))[1:3] != ((), (0,)):
+        return None
+    node: Any = object.__new__(_activated(layer.__class__))
+    vars(node).update(vars(layer), name=f"{layer.name}+{consumer.name}", _numbers=consumer._numbers)
+    node._formulas = _formula.chained(_arrays.add, 2, formula, (None,)), gradient.formula
+    return node, inputs
