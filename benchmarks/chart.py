@@ -14,7 +14,9 @@ NAMES = {
     "resnet18": "ResNet-18 on 32x32, bf16",
     "resnet50": "ResNet-50, bf16",
     "gpt2": "GPT-2 124M, bf16",
-    "unet": "U-Net, bf16 (not tuned for)",
+    "unet": "U-Net, bf16",
+    "mobilenet": "MobileNetV2, bf16",
+    "vit": "ViT-S/16, bf16 (not tuned for)",
 }
 
 
@@ -26,7 +28,7 @@ def read_times():
 
 
 def draw(times):
-    figure = Figure((7.5, 3.2), layout="constrained")
+    figure = Figure((7.5, 3.7), layout="constrained")
     axes = figure.subplots()
     times = dict(sorted(times.items(), key=lambda item: item[1][1] / item[1][0]))
     ratios = [theirs / ours for ours, theirs in times.values()]

@@ -52,10 +52,10 @@ class LanguageModel(dynchain.Chain):
 
 
 class ConvNorm(dynchain.Chain):
-    def __init__(self, inputs, outputs, ksize, stride=1):
+    def __init__(self, inputs, outputs, ksize, stride=1, groups=1):
         super().__init__()
         with self.init_scope():
-            self.conv = L.Convolution2D(inputs, outputs, ksize, stride, ksize // 2, nobias=True)
+            self.conv = L.Convolution2D(inputs, outputs, ksize, stride, ksize // 2, nobias=True, groups=groups)
             self.norm = L.BatchNormalization(outputs)
 
     def forward(self, x):
@@ -96,6 +96,33 @@ class ResNet(dynchain.Chain):
         for block in self.blocks:
             h = block(h)
         return self.scores(F.mean(h, (2, 3)))
+
+
+class InvertedResidual(dynchain.Chain):
+    def __init__(self, inputs, width, outputs, stride):
+        super().__init__()
+        self.skips = (inputs, stride) == (outputs, 1)
+        with self.init_scope():
+            self.widen = ConvNorm(inputs, width, 1) if width != inputs else None
+            self.middle = ConvNorm(width, width, 3, stride, width)
+            self.last = ConvNorm(width, outputs, 1)
+
+    def forward(self, x):
+        h = F.relu6(self.middle(x if self.widen is None else F.relu6(self.widen(x))))
+        return self.last(h) + x if self.skips else self.last(h)
+
+
+class MobileNet(dynchain.Chain):
+    def __init__(self, blocks, units, classes):
+        super().__init__()
+        with self.init_scope():
+            self.stem = ConvNorm(3, blocks[0][0], 3, 2)
+            self.blocks = dynchain.Sequential(*[InvertedResidual(*sizes) for sizes in blocks])
+            self.head = ConvNorm(blocks[-1][2], units, 1)
+            self.scores = L.Linear(units, classes)
+
+    def forward(self, x):
+        return self.scores(F.mean(F.relu6(self.head(self.blocks(F.relu6(self.stem(x))))), (2, 3)))
 
 
 class TransformerBlock(dynchain.Chain):
@@ -168,3 +195,33 @@ class UNet(dynchain.Chain):
         for widen, stage in zip(self.widen, self.up):
             x = stage(F.concat([widen(x), skipped.pop()]))
         return self.scores(x)
+
+
+class EncoderBlock(dynchain.Chain):
+    def __init__(self, heads, units):
+        super().__init__()
+        with self.init_scope():
+            self.norm1 = L.LayerNormalization(units, 1e-5)
+            self.attention = L.MultiHeadAttention(units, heads)
+            self.norm2 = L.LayerNormalization(units, 1e-5)
+            self.up = L.Linear(units, 4 * units)
+            self.down = L.Linear(4 * units, units)
+
+    def forward(self, x):
+        x = x + self.attention(self.norm1(x))
+        return x + self.down(F.gelu(self.up(self.norm2(x), n_batch_axes=2)), n_batch_axes=2)
+
+
+class VisionTransformer(dynchain.Chain):
+    def __init__(self, side, patch, layers, heads, units, classes):
+        super().__init__()
+        with self.init_scope():
+            self.patches = L.Convolution2D(3, units, patch, patch)
+            self.positions = L.EmbedID((side // patch) ** 2, units)
+            self.blocks = dynchain.Sequential(*[EncoderBlock(heads, units) for _ in range(layers)])
+            self.norm = L.LayerNormalization(units, 1e-5)
+            self.scores = L.Linear(units, classes)
+
+    def forward(self, x):
+        h = self.patches(x).transpose(0, 2, 3, 1).reshape(len(x), *self.positions.W.shape) + self.positions.W
+        return self.scores(F.mean(self.norm(self.blocks(h)), 1))

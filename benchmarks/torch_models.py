@@ -52,9 +52,9 @@ class LanguageModel(nn.Module):
 
 
 class ConvNorm(nn.Module):
-    def __init__(self, inputs, outputs, ksize, stride=1):
+    def __init__(self, inputs, outputs, ksize, stride=1, groups=1):
         super().__init__()
-        self.conv = nn.Conv2d(inputs, outputs, ksize, stride, ksize // 2, bias=False)
+        self.conv = nn.Conv2d(inputs, outputs, ksize, stride, ksize // 2, groups=groups, bias=False)
         self.norm = nn.BatchNorm2d(outputs, BATCH_NORM_EPS)
 
     def forward(self, x):
@@ -92,6 +92,31 @@ class ResNet(nn.Module):
     def forward(self, x):
         h = self.blocks(F.max_pool2d(self.stem(x).relu_(), 3, 2, 1))
         return self.scores(F.adaptive_avg_pool2d(h, 1).flatten(1))
+
+
+class InvertedResidual(nn.Module):
+    def __init__(self, inputs, width, outputs, stride):
+        super().__init__()
+        self.skips = (inputs, stride) == (outputs, 1)
+        self.widen = ConvNorm(inputs, width, 1) if width != inputs else None
+        self.middle = ConvNorm(width, width, 3, stride, width)
+        self.last = ConvNorm(width, outputs, 1)
+
+    def forward(self, x):
+        h = F.relu6(self.middle(x if self.widen is None else F.relu6(self.widen(x), True)), True)
+        return self.last(h) + x if self.skips else self.last(h)
+
+
+class MobileNet(nn.Module):
+    def __init__(self, blocks, units, classes):
+        super().__init__()
+        self.stem = ConvNorm(3, blocks[0][0], 3, 2)
+        self.blocks = nn.Sequential(*[InvertedResidual(*sizes) for sizes in blocks])
+        self.head = ConvNorm(blocks[-1][2], units, 1)
+        self.scores = nn.Linear(units, classes)
+
+    def forward(self, x):
+        return self.scores(F.relu6(self.head(self.blocks(F.relu6(self.stem(x), True))), True).mean((2, 3)))
 
 
 class TransformerBlock(nn.Module):
@@ -160,3 +185,43 @@ class UNet(nn.Module):
         for widen, stage in zip(self.widen, self.up):
             x = stage(torch.cat([widen(x), skipped.pop()], 1))
         return self.scores(x)
+
+
+class Attention(nn.Module):
+    def __init__(self, units, heads):
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(units, 3 * units)
+        self.out = nn.Linear(units, units)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).view(*x.shape[:2], 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+        return self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(x.shape))
+
+
+class EncoderBlock(nn.Module):
+    def __init__(self, heads, units):
+        super().__init__()
+        self.norm1 = nn.LayerNorm(units)
+        self.attention = Attention(units, heads)
+        self.norm2 = nn.LayerNorm(units)
+        self.up = nn.Linear(units, 4 * units)
+        self.down = nn.Linear(4 * units, units)
+
+    def forward(self, x):
+        x = x + self.attention(self.norm1(x))
+        return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+
+class VisionTransformer(nn.Module):
+    def __init__(self, side, patch, layers, heads, units, classes):
+        super().__init__()
+        self.patches = nn.Conv2d(3, units, patch, patch)
+        self.positions = nn.Embedding((side // patch) ** 2, units)
+        self.blocks = nn.Sequential(*[EncoderBlock(heads, units) for _ in range(layers)])
+        self.norm = nn.LayerNorm(units)
+        self.scores = nn.Linear(units, classes)
+
+    def forward(self, x):
+        h = self.patches(x).flatten(2).transpose(1, 2) + self.positions.weight
+        return self.scores(self.norm(self.blocks(h)).mean(1))

@@ -47,6 +47,19 @@ def _resnet(depths, bottleneck, classes, x_shape, gib):
     return Workload("ResNet", sizes, x_shape, "momentum", "bfloat16", gib, 1e-1)
 
 
+def _inverted_residuals(channels, stages):
+    """Each block's input, inner and output channels and its stride, from (growth, outputs, count, stride) by stage."""
+    blocks = []
+    for growth, outputs, count, stride in stages:
+        for i in range(count):
+            blocks.append((channels, growth * channels, outputs, 1 if i else stride))
+            channels = outputs
+    return blocks
+
+
+_STAGES = (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)
+_MOBILENET = {"blocks": _inverted_residuals(32, _STAGES), "units": 1280, "classes": 1000}
+_VIT = {"side": 224, "patch": 16, "layers": 12, "heads": 6, "units": 384, "classes": 1000}
 _LSTM = {"words": 10000, "units": 650, "dropout": 0.5}
 _GPT2 = {"words": 50304, "context": 1024, "layers": 12, "heads": 12, "units": 768}
 
@@ -57,8 +70,10 @@ FULL = {
     "resnet18": _resnet((2, 2, 2, 2), False, 10, (128, 3, 32, 32), 3),
     "resnet50": _resnet((3, 4, 6, 3), True, 1000, (256, 3, 224, 224), 22),
     "gpt2": Workload("GPT2", _GPT2, (16, 1024), "adam", "bfloat16", 26, 1e-3),
-    # A control, which nothing is tuned for: it shows whether the gains carry over.
     "unet": Workload("UNet", {"width": 32, "classes": 8}, (16, 3, 128, 128), "adam", "bfloat16", 4, per_pixel=True),
+    "mobilenet": Workload("MobileNet", _MOBILENET, (64, 3, 224, 224), "momentum", "bfloat16", 6, 1e-1),
+    # A control, which nothing is tuned for: it shows whether the gains carry over.
+    "vit": Workload("VisionTransformer", _VIT, (64, 3, 224, 224), "adam", "bfloat16", 6, 1e-3),
 }
 SMALL = {
     "fashion": FULL["fashion"].changed((4, 1, 8, 8), side=8),
@@ -68,5 +83,9 @@ SMALL = {
     "resnet50": FULL["resnet50"].changed((8, 3, 32, 32), width=2, depths=(2, 1, 1), classes=10),
     "gpt2": FULL["gpt2"].changed((2, 6), words=24, context=6, layers=2, heads=2, units=16),
     "unet": FULL["unet"].changed((2, 3, 8, 8), width=8),
+    "mobilenet": FULL["mobilenet"].changed(
+        (8, 3, 16, 16), blocks=_inverted_residuals(4, _STAGES[:2]), units=8, classes=10
+    ),
+    "vit": FULL["vit"].changed((2, 3, 8, 8), side=8, patch=4, layers=2, heads=2, units=16, classes=10),
 }
 LEARNING_RATES = {"adam": 3e-4, "momentum": 1e-2}

@@ -106,7 +106,7 @@ class Compiled:
         finally:
             scope.in_compiled_step = nested
             if not nested:  # An outer step may catch the error and go on.
-                state.postponed = None
+                state.postponed, state.bypassed = None, []
 
     def _call_tuned(self, /, *args: Any, **kwargs: Any) -> Any:
         scope.prepares_a_graph = True

@@ -20,7 +20,7 @@ from dynchain.backends.cuda._tuning import scope
 from dynchain.configuration import config
 from dynchain.core._function_hook import FunctionHook
 from dynchain.core._postponed import Waiting
-from dynchain.core._state import is_observed, state
+from dynchain.core._state import is_observed, settle, state
 from dynchain.core._variable import Input, Variable, wrap
 from dynchain.core._variable_node import VariableNode
 from dynchain.utils._dtypes import Array, float32, is_floating
@@ -181,6 +181,7 @@ class FunctionNode:
         return places.pop() if places else None
 
     def _run(self, in_data: tuple[Array, ...]) -> tuple[Array, ...]:
+        settle()  # A user's node may write to what a bypassed operation has yet to read.
         if config.type_check and type(self).check_type_forward is not FunctionNode.check_type_forward:
             check_node(self.label, self.check_type_forward, in_data)
         outputs = self.forward(tuple([None if x is None else _arrays.dense(x) for x in in_data]))

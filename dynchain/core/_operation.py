@@ -10,6 +10,7 @@ from dynchain.backends import _arrays
 from dynchain.configuration import config, force_backprop_mode
 from dynchain.core._backprop import grad
 from dynchain.core._function_node import FunctionNode, Gradients, Indexes, dtype_of
+from dynchain.core._postponed import known_cast
 from dynchain.core._state import arrays_suffice
 from dynchain.core._variable import Input, Variable, wrap
 from dynchain.utils._dtypes import Array, float32, is_floating
@@ -43,7 +44,8 @@ class Operation(FunctionNode):
             return super()._under_autocast(inputs) if is_mixed else inputs
         for i in lowered:
             if float32 == getattr(x := inputs[i], "dtype", None):
-                (inputs[i],) = Cast(half).apply((x,))
+                cast = known_cast(x, half)
+                inputs[i] = Cast(half).apply((x,))[0] if cast is None else cast
         return inputs
 
     def _run(self, in_data: tuple[Array, ...]) -> tuple[Array, ...]:

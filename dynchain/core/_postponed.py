@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from dynchain.backends import _arrays
 from dynchain.backends._routes import recorder
 from dynchain.configuration import config
-from dynchain.core._state import is_observed, state
+from dynchain.core._state import is_observed, settle, state
 from dynchain.core._variable import Variable
 from dynchain.utils._dtypes import Array, Shape
 
@@ -30,6 +30,9 @@ Call = tuple[Any, Sequence[Any]]
 
 class _Postponed(Variable):
     """The result of a node that has not run. Once it has, this is an ordinary Variable."""
+
+    bypass: tuple[Variable, dict[str, Any]] | None = None
+    """The result's cast, if that has been computed without it, and the settings then."""
 
     def __init__(self, shape: Shape, inputs: Sequence[Variable]) -> None:
         self._description = shape, inputs[0].dtype
@@ -42,9 +45,12 @@ class _Postponed(Variable):
 
     def _after_running(name: str) -> Any:  # type: ignore[misc]
         def get(self: Any) -> Any:
-            if state.postponed is None:
+            if self.bypass is not None:
+                settle()
+            elif state.postponed is not None:
+                state.postponed.settle()
+            if type(self) is _Postponed:
                 raise RuntimeError("This Variable was never computed: the compiled step that made it failed")
-            state.postponed.settle()
             return getattr(self, name)
 
         return property(get)
@@ -61,10 +67,18 @@ class _Postponed(Variable):
 
     def _become(self, result: Variable) -> None:
         del self._description
+        vars(self).pop("bypass", None)
         self.__class__ = Variable  # type: ignore[assignment]
         self._data, self._node = result._data, result._node
         if self._node is not None:
             self._node._variable = weakref.ref(self)
+
+
+def known_cast(x: Any, dtype: Any) -> Variable | None:
+    """`x` in `dtype`, if a bypass has given that already. So a norm's result can go to several layers uncomputed."""
+    if type(x) is _Postponed and x.bypass is not None and x.bypass[0].dtype == dtype and x.bypass[1] == vars(config):
+        return x.bypass[0]
+    return None
 
 
 class _Link(NamedTuple):
@@ -88,13 +102,9 @@ class Waiting:
         self._whole: Call = node, inputs
         self._settings = dict(vars(config))
         self._bypassed: tuple[Any, Any] | None = None
-        self._lingers = False
 
     def offer(self, consumer: Any, inputs: Sequence[Any]) -> tuple[Variable, ...] | None:
         """The consumer's outputs, if it has joined the chain. Otherwise None, and it is for the caller to run it."""
-        if self._lingers and consumer._is_built_in and not consumer._may_wait:
-            self._lingers = False
-            return None
         theirs = [None if x is self.latest else x for x in inputs]
         others = [x for x in inputs if x is not self.latest]
         fits = len(others) < len(inputs) and all(isinstance(x, Variable) and type(x) is not _Postponed for x in others)
@@ -114,13 +124,14 @@ class Waiting:
     def _bypass(self, fused: Call, consumer: Any) -> Variable:
         """In `linear(norm(x))`, autocast's cast is needed while the caller still holds the norm's result.
 
-        So the two run as one now, and only after the next operation does it show whether that result is wanted.
+        So the two run as one now, and the result alone waits on in `state.bypassed`, in case it is still wanted.
         """
-        self.latest = state.postponed = None
+        latest, self.latest, state.postponed = self.latest, None, None
         result = _run(*fused)
         if result._node is not None:
             result._node._rank += 1  # Room for the consumer.
-        self._bypassed, self._lingers, state.postponed = (consumer, result._node), True, self
+        self._bypassed, latest.bypass = (consumer, result._node), (result, self._settings)
+        state.bypassed = [*[each for each in state.bypassed if each._links[-1].result() is not None], self]
         return result
 
     def settle(self) -> None:

@@ -15,6 +15,8 @@ class _State(threading.local):
         """One entry for each `jvp` in progress, outermost first."""
         self.postponed: Any = None
         """In a compiled step: the operation that is waiting to be fused with the next."""
+        self.bypassed: list[Any] = []
+        """In a compiled step: operations whose results have been needed only as part of a fused one so far."""
         self.updates = 0
         """Goes up whenever an optimizer changes parameters."""
         self.tape: Any = None
@@ -28,6 +30,8 @@ def settle() -> None:
     """Run any operation that is waiting to be fused, before something looks at or changes arrays."""
     if state.postponed is not None:
         state.postponed.settle()
+    while state.bypassed:
+        state.bypassed.pop(0).settle()
 
 
 def is_observed() -> bool:

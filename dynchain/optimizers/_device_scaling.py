@@ -44,18 +44,22 @@ def _of_other_optimizers(loss: Variable, params: list[Parameter]) -> list[Parame
     return [x for x in leaves if isinstance(x, Parameter) and x.update_rule is not None and id(x) not in own]
 
 
-def suits(loss: Variable, params: list[Parameter]) -> bool:
-    """Half-precision gradients have to stay scaled, and users' rules cannot be skipped on the device."""
+def try_update(optimizer: Any, loss: Variable) -> bool:
+    """Backward and update, on gradients that have been cleared; or False, with nothing done.
+
+    Half-precision gradients have to stay scaled, and users' rules cannot be skipped on the device.
+    """
     if not (scope.in_compiled_step and loss.size == 1 and loss.dtype == float32 and on_gpu(loss.array)):
         return False
-    trained = _trained(params)
-    unscaled = trained + _trained(_of_other_optimizers(loss, params))
-    fits = all(param.device == loss.device and param.dtype == float32 for param in unscaled)
-    return fits and loss._grad_var is None and bool(trained) and all(map(can_be_queued, trained))
+    params = list(optimizer.target.params())
+    trained, foreign = _trained(params), _trained(_of_other_optimizers(loss, params))
+    fits = all(param.device == loss.device and param.dtype == float32 for param in trained + foreign)
+    if suits := fits and loss._grad_var is None and bool(trained) and all(map(can_be_queued, trained)):
+        _update(optimizer, loss, params, foreign)
+    return suits
 
 
-def update(optimizer: Any, loss: Variable, params: list[Parameter]) -> None:
-    """Backward and update, on gradients that have been cleared."""
+def _update(optimizer: Any, loss: Variable, params: list[Parameter], foreign: list[Parameter]) -> None:
     if optimizer._scaling_cells is None or device_number(optimizer._scaling_cells) != device_number(loss.array):
         optimizer._scaling_cells = runtime.empty(2, float32)
     scale, check = optimizer._scaling_cells[0, ...], optimizer._scaling_cells[1, ...]
@@ -77,7 +81,7 @@ def update(optimizer: Any, loss: Variable, params: list[Parameter]) -> None:
     if state.tape is None:
         before()
     loss._grad_var = wrap(_arrays.copy(scale).reshape(loss.shape), False)
-    others = [(param, param._grad_var) for param in _trained(_of_other_optimizers(loss, params))]
+    others = [(param, param._grad_var) for param in foreign]
     loss.backward()
     optimizer.reallocate_cleared_grads()
     gradients = list({id(param): param.grad for param in params if param.grad is not None}.values())  # Tied ones once.

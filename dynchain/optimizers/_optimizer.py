@@ -218,8 +218,7 @@ class GradientMethod(Optimizer):
                 self.target.cleargrads()
             else:
                 self.target.zerograds()
-            if self._loss_scale_growth is not None and _device_scaling.suits(loss, list(self.target.params())):
-                _device_scaling.update(self, loss, list(self.target.params()))
+            if self._loss_scale_growth is not None and _device_scaling.try_update(self, loss):
                 return
             loss.backward(loss_scale=self._loss_scale)
             del loss

@@ -157,6 +157,24 @@ def to_linear(norm, x, r):
         return F.cast(F.linear(F.layer_normalization(x, norm.gamma, norm.beta), W, n_batch_axes=3), "f")
 
 
+def _projections(h, Ws):
+    q, k = (F.linear(h, W, n_batch_axes=3) for W in Ws)
+    return F.cast(F.scaled_dot_product_attention(q, k, k), "f")
+
+
+@dynchain.autocast()
+def to_several_layers(norm, x, r):
+    Ws = F.separate(r[:2, :, 0] / 4)
+    return _projections(F.layer_normalization(x, norm.gamma, norm.beta), Ws)
+
+
+@dynchain.autocast()
+def to_several_layers_and_a_sum(norm, x, r):
+    Ws, h = F.separate(r[:2, :, 0] / 4), F.layer_normalization(x, norm.gamma, norm.beta)
+    y = _projections(h, Ws) + h
+    return y * dynchain.grad([y], [h])[0]
+
+
 @pytest.mark.parametrize(
     ("block", "fused"),
     [
@@ -185,6 +203,8 @@ def to_linear(norm, x, r):
         (gradient_of_the_normalized, "batch_normalization"),
         (gradient_of_the_uncast, "layer_normalization+cast"),
         (to_linear, "layer_normalization+cast"),
+        (to_several_layers, "layer_normalization+cast"),
+        (to_several_layers_and_a_sum, "layer_normalization+cast"),
     ],
 )
 def test_fusion_changes_rounding_and_nothing_else(place, block, fused, mocker):
@@ -215,7 +235,7 @@ def test_fusion_changes_rounding_and_nothing_else(place, block, fused, mocker):
     labels = [entry.split()[-1] for entry in step.explain().splitlines()[2].split(",")]
     assert fused in labels and ("+" in fused or not any("normalization+" in label for label in labels))
     assert "2 replayed" in step.explain()
-    if block is to_linear:
+    if block in (to_linear, to_several_layers):
         assert "layer_normalization" not in labels
 
 

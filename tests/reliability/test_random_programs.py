@@ -10,6 +10,7 @@ import dynchain.functions as F
 import dynchain.links as L
 from dynchain import optimizer_hooks, optimizers
 from dynchain.compiler import CompileWarning, _compiled
+from dynchain.functions.connection import _activated
 from tests.operations.harness import assert_close
 from tests.places import NUMPY, WIDE_SWEEP_PLACES
 from tests.rounds import for_seeds
@@ -28,6 +29,11 @@ LAYERS = {
     "two norms": (lambda: L.BatchNormalization(CHANNELS), lambda link, h, old: link(h) + link(old)),
     "layer norm": (L.LayerNormalization, lambda link, h, old: link(h.reshape(len(h), -1)).reshape(h.shape)),
     "group norm": (lambda: L.GroupNormalization(2), lambda link, h, old: link(h)),
+    "activated norm": (lambda: L.GroupNormalization(4), lambda link, h, old: F.silu(link(h))),
+    "depthwise": (
+        lambda: L.Convolution2D(CHANNELS, CHANNELS, 3, pad=1, groups=CHANNELS),
+        lambda link, h, old: F.leaky_relu(link(h)),
+    ),
     "forgotten": (lambda: L.BatchNormalization(CHANNELS), lambda link, h, old: F.forget(lambda h: F.tanh(link(h)), h)),
     "relu": (None, lambda link, h, old: F.relu(h)),
     "gelu": (None, lambda link, h, old: F.gelu(h)),
@@ -49,6 +55,11 @@ OPTIMIZERS = [
     lambda: optimizers.RMSprop(0.01, eps=0.1),
 ]
 HOOKS = [None, lambda: optimizer_hooks.WeightDecay(0.01), lambda: optimizer_hooks.GradientClipping(1.0)]
+
+
+@pytest.fixture(autouse=True)
+def _small_layers_fuse_too(monkeypatch):
+    monkeypatch.setattr(_activated, "WORTH_JOINING", 0)
 
 
 class Network(dynchain.ChainList):

@@ -158,7 +158,7 @@ def scaled_dot_product_attention(
     if mask is not None and mask.size and k.shape[-2]:
         bias, blind = _bias_and_blind(mask, q, k, causal)
     refusal = "the mask takes a gradient" if bias is not None and bias.requires_grad else None
-    if route := _attention.fused_route(q.array, k.array, v.array, as_array(bias), causal, ratio, refusal):
+    if route := _attention.fused_route(as_array(q), as_array(k), as_array(v), as_array(bias), causal, ratio, refusal):
         y = _FusedAttention(route, scale, causal, ratio).apply((q, k, v) if bias is None else (q, k, v, bias))[0]
     else:
         y = _mix(dropout(_weights(q, k, bias, scale, causal), ratio), v)

@@ -9,6 +9,7 @@ from dynchain.backends._layout import empty_like
 from dynchain.backends._routes import Routes
 from dynchain.backends.cpu import _row_normalization as rows_on_cpu
 from dynchain.backends.cuda import _row_normalization as rows_on_cuda
+from dynchain.configuration import config
 from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Arrays, Cast, FusedOperation, Operation
 from dynchain.core._postponed import Call
@@ -46,6 +47,8 @@ class _RowNormalization(FusedOperation):
     def _fused_with(self, inputs: Sequence[Variable], consumer: Operation, theirs: Sequence[Any]) -> Call | None:
         x = inputs[0]
         if not (isinstance(consumer, Cast) and x.dtype == float32 and is_half(consumer.dtype) and x.size):
+            return None
+        if not config.enable_backprop:  # The inputs may be read much later, so they must be retained ones.
             return None
         fused = _RowNormalization(f"{self.name}+cast", self.eps, self.centred)
         fused._may_wait, fused._cast = False, (consumer.dtype,)
