@@ -115,8 +115,9 @@ class Tape:
                 raise RuntimeError(f"backward passes {node.label} twice, which it did not in the call before")
         self._differentiated.add(node)
         if self._gives_up(node):
-            for output in filter(None, [reference() for reference in node.outputs]):
-                output.data = None
+            for reference in node.outputs:
+                if (output := reference()) is not None and not output._keeps_data:
+                    output.data = None
 
     def after_backward(self, node: FunctionNode) -> None:
         if self._gives_up(node):

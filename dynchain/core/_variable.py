@@ -207,9 +207,11 @@ class Variable(OtherDevices):
     @property
     def grad_var(self) -> Variable | None:
         """The gradient as a Variable, which has a graph after a backward with `enable_double_backprop`."""
-        if self._grad_var is not None and self._grad_var._is_borrowed:
-            with self.device.create_context():
-                self._grad_var = wrap(_arrays.copy(self._grad_var.array))
+        if (gradient := self._grad_var) is not None:
+            array = gradient._data[0]  # Always read, so that a compiled step sees that this gradient matters.
+            if gradient._is_borrowed:
+                with self.device.create_context():
+                    self._grad_var = wrap(_arrays.copy(array))
         return self._grad_var
 
     @grad_var.setter

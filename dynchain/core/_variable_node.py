@@ -24,6 +24,8 @@ class VariableNode:
     name: str | None = None
     data: Array = None
     """The array, if an operation retained it."""
+    _keeps_data = False
+    """Whether the user asked for that."""
 
     def __init__(self, variable: Variable, name: str | None = None, **kwargs: Any) -> None:
         self._variable = weakref.ref(variable)
@@ -131,4 +133,4 @@ class VariableNode:
         variable = self._variable()
         if variable is None:
             raise RuntimeError("retain_data: the Variable has already been released")
-        self.data = variable.array
+        self.data, self._keeps_data = variable.array, True

@@ -87,6 +87,21 @@ def _is_of_a_parameter(x: Variable) -> bool:
     return isinstance(_memory_owner(x)._variable(), Parameter)
 
 
+def can_wait(inputs: Sequence[Variable]) -> bool:
+    """Other Variables than these wrap their users' arrays, which those may write to in the meantime."""
+    return all(_is_computed(x) or _is_of_a_parameter(x) for x in inputs)
+
+
+def gradient_of_activation(consumer: Any, theirs: Sequence[Any]) -> Derivative | None:
+    """For `_fused_with`: the consumer's gradient, if it is a formula of the one result that it takes, and has one."""
+    if not (isinstance(consumer, Elementwise) and consumer._is_only_a_formula()):
+        return None
+    if len(theirs) > 1 or len(consumer._formula.results) > 1:
+        return None
+    derivative = _read_by_gradient(consumer, theirs)
+    return None if derivative.sources == (None,) else derivative
+
+
 def _read_by_gradient(node: Elementwise, inputs: Sequence[Any]) -> Derivative:
     wanted = tuple([i for i, x in enumerate(inputs) if x is None or x._requires_grad])
     return _formula.gradient(node._formula, len(inputs), node._formula.all_results, wanted)
@@ -143,8 +158,7 @@ class Elementwise(Operation):
     def _awaited_shape(self, inputs: Sequence[Variable]) -> Shape | None:
         if not (config.enable_backprop and self._is_only_a_formula() and len(self._formula.results) == 1):
             return None
-        # Other Variables wrap their users' arrays, which those may write to in the meantime.
-        if not all(x.dtype == inputs[0].dtype and (_is_computed(x) or _is_of_a_parameter(x)) for x in inputs):
+        if not (all(x.dtype == inputs[0].dtype for x in inputs) and can_wait(inputs)):
             return None
         return _common_shape(inputs) if is_floating(inputs[0].dtype) else None
 

@@ -98,7 +98,7 @@ def clipped(norm, x, r):
 
 
 def in_groups(norm, x, r):
-    return F.silu(F.group_normalization(x, 2, norm.gamma, norm.beta)) * r
+    return F.silu(F.group_normalization(F.identity(x), 2, norm.gamma, norm.beta)) * r
 
 
 def second_order_of_a_smooth_activation(norm, x, r):
@@ -106,25 +106,25 @@ def second_order_of_a_smooth_activation(norm, x, r):
 
 
 def held_before_its_activation(norm, x, r):
-    h = F.group_normalization(x, 2, norm.gamma, norm.beta)
+    h = F.group_normalization(F.identity(x), 2, norm.gamma, norm.beta)
     return F.sigmoid(h) * h
 
 
 def _filters(r):
-    return F.reshape(r[0, :, 0], (8, 8, 1, 1))
+    return F.reshape(r[0, :, 0] * 1, (8, 8, 1, 1))
 
 
 def convolved(norm, x, r):
-    return F.leaky_relu(F.convolution_2d(x, _filters(r), norm.beta), 0.3)
+    return F.leaky_relu(F.convolution_2d(F.identity(x), _filters(r), norm.beta), 0.3)
 
 
 def second_order_of_a_deconvolution(norm, x, r):
-    y = F.tanh(F.deconvolution_2d(x, _filters(r) / 4, norm.beta))
+    y = F.tanh(F.deconvolution_2d(F.identity(x), _filters(r) / 4, norm.beta))
     return dynchain.grad([y * r], [x], enable_double_backprop=True)[0]
 
 
 def convolved_for_a_gradient_that_reads_the_input(norm, x, r):
-    return F.silu(F.convolution_2d(x, _filters(r), norm.beta))
+    return F.silu(F.convolution_2d(F.identity(x), _filters(r), norm.beta))
 
 
 def chain(norm, x, r):
@@ -329,6 +329,33 @@ def activated_before_an_update(world, h):
     return _updated(world, F.tanh(F.group_normalization(h, 2, b, b)))
 
 
+def parameters_edited_before_backward(world, h):
+    b = world.link.b
+    y = F.tanh(F.group_normalization(h, 2, b, b))
+    _arrays.multiply(b.array, 1.5, out=b.array)
+    return y
+
+
+def buffer_that_is_filled_twice(world, h):
+    W, b, images = world.link.W.reshape(8, 8, 1, 1), world.link.b, world.offset.reshape(1, 8, 1, 1)
+    first = F.convolution_2d(images, W, b)
+    _arrays.multiply(images, 0.9, out=images)
+    return h * (first - F.convolution_2d(images, W, b)).reshape(8)
+
+
+def activation_without_a_gradient(world, h):
+    b = world.link.b
+    (gradient,) = dynchain.grad([F.sign(F.batch_normalization(h, b, b))], [h])
+    return h if gradient is None else 2 * h
+
+
+def retained_on_request(world, h):
+    y = F.softmax(h)
+    y.retain_data()
+    dynchain.grad([F.sum(y * y)], [y, h])
+    return world.link(h.array) * (1 if y.node.data is None else 2)
+
+
 def unchained(world, h):
     normalized = F.layer_normalization(h, world.link.b, world.link.b)
     F.cast(normalized, "bfloat16").unchain_backward()
@@ -359,11 +386,15 @@ def inner_step_fails(world, h):
         normalized_after_an_update,
         rectified_and_dropped_before_an_update,
         activated_before_an_update,
+        parameters_edited_before_backward,
+        buffer_that_is_filled_twice,
+        activation_without_a_gradient,
+        retained_on_request,
         unchained,
         inner_step_fails,
     ],
 )
-def test_what_happens_while_an_operation_waits_changes_nothing(place, block):
+def test_what_happens_while_an_operation_waits_changes_nothing(place, block, mocker):
     def run(wrapper):
         dynchain.seed(0)
         link = L.Linear(8, 8, initial_bias=0.5).to_device(place.device)
@@ -374,6 +405,7 @@ def test_what_happens_while_an_operation_waits_changes_nothing(place, block):
         results = [step(F.identity(place.send(numpy.random.randn(16, 8).astype("f") / 4))) for _ in range(5)]
         return step, [place.fetch(y) for y in (*results, link.W, link.b)]
 
+    mocker.patch.object(_activated, "WORTH_JOINING", 0)
     (_, expected), (step, actual) = run(lambda step: step), run(dynchain.compile(strict=True))
     assert_close(actual, expected, 1e-4, "result")
     assert "2 replayed" in step.explain()

@@ -135,3 +135,23 @@ def test_a_value_is_guarded_however_it_is_reached(place, path):
             yield step(x)
 
     assert replays(place, program) >= 6
+
+
+def test_whether_there_is_a_gradient_is_guarded(place):
+    def program(run):
+        model, _ = run.trained()
+
+        @run.compile
+        def step(x):
+            scale = 1.0 if model.W.grad_var is None else 2.0
+            model.cleargrads()
+            loss = dynchain.functions.sum(model(x)) * scale
+            loss.backward()
+            return loss
+
+        for i, x in run.batches():
+            if i > 5:
+                model.cleargrads()
+            yield step(x)
+
+    assert replays(place, program) > 3

@@ -334,15 +334,16 @@ def test_fused_activation(shape, layout, function, dtype, groups, at):
 
     arrays = [array.astype(dtype) for array in draw("batch", shape)]
     expected, node = exact(unfused, arrays), function(dynchain.Variable(numpy.ones(1))).creator
-    fusion = {"activation": Activation(node._formula, node._numbers)}
     with as_on_a_large_gpu(at):
         x, gamma, beta, gy = (layout(at.send(a)) for a in arrays)
+        kept = at.send(numpy.empty((2, shape[1]), dtype))
+        fusion = {"activation": Activation(node._formula, node._numbers), "kept": kept}
         if groups is None:
             y, *saved = kernels.batch_normalization_forward_training(x, gamma, beta, None, None, 2e-5, 0.9, **fusion)
-            gradients = kernels.batch_normalization_backward(x, gamma, gy, *saved, 2e-5, beta=beta, **fusion)
+            gradients = kernels.batch_normalization_backward(x, gamma, gy, *saved, 2e-5, **fusion)
         else:
             y, *saved = kernels.group_normalization_forward(x, gamma, beta, groups, 2e-5, **fusion)
-            gradients = kernels.group_normalization_backward(x, gamma, gy, *saved, groups, beta=beta, **fusion)
+            gradients = kernels.group_normalization_backward(x, gamma, gy, *saved, groups, **fusion)
         actual = [at.fetch(array) for array in (y, *gradients)]
     assert_close(actual, expected, TOLERANCE[dtype], "result")
 

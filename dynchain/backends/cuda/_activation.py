@@ -8,14 +8,13 @@ import numpy
 from dynchain.backends import _scalar
 from dynchain.backends._formula import Formula, formula
 from dynchain.backends.cuda._scalar_source import device_function
-from dynchain.utils._dtypes import Array
 
 MOST_NUMBERS = 2
 _identity = formula(lambda x: x)
 
 
 class Activation(NamedTuple):
-    """A formula of one array and `numbers`, with one result."""
+    """A formula of one array and `numbers`, with one result that has a gradient."""
 
     formula: Formula = _identity
     numbers: tuple[float, ...] = ()
@@ -29,21 +28,14 @@ class Activation(NamedTuple):
         """Defines `activation::compute(u, g, arguments..., y&, gu&)`, which gives the value at u and the gradient."""
         return _source(self.formula, dtype)
 
-    def gradient(self, u: Array, g: Array) -> Array:
-        return _with_gradient(self.formula)(u, g, *self.arguments)[1]
-
 
 NO_ACTIVATION = Activation()
 
 
 @functools.lru_cache(256)
-def _with_gradient(original: Formula) -> Formula:
+def _source(original: Formula, dtype: numpy.dtype) -> str:
     u, g, *numbers = operands = tuple(_scalar.operand(f"a{i}") for i in range(2 + MOST_NUMBERS))
     (y,) = _scalar.substitute(original.results, dict(zip(original.operands, (u, *numbers))))
-    return Formula("activation", operands, (y, _scalar.backpropagate([(y, g)]).get(u, _scalar.as_expr(0))))
-
-
-@functools.lru_cache(256)
-def _source(original: Formula, dtype: numpy.dtype) -> str:
-    function = device_function(_with_gradient(original), (dtype, dtype, *[None] * MOST_NUMBERS), (dtype, dtype))
+    both = Formula("activation", operands, (y, _scalar.backpropagate([(y, g)])[u]))
+    function = device_function(both, (dtype, dtype, *[None] * MOST_NUMBERS), (dtype, dtype))
     return f"namespace activation {{\n{function}}}\n"

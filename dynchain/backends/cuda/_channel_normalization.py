@@ -170,12 +170,15 @@ def _backward(
     inv_std: Array,
     fixed: bool = False,
     activation: Activation = NO_ACTIVATION,
-    beta: Array = None,
+    kept: Array = None,
     y: Array = None,
     addend: Array = None,
 ) -> tuple[Array, ...]:
-    """An `activation` needs `beta`. After a residual and a relu, give forward's result `y`: the residual's gradient is
-    then a fourth result. With that, `addend` may be a second term of gy; it is written over."""
+    """An `activation` needs forward's `kept`.
+
+    After a residual and a relu, give forward's result `y`: the residual's gradient is then a fourth result. With that,
+    `addend` may be a second term of gy; it is written over.
+    """
     x, gy, y, gamma = _in_view(x, view), _in_view(gy, view), _in_view(y, view), dense(gamma)
     gresidual = _in_view(addend, view) if y is None or addend is not None else empty(x, x.shape, x.dtype, view.order)
     tiling = _tile(view, groups, x, gy, y, gresidual)
@@ -184,7 +187,7 @@ def _backward(
     ggamma, gbeta = runtime.empty(gamma.shape, gamma.dtype), runtime.empty(gamma.shape, gamma.dtype)
     samples, _, channels, _ = view.sizes
     of_samples = runtime.empty(2 * tiling.statistics, float64) if samples > 1 else None
-    inputs = x, gy, y, gamma, None if beta is None else dense(beta), mean, inv_std
+    inputs = x, gy, y, gamma, kept, mean, inv_std
     outputs = gx, gresidual, ggamma, gbeta, of_samples
     _sum_and_apply(module, module.backward, tiling, *inputs, *outputs, fixed, *activation.arguments)
     if samples > 1:

@@ -30,6 +30,10 @@ class _Replay(NamedTuple):
     kept: Any
 
 
+class _Unaffordable(Exception):
+    """Ends a capture. It is no MemoryError, which a convolution would answer by taking a slower algorithm for good."""
+
+
 class _Seen(threading.local):
     def __init__(self) -> None:
         self.graphs: dict[tuple, _Replay | None] = {}
@@ -120,8 +124,11 @@ def _capture(work: Callable[[], Any], addresses: Sequence[int]) -> _Replay | Non
         if place not in blocks or blocks[place].mem.size < size:
             others = [block.mem.size for other, block in blocks.items() if other != place and other[0] == place[0]]
             if size + sum(others) > _MAX_TEMPORARY_BYTES:
-                raise MemoryError
-            blocks[place] = runtime.xp.get_default_memory_pool().malloc(size)
+                raise _Unaffordable
+            try:
+                blocks[place] = runtime.xp.get_default_memory_pool().malloc(size)
+            except MemoryError:
+                raise _Unaffordable from None
         temporaries.append(blocks[place])
         return blocks[place]
 
@@ -131,5 +138,5 @@ def _capture(work: Callable[[], Any], addresses: Sequence[int]) -> _Replay | Non
         with _workspace.shared_with_a_graph() as workspace, cuda.using_allocator(keeping):
             graph = _tuning.captured(work)
         return _Replay(graph.launch, None if _has_only_kernels(graph) else buffers, (workspace, temporaries))
-    except (MemoryError, OSError, RuntimeError):
+    except (_Unaffordable, OSError, RuntimeError):
         return None

@@ -12,7 +12,7 @@ from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Operation
 from dynchain.core._postponed import Call
 from dynchain.core._variable import Variable
-from dynchain.functions._elementwise import Elementwise
+from dynchain.functions._elementwise import Elementwise, gradient_of_activation
 from dynchain.utils._dtypes import Array
 
 WORTH_JOINING = 8 << 20
@@ -48,12 +48,10 @@ def _activated(kind: type) -> type:
 
 def joining(layer: Any, inputs: Sequence[Variable], consumer: Any, theirs: Sequence[Any]) -> Call | None:
     """`_fused_with` for a layer that has a bias."""
-    if not (isinstance(consumer, Elementwise) and consumer._is_only_a_formula() and len(theirs) == 1):
-        return None
-    formula = consumer._formula
-    if len(formula.results) > 1 or (gradient := _formula.gradient(formula, 1, (0,), (0,)))[1:3] != ((), (0,)):
+    gradient = gradient_of_activation(consumer, theirs)
+    if gradient is None or gradient.operands or not gradient.results:
         return None
     node: Any = object.__new__(_activated(layer.__class__))
     vars(node).update(vars(layer), name=f"{layer.name}+{consumer.name}", _numbers=consumer._numbers)
-    node._formulas = _formula.chained(_arrays.add, 2, formula, (None,)), gradient.formula
+    node._formulas = _formula.chained(_arrays.add, 2, consumer._formula, (None,)), gradient.formula
     return node, inputs

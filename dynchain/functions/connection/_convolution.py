@@ -29,6 +29,7 @@ from dynchain.core._operation import Operation
 from dynchain.core._postponed import Call
 from dynchain.core._state import arrays_suffice
 from dynchain.core._variable import Input, Variable, wrap
+from dynchain.functions._elementwise import can_wait
 from dynchain.functions.array._broadcast import broadcast_to
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.connection import _activated
@@ -171,7 +172,7 @@ class _Layer(_Product):
         return spec or _checked_spec.__wrapped__(*signature), described
 
     def _awaited_shape(self, inputs: Sequence[Variable]) -> Shape | None:
-        if len(inputs) < 3 or not all(x.is_initialized for x in inputs):
+        if len(inputs) < 3 or not all(x.is_initialized for x in inputs) or not can_wait(inputs):
             return None
         x, W, _ = inputs
         shape = self._checked(*inputs)[0].result_shape(self.makes == "x", len(x), W.shape)

@@ -10,9 +10,8 @@ from dynchain.backends.cuda._activation import MOST_NUMBERS, Activation
 from dynchain.core._function_node import Indexes
 from dynchain.core._operation import Arrays, FusedOperation, Operation
 from dynchain.core._postponed import Call
-from dynchain.core._state import state
 from dynchain.core._variable import Variable
-from dynchain.functions._elementwise import Elementwise
+from dynchain.functions._elementwise import Elementwise, gradient_of_activation
 from dynchain.utils._dtypes import Array
 
 _stand_in = Primitive("stand_in", lambda x, value: value, "{1}", lambda g, y, x, value: (g, None))
@@ -37,9 +36,9 @@ class Activated(FusedOperation):
     @classmethod
     def joining(cls, norm: Operation, inputs: Sequence[Variable], consumer: Any, theirs: Sequence[Any]) -> Call | None:
         """`_fused_with`, for a consumer that is an elementwise function of the result alone."""
-        if not (isinstance(consumer, Elementwise) and consumer._is_only_a_formula() and inputs[0].size):
+        if gradient_of_activation(consumer, theirs) is None or len(consumer._numbers) > MOST_NUMBERS:
             return None
-        if len(theirs) > 1 or len(consumer._formula.results) > 1 or len(consumer._numbers) > MOST_NUMBERS:
+        if not inputs[0].size:
             return None
         node = object.__new__(cls)
         vars(node).update(vars(norm), name=f"{norm.name}+{consumer.name}")
@@ -51,16 +50,11 @@ class Activated(FusedOperation):
 
     def _forward(self, x: Array, gamma: Array, *arguments: Any) -> Any:
         self._kept: Array = empty(gamma, (2, *gamma.shape), gamma.dtype)
-        self._updates = [state.updates]  # In a list, which a tape does not compare.
         fusion = {"activation": self._activation, "kept": self._kept}
         return super()._forward(x, gamma, *arguments, **fusion)  # type: ignore[misc]
 
     def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
-        (x, gamma, beta), (gy,) = inputs, gys
-        if self._updates == [state.updates]:
-            return self._backward(x, gamma, gy, activation=self._activation, beta=beta)
-        # Updated parameters would give the activation another input than it had.
-        return self._backward(x, gamma, self._activation.gradient(self._normalized(x, *self._kept), gy))
+        return self._backward(inputs[0], inputs[1], gys[0], activation=self._activation, kept=self._kept)
 
     def composed(self, *inputs: Variable) -> Variable:
         normalized = Elementwise(_with_value)(super().composed(*inputs), self._normalized(inputs[0].array, *self._kept))

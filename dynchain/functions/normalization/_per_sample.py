@@ -14,6 +14,7 @@ from dynchain.core._function_node import Gradients, Indexes
 from dynchain.core._operation import Arrays, Cast, FusedOperation, Operation
 from dynchain.core._postponed import Call
 from dynchain.core._variable import Input, Variable, wrap
+from dynchain.functions._elementwise import can_wait
 from dynchain.functions._on_arrays import full_like
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.normalization._activated import Activated
@@ -28,7 +29,7 @@ from dynchain.functions.normalization._statistics import (
     zero_gradients,
 )
 from dynchain.utils._checks import as_integer, invalid
-from dynchain.utils._dtypes import Array, accumulator, float32, is_half
+from dynchain.utils._dtypes import Array, Shape, accumulator, float32, is_half
 
 ROW_ROUTES = Routes(rows_on_cpu, rows_on_cuda)
 
@@ -91,6 +92,9 @@ class _GroupNormalization(FusedOperation):
 
     def __init__(self, name: str, groups: int, eps: float) -> None:
         self.name, self.groups, self.eps = name, groups, checked_eps(name, eps)
+
+    def _awaited_shape(self, inputs: Sequence[Variable]) -> Shape | None:
+        return inputs[0].shape if can_wait(inputs[:1]) else None
 
     def _fused_with(self, inputs: Sequence[Variable], consumer: Operation, theirs: Sequence[Any]) -> Call | None:
         return _ActivatedGroupNormalization.joining(self, inputs, consumer, theirs)

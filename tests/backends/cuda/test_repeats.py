@@ -8,6 +8,7 @@ import pytest
 import dynchain
 import dynchain.functions as F
 from dynchain.backends.cuda import _repeats
+from dynchain.backends.cudnn import _convolution
 from tests.operations.harness import assert_close
 
 pytestmark = pytest.mark.gpu
@@ -76,6 +77,16 @@ def test_a_patched_entry_point_sees_every_call(pool, name):
         for _ in range(30):
             results_of(F.convolution_2d, inputs, None)
     assert entry.call_count == 30
+
+
+@pytest.mark.cudnn
+def test_a_capture_that_is_too_large_leaves_the_algorithm_alone(pool, mocker):
+    x, W = cupy.ones((2, 3, 9, 5), "f"), cupy.ones((4, 3, 3, 3), "f")
+    plan = _convolution._plan("Forward", x, W.shape, F.convolution_2d(x, dynchain.Variable(W)).creator.spec)
+    mocker.patch.object(method := plan.method, "workspace_size", 64 << 20)
+    for _ in range(20):
+        F.convolution_2d(x, W)
+    assert plan.method is method and None in _repeats._seen.graphs.values()
 
 
 @pytest.mark.cudnn

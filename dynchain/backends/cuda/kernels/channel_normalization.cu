@@ -238,18 +238,20 @@ KERNEL __launch_bounds__(THREADS, 2) forward(
     });
 }
 
-// An activation's input is computed again from x and beta. A relu's mask comes from y; the masked gy goes to `gresidual`.
+// An activation's input is computed again from x and forward's `kept`, as gamma and beta may have changed.
+// A relu's mask comes from y; the masked gy then goes to `gresidual`.
 // One sample's parameter gradients go to ggamma and gbeta; those of several go to `of_samples`, for `fold`.
 KERNEL __launch_bounds__(THREADS, 2) backward(
-    Tiling t, int stage, int parts, Sums* partials, const T* x, const T* gy, const T* y, const P* gamma, const P* beta,
+    Tiling t, int stage, int parts, Sums* partials, const T* x, const T* gy, const T* y, const P* gamma, const P* kept,
     const double* means, const double* inv_stds, T* gx, T* gresidual, P* ggamma, P* gbeta, Sums* of_samples,
     int fixed, Acc<T> first_number, Acc<T> second_number) {
     Thread me(t);
     double weight = 0, bias = 0, mean = 0, inv_std = 0;
     if (me.speaks) weight = Acc<P>(gamma[me.channel]), mean = means[me.statistic], inv_std = inv_stds[me.statistic];
-    if (me.speaks && ACTIVATED) bias = Acc<P>(beta[me.channel]);
+    double old_weight = weight;
+    if (me.speaks && ACTIVATED) old_weight = Acc<P>(kept[me.channel]), bias = Acc<P>(kept[t.channels + me.channel]);
     Own affine[3];
-    share_affine(me, mean, weight * inv_std, bias, affine);
+    share_affine(me, mean, old_weight * inv_std, bias, affine);
     auto incoming = [&](Values* in, int i) {
         return activate(apply_affine(affine, in[0][i], i), in[1][i], first_number, second_number).gradient;
     };
@@ -284,13 +286,13 @@ KERNEL __launch_bounds__(THREADS, 2) backward(
     // gx = gy * scale + (x - centre) * slope + offset
     Sums average = group_means(t, me, {{weight * sums[0], weight * sums[1]}});
     double slope = -average[1] * inv_std * inv_std;
-    Own line[2];
-    share<2>(me, {A(slope), A(-average[0] * inv_std - rest * slope)}, line);
+    Own line[3];
+    share<3>(me, {A(slope), A(-average[0] * inv_std - rest * slope), A(weight * inv_std)}, line);
     walk<false, 2>(t, me, {x, RELU ? gresidual : gy}, [&](Index at, Values* in) {
         Values out;
         UNROLL for (int i = 0; i < VEC; i++) {
             A through_statistics = (in[0][i] - affine[CENTRE][i % OWN]) * line[0][i % OWN] + line[1][i % OWN];
-            out[i] = incoming(in, i) * affine[SCALE][i % OWN] + (fixed ? 0 : through_statistics);
+            out[i] = incoming(in, i) * line[2][i % OWN] + (fixed ? 0 : through_statistics);
         }
         store(gx + at, out);
     });
