@@ -23,11 +23,11 @@ ROUTES = Routes(*_OWN, "convolution_declines")
 _COLUMN_ROUTES = Routes(*_OWN)
 
 
-def reason_to_avoid_cudnn(W_shape: Shape, spec: ConvolutionSpec, is_lowered: bool) -> str | None:
-    """For a grouped layer. cuDNN's ready-made depthwise kernels are several times slower than dynchain's."""
-    may_choose = config.use_cudnn == "auto" and (is_lowered or scope.in_compiled_step)
-    is_depthwise = has_direct_kernels(W_shape[0], W_shape[1] * spec.groups, spec)
-    return "cuDNN's depthwise kernels are slow" if may_choose and is_depthwise else None
+def reason_to_avoid_cudnn(x: Array, W_shape: Shape, spec: ConvolutionSpec) -> str | None:
+    """For a grouped layer. In half precision, cuDNN's ready-made depthwise kernels take several times dynchain's."""
+    may_choose = config.use_cudnn == "auto" and (config.autocast is not None or scope.in_compiled_step)
+    is_slow = x.itemsize == 2 and has_direct_kernels(W_shape[0], W_shape[1] * spec.groups, spec)
+    return "cuDNN's depthwise kernels are slow" if may_choose and is_slow else None
 
 
 def can_use_tensor_cores(x: Array) -> bool:

@@ -4,8 +4,10 @@ A training loop tends to get the same addresses from the pool at each step. Laun
 of what the few calls of a linear or convolution layer do, or the hundreds of a recurrent one.
 """
 
+import collections
 import ctypes
 import functools
+import itertools
 import operator
 import sys
 import threading
@@ -27,7 +29,7 @@ class _Replay(NamedTuple):
     launch: _tuning.Launch
     buffers: list[int] | None
     """None for a graph of kernels alone, which know nothing but addresses."""
-    kept: Any
+    workspace: Any
 
 
 class _Unaffordable(Exception):
@@ -39,7 +41,7 @@ class _Seen(threading.local):
         self.graphs: dict[tuple, _Replay | None] = {}
         self.sightings: dict[tuple, int] = {}
         self.patience = 8  # A capture costs about what so many replays save.
-        self.blocks: dict[tuple[int, int], Any] = {}
+        self.blocks: dict[tuple[int, int], list[Any]] = collections.defaultdict(list)
         """Memory for temporaries, by device and their order in a graph. Graphs run one by one, so they share it."""
         self.answer = ctypes.c_uint64()
 
@@ -116,27 +118,31 @@ def _buffers(addresses: Sequence[int]) -> list[int]:
     return [0 if query(target, _BUFFER_ID, address) else answer.value for address in addresses if address]
 
 
+def _temporary(number: int, size: int) -> Any:
+    """The last block of each list is the largest. They stay for good, so they do not come from a pool, where each would
+    pin the memory around it."""
+    cuda, device, size = runtime.xp.cuda, runtime.device_id(), ceil_power_of_two(size)
+    own = _seen.blocks[device, number]
+    if not own or own[-1].size < size:
+        others = [
+            each[-1].size for place, each in _seen.blocks.items() if place[0] == device and each and each is not own
+        ]
+        if size + sum(others) > _MAX_TEMPORARY_BYTES:
+            raise _Unaffordable
+        own.append(cuda.Memory(size))
+    return cuda.MemoryPointer(own[-1], 0)
+
+
 def _capture(work: Callable[[], Any], addresses: Sequence[int]) -> _Replay | None:
-    cuda, temporaries, blocks = runtime.xp.cuda, list[Any](), _seen.blocks
-
-    def keeping(size: int) -> Any:
-        place, size = (runtime.device_id(), len(temporaries)), ceil_power_of_two(size)
-        if place not in blocks or blocks[place].mem.size < size:
-            others = [block.mem.size for other, block in blocks.items() if other != place and other[0] == place[0]]
-            if size + sum(others) > _MAX_TEMPORARY_BYTES:
-                raise _Unaffordable
-            try:
-                blocks[place] = runtime.xp.get_default_memory_pool().malloc(size)
-            except MemoryError:
-                raise _Unaffordable from None
-        temporaries.append(blocks[place])
-        return blocks[place]
-
+    numbers = itertools.count()
     try:
         if 0 in (buffers := _buffers(addresses)):
             return None
-        with _workspace.shared_with_a_graph() as workspace, cuda.using_allocator(keeping):
+        with (
+            _workspace.shared_with_a_graph() as workspace,
+            runtime.xp.cuda.using_allocator(lambda size: _temporary(next(numbers), size)),
+        ):
             graph = _tuning.captured(work)
-        return _Replay(graph.launch, None if _has_only_kernels(graph) else buffers, (workspace, temporaries))
+        return _Replay(graph.launch, None if _has_only_kernels(graph) else buffers, workspace)
     except (_Unaffordable, OSError, RuntimeError):
         return None

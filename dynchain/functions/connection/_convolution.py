@@ -186,7 +186,7 @@ class _Layer(_Product):
         self.W_dtype, self._described = W.dtype, described
         self.lowers_W = autocast is not None and x.dtype == autocast and W.dtype == float32
         filters = Described(W.shape, autocast) if self.lowers_W else W
-        refusal = reason_to_avoid_cudnn(W.shape, self.spec, self.lowers_W) if self.spec.groups > 1 else None
+        refusal = reason_to_avoid_cudnn(x, W.shape, self.spec) if self.spec.groups > 1 else None
         self._route = ROUTES.choose(x, filters, self.spec, self.cover_all, refuse_cudnn=refusal)
         if self._route is not cudnn:
             self._lowered_W = lowered_filters(W, autocast) if self.lowers_W else None
