@@ -19,6 +19,7 @@ from dynchain.backends.cuda._elementwise import convert, evaluate
 from dynchain.backends.cuda._runtime import on_gpu, runtime
 from dynchain.utils._dtypes import Array, Shape, accumulator, float32, is_floating
 
+_QUICK_TO_FETCH = 32 << 20  # Sooner than the kernels that compare are built.
 _UFUNCS: dict[str, Any] = {"sum": numpy.add, "prod": numpy.multiply, "max": numpy.maximum, "min": numpy.minimum}
 
 
@@ -98,6 +99,8 @@ def rearranged(x: Array, dtype: numpy.dtype, order: Shape | None) -> Array:
 
 def differ(a: Array, b: Array) -> bool:
     """Whether two arrays of one shape hold different values, NaN being equal to NaN. This waits for the device."""
+    if hasattr(a, "get") and a.nbytes <= _QUICK_TO_FETCH and a.flags.c_contiguous and b.flags.c_contiguous:
+        return a.get().tobytes() != b.get().tobytes()
     return bool(a.size and reduce(_differs(a, b, dtype=float32), "max", tuple(range(a.ndim))))
 
 

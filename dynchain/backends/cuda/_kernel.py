@@ -1,4 +1,4 @@
-"""Builds and launches kernels. Each source is assembled once, and compiled once for each device."""
+"""Builds and launches kernels. Each source is assembled once, and each kernel compiled once for each device."""
 
 import ctypes
 import functools
@@ -35,6 +35,7 @@ _C_TYPES = {
 # The dtype of a number that is passed as each C type. Its `char` is also the code that `struct` knows it by.
 _NUMBERS = {text: numpy.dtype(name) for name, text in _C_TYPES.items() if "float16" not in name}
 _POINTER = "P"
+_SIGNATURE = re.compile(r"^KERNEL (?P<head>(?:__launch_bounds__\(.*?\) )?(?P<name>\w+)\((?P<parameters>[^)]*)\))", re.M)
 _MAX_ARGUMENT_BYTES = 4096
 
 
@@ -85,13 +86,12 @@ class Module:
 
     def __init__(self, source: str) -> None:
         self.source = _read("prelude.cuh") + _resolve_includes(source)
-        self._compiled: Any = None
 
     def __getattr__(self, name: str) -> "Kernel":
-        signature = re.search(rf"^KERNEL (?:__launch_bounds__\(.*?\) )?{name}\(([^)]*)\)", self.source, re.MULTILINE)
+        signature = next((each for each in _SIGNATURE.finditer(self.source) if each["name"] == name), None)
         if signature is None:
             raise AttributeError(f"the source has no kernel named {name}")
-        kernel = self.__dict__[name] = Kernel(self, name, [self._code(p) for p in signature[1].split(",")])
+        kernel = self.__dict__[name] = Kernel(self, name, [self._code(p) for p in signature["parameters"].split(",")])
         return kernel
 
     def _code(self, parameter: str) -> str | None:
@@ -111,10 +111,13 @@ class Module:
         match = re.search(rf"^using {re.escape(name)} = (.+);$", self.source, re.MULTILINE)
         return match[1] if match and name != "Index" else name
 
+    def source_of(self, name: str) -> str:
+        """The source with the other kernels made templates, which are never built. Few programs use them all."""
+        unused = "template <int UNUSED> __global__ void "
+        return _SIGNATURE.sub(lambda each: each[0] if each["name"] == name else unused + each["head"], self.source)
+
     def launcher(self, name: str) -> Any:
-        if self._compiled is None:
-            self._compiled = runtime.compile(self.source)
-        return self._compiled(name)
+        return runtime.compile(self.source_of(name), name)
 
 
 class _Launches(threading.local):

@@ -85,18 +85,12 @@ class Runtime:
     pointer: Any = operator.attrgetter("data.ptr")
     is_contiguous: Any = operator.attrgetter("_c_contiguous")
 
-    def compile(self, source: str) -> Any:
-        """A function from a kernel's name to its launcher on the current device, which takes the rest of
-        cuLaunchKernel's arguments."""
-        module = self.xp.RawModule(code=source, options=COMPILER_OPTIONS)
-
-        def launcher(name: str) -> Any:
-            function = module.get_function(name).kernel
-            launch: Any = functools.partial(self.xp.cuda.driver.launchKernel, function.ptr)
-            launch.function = function  # Its code is unloaded with it.
-            return launch
-
-        return launcher
+    def compile(self, source: str, name: str) -> Any:
+        """The launcher of a kernel on the current device. It takes the rest of cuLaunchKernel's arguments."""
+        function = self.xp.RawModule(code=source, options=COMPILER_OPTIONS).get_function(name).kernel
+        launch: Any = functools.partial(self.xp.cuda.driver.launchKernel, function.ptr)
+        launch.function = function  # Its code is unloaded with it.
+        return launch
 
     def shared_with_host(self, size: int) -> numpy.ndarray:
         """Zeroed int64 cells that kernels can write and the host can read without a copy."""

@@ -18,7 +18,7 @@ from dynchain.backends.cpu._dropout import philox
 from dynchain.backends.cuda import _blas, _folded_rows, _kernel
 from dynchain.utils._dtypes import as_dtype, float32, float64
 from dynchain.utils._geometry import Window
-from tests.host.runner import KernelError, kernels_on_host
+from tests.host.runner import KernelError, compile_with_nvrtc, kernels_on_host
 from tests.operations.harness import TOLERANCE, assert_close, channels_last, contiguous, misaligned, with_gaps
 
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
@@ -242,3 +242,15 @@ def test_kernels_are_generated_once(place):
 def test_the_host_tier_sees_planted_faults(body, message):
     with kernels_on_host(), pytest.raises(KernelError, match=message):
         _kernel.Module(f"KERNEL faulty(int n) {{ {body} }}").faulty(1, 32, 0)
+
+
+@pytest.mark.host_kernels
+def test_a_kernel_is_built_without_the_others():
+    module = _kernel.Module("""
+KERNEL __launch_bounds__(2 * (8 + 8)) good(float* x) { *x = 1; }
+KERNEL __launch_bounds__(32) bad(
+    float* x) { asm("no.such.instruction;"); }
+""")
+    compile_with_nvrtc(module.source_of("good"))
+    with pytest.raises(KernelError):
+        compile_with_nvrtc(module.source_of("bad"))
