@@ -16,7 +16,7 @@ NAMES = {
     "gpt2": "GPT-2 124M, bf16",
     "unet": "U-Net, bf16",
     "mobilenet": "MobileNetV2, bf16",
-    "vit": "ViT-S/16, bf16 (not tuned for)",
+    "vit": "ViT-S/16, bf16 (the control)",
 }
 
 
