@@ -17,8 +17,6 @@ class _State(threading.local):
         """In a compiled step: the operation that is waiting to be fused with the next."""
         self.bypassed: list[Any] = []
         """In a compiled step: operations whose results have been needed only as part of a fused one so far."""
-        self.updates = 0
-        """Goes up whenever an optimizer changes parameters."""
         self.tape: Any = None
         """The compiler's record of the step that is running, if it is making one."""
 

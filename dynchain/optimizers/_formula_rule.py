@@ -173,7 +173,6 @@ def queue_updates(params: Iterable[Parameter], check: Array = None) -> Batch:
     With `check`, a number on the device, the queued updates change nothing unless that is 0.
     """
     settle()
-    state.updates += 1
     batch = Batch()
     built_in: dict[tuple[type, type], bool] = {}
     plans: dict[tuple[Any, ...], tuple[list[Any], tuple[str, ...], bool, list[FormulaRule]]] = {}

@@ -100,7 +100,7 @@ def _packed_arguments(table):
 
 def _compile(source):
     threads = _threads()
-    names = re.findall(r"^KERNEL (?:__launch_bounds__\(.*?\) )?(\w+)\(", source, re.MULTILINE)
+    names = [each["name"] for each in _kernel._SIGNATURE.finditer(source)]
     text = (HERE / "shim.h").read_text() + source + "".join(f"\nEXPORT({name})" for name in names)
     library = _library(text, [*KERNEL_FLAGS, *SANITIZERS], lambda: compile_with_nvrtc(source))
     cooperative = bool(re.search("__syncthreads|__shfl|__syncwarp", source))
