@@ -7,17 +7,29 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from dynchain.backends.cuda.codegen import epilogue
 from dynchain.backends.cuda.codegen.fused import generate
 from dynchain.backends.cuda.runtime import blas, graphs
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import Kernel, building, generated, load
-from dynchain.backends.ir.program import Batch, Call, Foreign, Group, Instruction, Launcher, Matmul, Program
+from dynchain.backends.ir.program import (
+    Batch,
+    Call,
+    Foreign,
+    FusedMatmul,
+    Group,
+    Instruction,
+    Launcher,
+    Matmul,
+    Program,
+)
 from dynchain.backends.ir.views import Buffer, View
 from dynchain.compiler.passes.memory import plan_memory
 from dynchain.compiler.passes.streams import LANES, Place, plan_lanes
 from dynchain.utils._dtypes import Array
 
 Address = Callable[[View], int]
+Generated = Group | Batch | FusedMatmul
 
 
 class _Prepared(NamedTuple):
@@ -101,21 +113,35 @@ def workspace_of(instruction: Instruction) -> int:
     return _called(instruction).workspace
 
 
+def start_building(instruction: Any, start: Callable[[Kernel], None]) -> None:
+    _generated(instruction, start)
+
+
+def bound_to(instructions: Sequence[Instruction], address: Address) -> list[Callable[[], Any]]:
+    """Their launches, outside any graph. `address` is asked for workspaces too."""
+    return [
+        each.bind(address, Buffer(each.workspace) if each.workspace else None) for each in _prepare_all(instructions)
+    ]
+
+
 def _prepare_all(instructions: Sequence[Instruction]) -> list[_Prepared]:
     """Kernels are compiled on other threads, while this one has the libraries make their plans."""
     with building() as start:
         prepared: dict[Instruction, _Prepared]
-        prepared = {each: _generated(each, start) for each in instructions if isinstance(each, (Group, Batch))}
+        prepared = {each: _generated(each, start) for each in instructions if isinstance(each, Generated)}
         prepared |= {each: _called(each, start) for each in instructions if isinstance(each, Call)}
     # Products may be timed, so they wait until nothing else is going on.
     return [prepared.get(each) or _called(each) for each in instructions]
 
 
-def _generated(instruction: Group | Batch, start: Callable[[Kernel], None]) -> _Prepared:
-    groups = instruction.groups if isinstance(instruction, Batch) else (instruction,)
-    parts = [generate(group, group.tiling, len(groups) > 1) for group in groups]
+def _generated(instruction: Generated, start: Callable[[Kernel], None]) -> _Prepared:
+    if isinstance(instruction, FusedMatmul):
+        parts = [epilogue.generate(instruction)]
+    else:
+        groups = instruction.groups if isinstance(instruction, Batch) else (instruction,)
+        parts = [generate(group, group.tiling, len(groups) > 1) for group in groups]
     first, grid = parts[0], sum(part.grid for part in parts)
-    kernel = getattr(generated(first.source), first.name)
+    kernel = getattr(generated(first.source, first.shared_bytes), first.name)
     start(kernel)
 
     def bind(address: Address, workspace: Buffer | None) -> Callable[[], Any]:

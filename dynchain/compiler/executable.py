@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from dynchain.backends import array_ops
-from dynchain.backends.cuda.runtime import graphs
+from dynchain.backends.cuda.runtime import graphs, hopper
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Program
 from dynchain.backends.ir.recorder import Recorder, scope
 from dynchain.backends.ir.views import View
-from dynchain.compiler import pipeline
+from dynchain.compiler import pipeline, trials
 from dynchain.compiler.emit import Emitted
 from dynchain.compiler.limit import fitted
 from dynchain.compiler.results import Results, Targets
@@ -133,7 +133,9 @@ class Executable:
         self._pinned_bytes, self._arrays = self._memory.keep_only(pinned), recorder.kept
         self.recorded = program = rewrite(program)
         try:
-            passes = () if self._keeps_bits else pipeline.passes(self.obstacles)
+            # A trial needs memory and kernels of its own, which a limit and shapes that vary cannot spare.
+            judge = trials.faster_together if hopper.is_present() and limit is None and not scope.shapes_vary else None
+            passes = () if self._keeps_bits else pipeline.passes(self.obstacles, judge=judge)
             optimised = pipeline.run(program, passes)
             if limit is not None:
                 besides += recorder.pinned_bytes()

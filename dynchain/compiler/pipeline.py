@@ -5,9 +5,12 @@ from collections.abc import Callable
 
 from dynchain.backends.ir.program import Program
 from dynchain.compiler.passes.attention import attention
+from dynchain.compiler.passes.centres import centres
 from dynchain.compiler.passes.chunks import chunks
+from dynchain.compiler.passes.epilogues import Judge, epilogues
 from dynchain.compiler.passes.fuse import Refusals, fuse, group
 from dynchain.compiler.passes.horizontal import horizontal
+from dynchain.compiler.passes.joins import joins
 from dynchain.compiler.passes.layout import layout
 from dynchain.compiler.passes.orient import orient
 from dynchain.compiler.passes.pieces import pieces
@@ -32,7 +35,8 @@ Obstacles = dict[tuple[str, str], tuple[int, str]]
 """For a writer and its reader that stayed apart, by their names: the bytes between them, and why."""
 
 
-def passes(obstacles: Obstacles | None = None, in_chunks: bool = False) -> tuple[Pass, ...]:
+def passes(obstacles: Obstacles | None = None, in_chunks: bool = False, judge: Judge | None = None) -> tuple[Pass, ...]:
+    """Without a `judge`, all products stay the library's."""
     refused: Refusals = {}
     fusing = functools.wraps(fuse)(functools.partial(fuse, refused=refused))
 
@@ -46,10 +50,12 @@ def passes(obstacles: Obstacles | None = None, in_chunks: bool = False) -> tuple
         return program
 
     return (
+        *[centres] * bool(judge),
         *(thin_products, version, simplify, attention, orient, layout, products, rolls, shifts, pieces),
-        *(*[chunks] * in_chunks, scatters, group),
+        *(chunks if in_chunks else joins, scatters, group),
         # Each of these makes room for the other.
         *(fusing, recompute, fusing, recompute, fusing, vector_norms, note_obstacles),
+        *([functools.wraps(epilogues)(functools.partial(epilogues, judge=judge))] if judge else []),
         # A reduction's second kernel is joined with what follows it.
         *(split_reductions, fusing, tile, horizontal),
     )

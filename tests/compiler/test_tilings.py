@@ -5,6 +5,8 @@ import pytest
 
 import dynchain
 import dynchain.functions as F
+from dynchain.backends.cuda.codegen import tiling
+from dynchain.backends.ir.program import Group
 from dynchain.backends.ir.recorder import scope
 from dynchain.compiler.executable import Executable
 from tests.operations.harness import TOLERANCE, assert_close, channels_last, contiguous
@@ -120,3 +122,25 @@ def test_a_small_classifiers_last_layer_needs_no_product(at):
         actual, program = replayed(at, lambda: with_gradients(layer, inputs, gy))
     assert_close(actual, expected, 2e-5, "result")
     assert "matmul" not in str(program)
+
+
+@pytest.mark.parametrize("at", KERNEL_PLACES[:2])
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_messages_along_sorted_edges(at, dtype, monkeypatch):
+    monkeypatch.setattr(tiling, "_GENERAL_SIZE", 0)
+    rng = numpy.random.RandomState(0)
+    senders, receivers = rng.randint(-40, 40, (2, 203)).astype(dtype)
+    receivers.sort()
+    arrays = [rng.randn(*shape).astype("f") for shape in ((40, 2, 32), (203, 2, 1), (40, 2, 32), (40, 2, 32))]
+
+    def passed(senders, receivers):
+        return lambda h, weights, x: F.tanh(F.scatter_add(x, receivers, h[senders] * weights))
+
+    expected = with_gradients(
+        passed(senders, receivers), [x.astype(float) for x in arrays[:3]], arrays[3].astype(float)
+    )
+    with at.active():
+        *inputs, gy, senders, receivers = map(at.send, (*arrays, senders, receivers))
+        actual, program = replayed(at, lambda: with_gradients(passed(senders, receivers), inputs, gy))
+    assert_close(actual, expected, 2e-5, "result")
+    assert any(each.tiling.in_runs for each in program.instructions if type(each) is Group)

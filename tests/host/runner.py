@@ -11,6 +11,7 @@ import hashlib
 import math
 import os
 import re
+import struct
 import subprocess
 import threading
 import types
@@ -21,9 +22,9 @@ import numpy
 
 from dynchain.backends import faults
 from dynchain.backends.cuda.ops import philox
-from dynchain.backends.cuda.runtime import blas, graphs, kernel, overflow, scaled_blas
+from dynchain.backends.cuda.runtime import blas, graphs, hopper, kernel, overflow, scaled_blas
 from dynchain.backends.cuda.runtime.cupy_calls import COMPILER_OPTIONS, runtime
-from dynchain.compiler import user_code
+from dynchain.compiler import trials, user_code
 from dynchain.configuration import using_config
 from tests.host import nvrtc
 
@@ -48,7 +49,8 @@ def compile_with_nvrtc(source):
     # Going on from PTX to machine code doubles the time, and checks only assembly and the size of shared memory.
     needs_machine_code = re.search(r"\basm\b|__shared__", source.removeprefix(kernel.Module("").source))
     target = "-arch=sm_90" if needs_machine_code else "-arch=compute_90"
-    if (log := nvrtc.errors(source, [*COMPILER_OPTIONS, "--minimal", "--Ofast-compile=max", target])) is not None:
+    options = hopper.OPTIONS if "wgmma" in source else (*COMPILER_OPTIONS, "--Ofast-compile=max", target)
+    if (log := nvrtc.errors(source, [*options, "--minimal"])) is not None:
         raise KernelError(f"NVRTC refused the kernel:\n{log}")
 
 
@@ -83,7 +85,9 @@ def _packed_arguments(table):
 def _compile(source):
     threads = _threads()
     names = [each["name"] for each in kernel._SIGNATURE.finditer(source)]
-    text = (HERE / "shim.h").read_text() + source + "".join(f"\nEXPORT({name})" for name in names)
+    product = kernel._read("tile_product.cuh")
+    text = (HERE / "shim.h").read_text() + source.replace(product, product + (HERE / "tile_product.h").read_text())
+    text += "".join(f"\nEXPORT({name})" for name in names)
     library = _library(text, [*KERNEL_FLAGS, *SANITIZERS], lambda: compile_with_nvrtc(source))
     cooperative = bool(re.search("__syncthreads|__shfl|__syncwarp", source))
 
@@ -319,6 +323,8 @@ def kernels_on_host():
         mock.patch.multiple(graphs, Capture=_Capture, PrivateMemory=_PrivateMemory, placing=_placing, view=_view),
         mock.patch.object(graphs, "ordinary_work", lambda: _ordinary),
         mock.patch.object(overflow, "onto_the_host", lambda on_spill: contextlib.nullcontext()),
+        mock.patch.object(hopper, "tensor_map", lambda *cells: struct.pack("4q96x", *cells)),
+        mock.patch.object(trials, "faster_together", lambda choices: [True] * len(choices)),
         mock.patch.object(philox, "_generators", _generators),
         mock.patch.multiple(faults, _mailboxes=_mailboxes, _devices=set(), _wait_for_devices=lambda: None),
         mock.patch.object(user_code, "_LIBRARIES", {*user_code._LIBRARIES, __name__, nvrtc.__name__}),

@@ -6,6 +6,7 @@
 #define __grid_constant__
 #define __shared__ static
 
+struct TensorMap { long long cells[16]; };
 struct Dim { unsigned x, y, z; };
 extern "C" {
 extern Dim threadIdx, blockIdx, blockDim, gridDim;

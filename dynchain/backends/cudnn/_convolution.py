@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
@@ -28,9 +28,11 @@ from dynchain.backends.cudnn._engines import Engine
 from dynchain.backends.cudnn._handle import get_handle
 from dynchain.backends.cudnn._library import CuDNNError, calls
 from dynchain.backends.cudnn._tensors import CACHED_PLANS, Layout, tensor_declines
-from dynchain.backends.ir.program import Launcher
+from dynchain.backends.ir.program import Launcher, Matmul
 from dynchain.backends.ir.recorder import scope
+from dynchain.backends.ir.views import View, view_of
 from dynchain.backends.layout import channels_last, image_order, lies_in
+from dynchain.backends.specs.columns import is_pointwise
 from dynchain.backends.specs.layers import ConvolutionSpec
 from dynchain.configuration import config
 from dynchain.utils._checks import as_integer
@@ -118,6 +120,8 @@ class _Plan:
             launcher, name = self._launcher(entry), f"convolution{self._problem.direction.name}"
             traits = {"operations": self._operations(), "is_repeatable": self._problem.direction is FORWARD}
             scope.recorder.call(name, lambda views: launcher, (a, b), (out,), **traits)
+            if config.use_cudnn == "auto":
+                scope.recorder.amend(as_matmul=_as_matmul(self._problem))
             return out
         addresses = a.data.ptr, b.data.ptr, out.data.ptr
         if self._untimed:
@@ -132,6 +136,24 @@ class _Plan:
                 self.method = smaller
         entry(get_handle(), *self.method.arguments(workspace.ptr, *addresses))
         return out
+
+
+def _as_matmul(problem: Problem) -> Callable[[View, View, View], Matmul] | None:
+    """With channels last, a 1x1 filter is a matrix that each pixel's row is multiplied by."""
+    (filters, channels, *_), spec, is_forward = problem.W_shape, problem.spec, problem.direction is FORWARD
+    if problem.direction is BACKWARD_FILTER or not (problem.last and spec.groups == 1 and is_pointwise(spec.window)):
+        return None
+
+    def matrix(view: View, width: int) -> View:
+        return view_of(view.buffer, view.offset, (view.size // width, width), (width, 1), view.dtype)
+
+    def product(first: View, second: View, out: View) -> Matmul:
+        if not is_forward:
+            return Matmul(matrix(second, filters), matrix(first, channels), matrix(out, channels))
+        W = view_of(second.buffer, second.offset, (channels, filters), (1, channels), second.dtype)
+        return Matmul(matrix(first, channels), W, matrix(out, filters))
+
+    return product
 
 
 class _Unplanned:

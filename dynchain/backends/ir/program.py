@@ -98,6 +98,9 @@ class Reduce(Instruction):
         return Reduce(self.name, read(self.source), (written or read)(self.result), self.scale, self.line, self.parts)
 
 
+NOTHING_IGNORED = -(2**63)
+
+
 class Rows(NamedTuple):
     """A table's `count` rows are `step` elements apart. The index `ignored` names none; with `wrap`, -1 is the last."""
 
@@ -242,6 +245,26 @@ class Matmul(Instruction):
         return dataclasses.replace(self, a=read(self.a), b=read(self.b), result=result, bias=bias)
 
 
+@instruction
+class FusedMatmul(Instruction):
+    """A product whose result goes straight to `group`, which reads equal `pieces` of its columns as registers."""
+
+    product: Matmul
+    group: Group
+    pieces: tuple[View, ...]
+
+    def __post_init__(self) -> None:
+        self._set(name=f"matmul+{self.group.name}", line=self.product.line)
+        self._set(reads=self.product.reads + self.group.reads, writes=self.group.writes)
+
+    @property
+    def operations(self) -> int:
+        return self.product.operations
+
+    def with_views(self, read: Change, written: Change | None = None) -> FusedMatmul:
+        return FusedMatmul(self.product.with_views(read), self.group.with_views(read, written), self.pieces)
+
+
 class Launcher(NamedTuple):
     """`launch` takes the address of each of a call's views, and then that of a workspace if it asks for one."""
 
@@ -249,6 +272,15 @@ class Launcher(NamedTuple):
     workspace: int = 0
     kernel: Any = None
     """What has to be built before the first launch."""
+
+
+class Joining(NamedTuple):
+    """`joined` does the work of a call and of the `earlier` one, which is known by its `prepare`. For each of its
+    views, `sources` has the places where that stands among the reads of the earlier call and then the later."""
+
+    earlier: Any
+    joined: Call
+    sources: list[list[int]]
 
 
 @instruction
@@ -275,6 +307,9 @@ class Call(Instruction):
     """If set, a second call with the same value here and the same inputs does nothing new."""
     constant: bytes | None = None
     """If set, all that it does is to fill its one output with these."""
+    as_matmul: Callable[..., Matmul] | None = None
+    """If set, it gives the product that does the same, from the inputs and outputs."""
+    joining: Joining | None = None
 
     def __post_init__(self) -> None:
         self._set(reads=self.inputs + self.outputs, writes=self.outputs)

@@ -14,7 +14,18 @@ from typing import Any
 import numpy
 
 from dynchain.backends.ir.expression import Dtypes, ScalarFunction, compute_dtype
-from dynchain.backends.ir.program import Call, Foreign, Instruction, Launcher, Map, Matmul, Program, Reduce, Rows
+from dynchain.backends.ir.program import (
+    Call,
+    Foreign,
+    Instruction,
+    Joining,
+    Launcher,
+    Map,
+    Matmul,
+    Program,
+    Reduce,
+    Rows,
+)
 from dynchain.backends.ir.scalar import ordered
 from dynchain.backends.ir.views import POSITIONS, Buffer, Storage, View, view_of
 from dynchain.utils._dtypes import Array
@@ -157,6 +168,16 @@ class Recorder:
         """The latest call works just as well if these two of its arrays are one."""
         call: Any = self._instructions[-1]
         self.amend(may_overwrite=(call.inputs.index(self.view(source)), call.outputs.index(self.view(target))))
+
+    def offer_as_joined(self, between: Array) -> None:
+        """The latest call does the work of the one before it and of the one that wrote `between`, if both can go."""
+        joined, later = self._instructions.pop(), self._instructions[-1]
+        assert type(joined) is Call
+        if writers := [x for x in self._instructions if type(x) is Call and self.view(between) in x.outputs]:
+            views = writers[-1].reads + later.reads
+            sources = [[at for at, view in enumerate(views) if view == own] for own in joined.reads]
+            if all(sources) and {*writers[-1].writes, *later.writes} == {*joined.writes}:
+                self.amend(joining=Joining(writers[-1].prepare, joined, sources))
 
     def amend(self, **traits: Any) -> None:
         """Say more of the latest instruction."""

@@ -103,14 +103,14 @@ def _group_mean(x: Array) -> Array:
 
 
 @formula
-def _median(a: Any, b: Any, c: Any) -> Any:
+def median_cell(a: Any, b: Any, c: Any) -> Any:
     return maximum(minimum(a, b), minimum(maximum(a, b), c))
 
 
 def _typical(cells: Array) -> Array:
     """The median of three of each group's cells. Sums about that keep their digits, even beside an outlier."""
     picks = [[int(n * share) for n in cells.shape] for share in (0.173, 0.519, 0.853)]
-    return _median(*[cells[:, i : i + 1, :, j : j + 1, k : k + 1] for _, i, _, j, k in picks])
+    return median_cell(*[cells[:, i : i + 1, :, j : j + 1, k : k + 1] for _, i, _, j, k in picks])
 
 
 @formula

@@ -3,7 +3,7 @@
 import functools
 
 from dynchain.backends.ir.expression import ScalarFunction
-from dynchain.backends.ir.program import Call, Gather, Group, Instruction, Matmul
+from dynchain.backends.ir.program import Call, FusedMatmul, Gather, Group, Instruction, Matmul
 from dynchain.backends.ir.scalar import ordered
 
 BYTES_PER_SECOND = 2.7e12
@@ -38,7 +38,7 @@ def traffic(instruction: Instruction) -> int:
 
 def cost(instruction: Instruction) -> float:
     arithmetic = 0.0
-    if isinstance(instruction, (Call, Matmul)) and instruction.operations:
+    if isinstance(instruction, (Call, Matmul, FusedMatmul)) and instruction.operations:
         arithmetic = instruction.operations / _OPERATIONS_PER_BYTE[instruction.reads[0].dtype.itemsize]
         arithmetic = max(arithmetic, _LEAST_PRODUCT)
     return LAUNCH + max(traffic(instruction), arithmetic)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy
 
-from dynchain.backends.ir.program import Batch, Call, Group, Instruction, Program
+from dynchain.backends.ir.program import Batch, Call, FusedMatmul, Group, Instruction, Program
 from dynchain.backends.ir.views import Buffer, View
 
 _ALIGNMENT = 512
@@ -64,7 +64,7 @@ def _in_place(instruction: Instruction) -> Iterator[tuple[Buffer, Buffer]]:
     if isinstance(instruction, Call) and instruction.may_overwrite:
         pairs = [(instruction.inputs[instruction.may_overwrite[0]], instruction.outputs[instruction.may_overwrite[1]])]
     groups = instruction.groups if isinstance(instruction, Batch) else [instruction] * isinstance(instruction, Group)
-    for group in groups:
+    for group in [instruction.group] if isinstance(instruction, FusedMatmul) else groups:
         pairs += [(old, new) for new in group.overwrites if new.size == group.size for old in group.reads]  # type: ignore[attr-defined]
     uses = collections.Counter(
         view.buffer for view in (instruction.inputs if isinstance(instruction, Call) else instruction.reads)

@@ -47,6 +47,11 @@ def _split(group: Group) -> list[Instruction]:
     chosen = tiling.choose(group, runtime.multiprocessors(), batched=True)
     if all(chosen.parts(each) == 1 for each in group.reductions):
         return [group]
+    return in_parts(group, chosen)
+
+
+def in_parts(group: Group, chosen: tiling.Tiling) -> list[Instruction]:
+    """The group with that tiling, and those that finish its reductions."""
     members: list[Any] = []
     finishing: list[Instruction] = []
     for member in group.members:

@@ -20,22 +20,24 @@ from dynchain.backends.cuda.codegen.scalar_source import device_function
 from dynchain.backends.cuda.codegen.tiling import Tiling, bound
 from dynchain.backends.cuda.runtime.kernel import blocks, c_type
 from dynchain.backends.ir.expression import compute_dtype, is_exact_product, only_selects
-from dynchain.backends.ir.program import Gather, Group, Indexed, Map, Reduce, Scatter
+from dynchain.backends.ir.program import NOTHING_IGNORED, Gather, Group, Indexed, Map, Reduce, Scatter
+from dynchain.backends.ir.scalar import multiply
 from dynchain.backends.ir.views import Storage, View
 
 Level = tuple[bool, bool, bool]
 """Whether something varies with j, with k, and with i."""
-_FULL: Level = True, True, True
+FULL: Level = True, True, True
+Job = Callable[[Callable[[View], int]], bytes]
 
 _TEMPLATE = """#include "fused.cuh"
 {functions}
 using I = {index};
-constexpr int DEEP = {deep}, WIDE = {wide}, VEC = {vector}, THREADS = {threads};
+constexpr int DEEP = {deep}, WIDE = {wide}, VEC = {vector};
 struct Job {{
     {fields}
 }};
 
-__device__ __forceinline__ void work(const Job& job, I block) {{
+__device__ __forceinline__ void work(const Job& job, {place}) {{
     {body}
 }}
 """
@@ -56,10 +58,11 @@ class Generated(NamedTuple):
     source: str
     grid: int
     threads: int
-    job: Callable[[Callable[[View], int]], bytes]
+    job: Job
+    shared_bytes: int = 0
 
 
-class _Value(NamedTuple):
+class Value(NamedTuple):
     text: str
     """With {j}, {k} and {i} for the indices."""
     level: Level
@@ -80,8 +83,8 @@ class _Nest:
         self.afterwards: list[str] = []
 
     def lines(self, level: Level) -> list[str]:
-        inner = [f"{_loops((False, False, level[2]))}{{", *_indented(self.each_element), "}"] * bool(self.each_element)
-        loops = [f"{_loops((level[0], level[1], False))}{{", *_indented(inner + self.each_vector), "}"]
+        inner = [f"{_loops((False, False, level[2]))}{{", *indented(self.each_element), "}"] * bool(self.each_element)
+        loops = [f"{_loops((level[0], level[1], False))}{{", *indented(inner + self.each_vector), "}"]
         return self.declarations + loops * bool(inner or self.each_vector) + self.afterwards
 
 
@@ -96,7 +99,7 @@ def _is_first(level: Level, part: str | None = None) -> str:
     return f"{down} && {across}"
 
 
-def _indented(lines: list[str]) -> list[str]:
+def indented(lines: list[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
@@ -104,17 +107,26 @@ def _counts(level: Level) -> tuple[str, ...]:
     return tuple([name if varies else "1" for name, varies in zip(("DEEP", "WIDE", "VEC"), level)])
 
 
+def kernel_name(text: str) -> str:
+    return re.sub(r"\W+", "_", text, flags=re.ASCII)[:66].strip("_")
+
+
 def generate(group: Group, tiling: Tiling, batched: bool = False) -> Generated:
-    return _Writer(group, tiling).generated(batched)
+    (work, job), threads = (writer := Writer(group, tiling)).work("I block"), tiling.lanes * tiling.rows
+    name = kernel_name(f"fused {group.name}")
+    bounds = f"THREADS, {tiling.resident}" if tiling.resident > 1 else "THREADS"
+    kernel = (_BATCHED if batched else _ALONE).format(name=name, bounds=bounds)
+    grid = tiling.tiles * tiling.chunks * writer._size(tiling.outer)
+    return Generated(name, f"constexpr int THREADS = {bound(threads)};\n{work}{kernel}", grid, threads, job)
 
 
-class _Writer:
+class Writer:
     def __init__(self, group: Group, tiling: Tiling) -> None:
         self.group, self.tiling = group, tiling
         self.fields: dict[Any, tuple[str, str, bytes | View]] = {}
         self.functions: dict[str, str] = {}
         self.names = (f"v{number}" for number in itertools.count())
-        self.values: dict[View, _Value] = {}
+        self.values: dict[View, Value] = {}
         self.used = {view for member in group.members for view in member.reads}
         self.before_the_loop: list[str] = []
         self.loads: list[str] = []
@@ -125,7 +137,8 @@ class _Writer:
         self.places |= {axis: f"y{axis}[{{j}}]" for axis in tiling.down} | {axis: f"z{axis}" for axis in tiling.outer}
         self.sums_across = any(map(tiling.is_across, group.reductions))
 
-    def generated(self, batched: bool) -> Generated:
+    def work(self, place: str) -> tuple[str, Job]:
+        """The source of the function `work`, whose parameters `place` say where it is, and its job."""
         group, tiling = self.group, self.tiling
         opening, going_down = self._place_across(), self._place_down()
         last_writers = {view: member for member in group.members for view in member.writes}
@@ -135,41 +148,33 @@ class _Writer:
                 type(member)
             ]
             write(member, *stored)
-        inside = going_down + self.loads
+        inside = [*self.loads]
         if self.at_once:  # The assembler cannot know that this loop has one turn, so it moves nothing in or out.
             again = f"}} while (--left > {self._integer('none', 0)});"
-            inside += ['int left = 1; _Pragma("unroll 1") do {', *_indented([*self.at_once, "__syncwarp();"]), again]
+            inside += ['int left = 1; _Pragma("unroll 1") do {', *indented([*self.at_once, "__syncwarp();"]), again]
         for (stage, _, level), nest in sorted(self.nests.items(), key=lambda item: item[0]):
             (inside if stage or level[0] or not tiling.streams else self.before_the_loop).extend(nest.lines(level))
-        if tiling.streams:
-            inside = [
-                f"for (I turn = chunk; turn < {self._turns()}; turn += {self._chunks()}) {{",
-                *_indented(inside),
-                "}",
-            ]
+        inside = self._going_round(going_down, inside) if tiling.streams else going_down + inside
         views = [view for member in group.members for view in member.reads + member.writes]
         reach = max(group.size, *[max(map(abs, view.span)) // view.dtype.itemsize for view in views])
-        threads = tiling.lanes * tiling.rows
         source = _TEMPLATE.format(
             functions="".join(f"namespace {name} {{\n{text}}}\n" for text, name in self.functions.items()),
             index="int" if reach < 2**31 - 2**20 else "Index",
             deep=tiling.deep,
             wide=tiling.wide,
             vector=tiling.vector,
-            threads=bound(threads),
+            place=place,
             fields="\n    ".join(f"{declared} {name};" for name, declared, _ in self.fields.values()),
             body="\n    ".join(opening + self.before_the_loop + inside + self.at_the_end),
         )
-        name = "fused_" + re.sub(r"\W+", "_", group.name, flags=re.ASCII)[:60].strip("_")
-        bounds = f"THREADS, {tiling.resident}" if tiling.resident > 1 else "THREADS"
-        contents = [content for _, _, content in self.fields.values()]
-        return Generated(
-            name,
-            source + (_BATCHED if batched else _ALONE).format(name=name, bounds=bounds),
-            tiling.tiles * tiling.chunks * self._size(tiling.outer),
-            threads,
-            lambda address: b"".join(x if type(x) is bytes else struct.pack("Q", address(x)) for x in contents),  # type: ignore[arg-type]
+        contents: Any = [content for _, _, content in self.fields.values()]
+        return source, lambda address: b"".join(
+            x if type(x) is bytes else struct.pack("Q", address(x)) for x in contents
         )
+
+    def _going_round(self, going_down: list[str], inside: list[str]) -> list[str]:
+        loop = f"for (I turn = chunk; turn < {self._turns()}; turn += {self._chunks()}) {{"
+        return [loop, *indented(going_down + inside), "}"]
 
     def _field(self, key: Any, declared: str, content: bytes | View) -> str:
         return "job." + self.fields.setdefault(key, (f"f{len(self.fields)}", declared, content))[0]
@@ -202,10 +207,9 @@ class _Writer:
         lines = [f"{place} = divide({index}, {by});" for place, by in zip(places[:0:-1], divisors[::-1])]
         return lines + [f"{place} = {index};" for place in places[:1]]
 
-    def _place_across(self) -> list[str]:
+    def _place_thread(self) -> list[str]:
         tiling = self.tiling
-        tiles, width = self._divisor("tiles", tiling.tiles), self._integer("width", self._size(tiling.across))
-        backwards = self._integer("backwards", tiling.backwards)
+        tiles, backwards = self._divisor("tiles", tiling.tiles), self._integer("backwards", tiling.backwards)
         if self.sums_across and not tiling.is_general:
             lines = [
                 f"constexpr int lanes = {tiling.lanes};",
@@ -214,12 +218,24 @@ class _Writer:
         else:
             lanes = self._divisor("lanes", tiling.lanes)
             lines = [f"int row = threadIdx.x, lane = divide(row, {lanes}), lanes = {lanes}.value;"]
-        lines += [
+        return [
+            *lines,
             f"int rows = {self._integer('rows', tiling.rows)};",
             f"I tile = divide(block, {tiles}), chunk = divide(block, {self._divisor('chunks', tiling.chunks)});",
             f"if ({backwards}) tile = I({tiles}.value) - 1 - tile;",
             *[f"I z{axis};" for axis in tiling.outer],
             *self._split("block", tiling.outer),
+        ]
+
+    def _step(self) -> str:
+        turn = "turn" if self.tiling.streams else "chunk"
+        return f"{self._integer('backwards', self.tiling.backwards)} ? {self._turns()} - 1 - {turn} : {turn}"
+
+    def _place_across(self) -> list[str]:
+        tiling = self.tiling
+        width = self._integer("width", self._size(tiling.across))
+        lines = [
+            *self._place_thread(),
             *[f"I x{axis}[WIDE];" for axis in tiling.across],
             "bool in_width[WIDE];",
             "EACH(k, WIDE) {",
@@ -227,24 +243,24 @@ class _Writer:
             f"    in_width[k] = x < {width};",
             f"    x = min(x, {width} - VEC);",
         ]
-        return [*lines, *_indented(self._split("x", tiling.across)), "}"]
+        return [*lines, *indented(self._split("x", tiling.across)), "}"]
 
     def _place_down(self) -> list[str]:
         """A thread beyond the edge works on the last place, and keeps nothing."""
         tiling = self.tiling
-        depth, turn = self._integer("depth", self._size(tiling.down)), "turn" if tiling.streams else "chunk"
+        depth = self._integer("depth", self._size(tiling.down))
         lines = [
-            f"I step = {self._integer('backwards', tiling.backwards)} ? {self._turns()} - 1 - {turn} : {turn};",
+            f"I step = {self._step()};",
             *[f"I y{axis}[DEEP];" for axis in tiling.down],
             "bool in_depth[DEEP];",
             "EACH(j, DEEP) {",
-            "    I y = (step * rows + row) * DEEP;"
-            if tiling.transposes
+            f"    I y = (step * rows + row) * DEEP{' + j' * tiling.in_runs};"
+            if tiling.transposes or tiling.in_runs
             else "    I y = (step * DEEP + j) * rows + row;",
             f"    in_depth[j] = y < {depth};",
             f"    y = min(y, {depth} - DEEP) + j;" if tiling.transposes else f"    y = min(y, {depth} - 1);",
         ]
-        return [*lines, *_indented(self._split("y", tiling.down)), "}"]
+        return [*lines, *indented(self._split("y", tiling.down)), "}"]
 
     def _level(self, view: View) -> Level:
         across, down = self.tiling.across, self.tiling.down
@@ -269,14 +285,14 @@ class _Writer:
 
     def _is_packed_down(self, view: View) -> bool:
         tiling = self.tiling
-        return tiling.transposes and self._level(view) == _FULL and self._is_packed(view, tiling.down[0], tiling.deep)
+        return tiling.transposes and self._level(view) == FULL and self._is_packed(view, tiling.down[0], tiling.deep)
 
-    def _value(self, view: View) -> _Value:
+    def _value(self, view: View) -> Value:
         if view not in self.values:
             self.values[view] = self._positions(view) if view.buffer.storage is Storage.POSITIONS else self._load(view)
         return self.values[view]
 
-    def _positions(self, view: View) -> _Value:
+    def _positions(self, view: View) -> Value:
         name, level, tiling = next(self.names), self._level(view), self.tiling
         start = self._integer(("start", view), view.offset // view.dtype.itemsize)
         position = f"{start} + {self._offset(view, i='i')}"
@@ -287,21 +303,21 @@ class _Writer:
         ):
             position = f"(({start} + {self._offset(view)}) & -VEC) | i"  # This lets neighbours share a random draw.
         lines = self.loads if level[0] else self.before_the_loop
-        value = _Value(name + "[{j}][{k}][{i}]", level)
+        value = Value(name + "[{j}][{k}][{i}]", level)
         lines += [
             f"{c_type(view.dtype)} {name}[{']['.join(_counts(level))}];",
             f"{_loops(level)}{value.at()} = {position};",
         ]
         return value
 
-    def _load(self, view: View) -> _Value:
+    def _load(self, view: View) -> Value:
         name, level, kind = next(self.names), self._level(view), c_type(view.dtype)
         lines, (deep, wide, vector) = self.loads if level[0] else self.before_the_loop, _counts(level)
         if self._is_packed_down(view):
             lines.append(f"PackBits<{kind}, DEEP> {name}[WIDE][VEC];")
             lines.append(f"EACH(k, WIDE) EACH(i, VEC) fetch({name}[k][i], {self._address(view, '0', 'i')});")
-            return _Value(f"Acc<{kind}>({name}[{{k}}][{{i}}].pack[{{j}}])", level)
-        cell = _Value(name + "[{j}][{k}]", level)
+            return Value(f"Acc<{kind}>({name}[{{k}}][{{i}}].pack[{{j}}])", level)
+        cell = Value(name + "[{j}][{k}]", level)
         lines.append(f"PackBits<{kind}, {vector}> {name}[{deep}][{wide}];")
         lines = self.at_once if self.tiling.loads_at_once else lines
         if self._is_packed(view, self.tiling.across[-1], self.tiling.vector):
@@ -310,15 +326,15 @@ class _Writer:
             lines.append(
                 f"{_loops(level)}{cell.at()}.pack[{'i' if level[2] else 0}] = *({self._address(view, i='i')});"
             )
-        return _Value(f"Acc<{kind}>({cell.text}.pack[{{i}}])", level)
+        return Value(f"Acc<{kind}>({cell.text}.pack[{{i}}])", level)
 
     def _nest(self, stage: int, level: Level) -> _Nest:
         return self.nests[stage, sum(level), level]
 
-    def _new(self, dtype: numpy.dtype, level: Level, stage: int, declarations: list[str]) -> _Value:
+    def _new(self, dtype: numpy.dtype, level: Level, stage: int, declarations: list[str]) -> Value:
         name, (deep, wide, vector) = next(self.names), _counts(level)
         declarations.append(f"Pack<Acc<{c_type(dtype)}>, {vector}> {name}[{deep}][{wide}];")
-        return _Value(name + "[{j}][{k}][{i}]", level, stage)
+        return Value(name + "[{j}][{k}][{i}]", level, stage)
 
     def _map(self, member: Map, *stored: bool) -> None:
         dtypes = tuple([x.dtype if type(x) is View else None for x in member.operands])
@@ -344,9 +360,21 @@ class _Writer:
                 nest.each_element.append(f"{value.at()} = rounded<{c_type(view.dtype)}>({value.at()});")
             self.values[view] = value
             if is_stored:
-                self._store(view, value)
+                self._store(view, value, self._changes_memory(member))
 
-    def _store(self, view: View, value: _Value) -> None:
+    def _changes_memory(self, member: Map) -> str:
+        """A factor of 1, which is what clipping mostly gives, need not write over the array that it scales."""
+        if len(member.reads) == len(member.operands) == 2 and member.formula.results == (
+            multiply(*member.formula.operands),
+        ):
+            (scaled, factor), (result,) = member.reads, member.writes
+            is_loaded = scaled in self.group.reads and scaled not in self.group.writes and scaled[2:] == result[2:]
+            if is_loaded and factor.size == 1 < scaled.size:
+                source, target = (self._field(view, f"{c_type(view.dtype)}*", view) for view in (scaled, result))
+                return f"{self._value(factor).at()} != 1 || {source} != {target}"
+        return ""
+
+    def _store(self, view: View, value: Value, condition: str = "") -> None:
         level, kind = self._level(view), c_type(view.dtype)
         nest = self._nest(value.stage, level)
         if self._is_packed_down(view):
@@ -354,14 +382,17 @@ class _Writer:
             storing = f"if (in_depth[0] && in_width[k]) store({self._address(view, '0', 'i')}, out);"
             nest.afterwards.append(f"EACH(k, WIDE) EACH(i, VEC) {{ {gathering} {storing} }}")
         else:
-            nest.each_vector.append(self._storing(view, value))
+            nest.each_vector.append(f"if ({condition}) " * bool(condition) + self._storing(view, value))
 
-    def _storing(self, view: View, value: _Value, part: str | None = None) -> str:
+    def _store_function(self, view: View) -> str:
+        return "store"
+
+    def _storing(self, view: View, value: Value, part: str | None = None) -> str:
         level, kind = self._level(view), c_type(view.dtype)
         skip = f" + {part} * {self._integer(('part', view.size), view.size)}" if part else ""
         if self._is_packed(view, self.tiling.across[-1], self.tiling.vector):
             storing = f"Pack<Acc<{kind}>, VEC> out; EACH(i, VEC) out[i] = {value.at()}; "
-            storing += f"store({self._address(view)}{skip}, out);"
+            storing += f"{self._store_function(view)}({self._address(view)}{skip}, out);"
         else:
             storing = f"{_loops((False, False, level[2]))}*({self._address(view, i='i')}{skip}) = {value.at()};"
         return f"if ({_is_first(level, part)}) {{ {storing} }}"
@@ -389,12 +420,17 @@ class _Writer:
             part = None if member.parts == 1 else "tile" if is_across else "chunk"
             end.append(f"{_loops((*level[:2], False))}{self._storing(result, value, part)}")
 
-    def _in_table(self, member: Indexed, index: _Value) -> tuple[bool, str, str]:
+    def _in_table(self, member: Indexed, index: Value) -> tuple[bool, str, str]:
         """Whether whole vectors can be moved, the line that finds the row `found`, and the address in that row."""
         cell, rows, tiling = member.cell, member.rows, self.tiling
         is_packed = not index.level[2] and self._is_packed(member.table, tiling.across[-1] + 1, tiling.vector)
-        count, step, ignored, wrap = (self._number(n, numpy.dtype("int64")) for n in rows)
-        finding = f"Index found = row_named({index.at()}, {count}, {ignored}, {wrap});"
+        bounds = numpy.iinfo(member.index.dtype)
+        kind = "int" if bounds.max < 2**31 and rows.count < 2**31 else "Index"
+        count, step = (self._number(n, numpy.dtype("int64")) for n in rows[:2])
+        arguments = [index.at(), count]
+        if max(bounds.min, NOTHING_IGNORED + 1) <= rows.ignored <= bounds.max:
+            arguments.append(self._number(rows.ignored, member.index.dtype))
+        finding = f"auto found = row_at<{rows.wrap:d}, {kind}>({', '.join(arguments)});"
         return (
             is_packed,
             finding,
@@ -425,11 +461,22 @@ class _Writer:
         value, index, level = self._value(member.value), self._value(member.index), self._level(member.value)
         (is_packed, finding, address), kind = self._in_table(member, index), c_type(member.cell.dtype)
         term = f"found >= 0 ? {kind}({value.at()}) : spoiled<{kind}>()"
+        nest = self._nest(max(value.stage, index.stage), level)
+        if is_packed and self.tiling.in_runs and level == FULL and index.level == (True, False, False):
+            # Indices are often sorted, and neighbours with the same one then need one atomic addition.
+            following = "j + 1 < DEEP ? j + 1 : j"
+            goes_on = f"j + 1 < DEEP && in_depth[{following}] && {index.at(following)} == {index.at()}"
+            adding = f"if (in_depth[j] && in_width[k] && found != IGNORED) add_atomically({address}, terms);"
+            nest.afterwards += [
+                f"EACH(k, WIDE) {{ Pack<{kind}, VEC> terms = {{}}; EACH(j, DEEP) {{",
+                f"    {finding} EACH(i, VEC) terms[i] += {term};",
+                f"    if (!({goes_on})) {{ {adding} terms = {{}}; }}",
+                "} }",
+            ]
+            return
         if is_packed:
             adding = f"Pack<{kind}, VEC> terms; EACH(i, VEC) terms[i] = {term}; add_atomically({address}, terms);"
         else:
             adding = f"atomicAdd({address}, {term});"
         loop = _loops((False, False, level[2] and not is_packed))
-        self._nest(max(value.stage, index.stage), level).each_vector.append(
-            f"if ({_is_first(level)}) {loop}{{ {finding} if (found != IGNORED) {{ {adding} }} }}"
-        )
+        nest.each_vector.append(f"if ({_is_first(level)}) {loop}{{ {finding} if (found != IGNORED) {{ {adding} }} }}")

@@ -22,6 +22,7 @@ _MOST_VIEWS, _MOST_MEMBERS = 40, 160
 _CACHED_BYTES = 4 << 20  # Below this a kernel's time is latency, and short runs of memory do no harm.
 _BYTES_IN_FLIGHT = 64  # For each thread, to keep the memory busy.
 _GENERAL_SIZE = 1 << 20  # Up to here, a kernel that is made for the shape would save a microsecond or two.
+_RUN = 4
 _ROW_LANES = (1, 2, 4, 8, 16, *range(32, 256, 32), *range(256, 1025, 128))
 
 
@@ -52,6 +53,8 @@ class Tiling(NamedTuple):
     """Whether its kernel is to serve many shapes."""
     loads_at_once: bool = False
     """Whether the assembler is kept from putting loads off, which it does to make room for more blocks."""
+    in_runs: bool = False
+    """Whether a thread's places down are neighbours, so that a scatter can add up those that have one index."""
 
     def parts(self, reduction: Reduce) -> int:
         return self.tiles if self.is_across(reduction) else self.chunks
@@ -86,6 +89,8 @@ class _Needs:
         self.crossed = [view for view in self.large if view.strides[self.fastest] not in (0, 1) and 1 in view.strides]
         self.itemsize = max((view.dtype.itemsize for view in self.large), default=4)
         self.is_general = scope.shapes_vary and group.size <= _GENERAL_SIZE
+        self.looks_up = group.size > 4 * _GENERAL_SIZE and any(isinstance(x, Indexed) for x in group.members)
+        """Whether finding rows in tables is much of its work. Each lane repeats that, and atomics queue up."""
         self.vector = 1 if self.is_general else math.gcd(min(16 // self.itemsize, 8), group.shape[self.fastest])
 
     def arrange(self, across: frozenset[int], down: frozenset[int]) -> None:
@@ -227,6 +232,12 @@ def _flat(needs: _Needs, everything: frozenset[int]) -> Tiling:
             deep //= 2
         rows = min(shape[other] // deep, 16)
         return needs.tiling(1, deep, min(THREADS // rows, needs.width), rows)._replace(transposes=deep > 1)
+    indices = frozenset().union(*[each.index.axes for each in needs.group.members if type(each) is Scatter])
+    if needs.looks_up and indices and needs.fastest not in indices:
+        needs.arrange(everything - indices, indices)
+        if needs.width >= 8 and needs.fits(1, _RUN, THREADS):
+            lanes = _even_share(needs.width, 64)
+            return needs.tiling(1, _RUN, lanes, THREADS // lanes)._replace(in_runs=True)
     needs.arrange(fastest, everything - fastest)
     if needs.depth < 4:
         needs.arrange(everything, frozenset())
@@ -265,6 +276,8 @@ def _rows(needs: _Needs, whole: bool, batched: bool) -> Tiling:
     most = 1024 if whole or is_small else THREADS
     if able := [lanes for lanes in _ROW_LANES if lanes <= most and needs.fits(blocks(width, lanes), 1, lanes)]:
         lanes = min(able, key=cost)
+        if needs.looks_up and lanes == width and 8 <= lanes <= 32 and needs.fits(2, 1, THREADS):
+            lanes //= 2
         wide = blocks(width, lanes)
     elif whole:
         raise Unfit("a row is too long to stay in registers")

@@ -18,7 +18,7 @@ from dynchain.backends.cuda.runtime.kernel import (
     vector_width,
 )
 from dynchain.backends.faults import mailbox
-from dynchain.backends.ir.program import Gather, Launcher, Scatter
+from dynchain.backends.ir.program import NOTHING_IGNORED, Gather, Launcher, Scatter
 from dynchain.backends.ir.recorder import scope
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array, Shape, accumulator, float32, float64, is_floating, is_half
@@ -26,7 +26,6 @@ from dynchain.utils._dtypes import Array, Shape, accumulator, float32, float64, 
 Names = tuple[str, str]
 
 _INT64 = numpy.dtype("int64")
-_NOTHING_IGNORED = -(2**63)
 _CHUNK = 64
 _PIECES_IN_A_LAUNCH, _WORTH_TRANSPOSING = 4, 1 << 18
 _WORDS_IN_AN_ARGUMENT = 480
@@ -40,7 +39,7 @@ class _Lookup:
     def __init__(self, indices: Array, limit: int, names: Names, ignore: int | None, wrap: bool) -> None:
         is_native = indices.dtype.kind == "i" and indices.itemsize >= 4
         self.indices = indices = array_ops.dense(indices if is_native else array_ops.cast(indices, _INT64))
-        ignored = _NOTHING_IGNORED if ignore is None else ignore
+        ignored = NOTHING_IGNORED if ignore is None else ignore
         fields = runtime.pointer(indices), mailbox(*names), indices.itemsize, indices.size, limit, ignored, wrap
         self.argument = addressing(by_value(fields), [indices])
         self._rules = limit, ignored, wrap

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from dynchain.backends import array_ops, faults
+from dynchain.backends.cuda.ops.scatter import constant
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import (
     THREADS,
@@ -17,15 +18,18 @@ from dynchain.backends.cuda.runtime.kernel import (
     is_first_training_call,
     load,
 )
+from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
+from dynchain.backends.ir.scalar import maximum, not_equal, where
 from dynchain.backends.ir.views import row_chunks
 from dynchain.backends.layout import axis_order, empty
 from dynchain.backends.specs import spelled_out
 from dynchain.utils._dtypes import Array, Shape, accumulator
 
-_INT32 = numpy.dtype("int32")
+_INT32, _INT64 = numpy.dtype("int32"), numpy.dtype("int64")
 # One block sums this many losses faster than a second launch would.
 _ONE_BLOCK_LIMIT = 1 << 16
+_CACHED_BYTES, _MOST_LANES, _VECTORS_TO_A_LANE = 32 << 20, 512, 4
 
 
 class _Launch(NamedTuple):
@@ -34,6 +38,7 @@ class _Launch(NamedTuple):
     block: int
     geometry: tuple[int, int, int, int]
     """Lines, their length, the step along them, and the threads that share one."""
+    width: int
 
 
 @functools.lru_cache(1024)
@@ -51,7 +56,7 @@ def _plan(shape: Shape, order: Shape, axis: int, dtype: numpy.dtype, label: Any,
         lanes = min(lanes, ceil_power_of_two(blocks(512 * runtime.multiprocessors(), max(lines, 1))))
     block = max(lanes, THREADS)
     module = load("layers/softmax.cu", T=dtype, VEC=width, Label=_INT32 if label is None else label)
-    return _Launch(module, blocks(lines, block // lanes), block, (lines, length, inner, lanes))
+    return _Launch(module, blocks(lines, block // lanes), block, (lines, length, inner, lanes), width)
 
 
 def _launch(x: Array, order: Shape, axis: int, other: Array, label: numpy.dtype | None = None) -> _Launch:
@@ -72,14 +77,14 @@ def softmax_forward(x: Array, axis: int, log: bool) -> Array:
     if _is_spelled_out(x, axis):
         return spelled_out.softmax_forward(x, axis, log)
     y = empty(x, x.shape, x.dtype, order)
-    module, grid, block, geometry = _launch(x, order, axis, y)
+    module, grid, block, geometry, _ = _launch(x, order, axis, y)
     module.softmax_forward(grid, block, x, y, log, False, *geometry)
     return y
 
 
 def repair_softmax(x: Array, y: Array, order: Shape | None, axis: int, log: bool) -> None:
     """Put right the extreme lines in cuDNN's y. Both arrays are dense in `order`."""
-    module, grid, block, geometry = _launch(x, order or tuple(range(x.ndim)), axis % x.ndim, y)
+    module, grid, block, geometry, _ = _launch(x, order or tuple(range(x.ndim)), axis % x.ndim, y)
     module.softmax_forward(grid, block, x, y, log, True, *geometry)
 
 
@@ -88,7 +93,7 @@ def softmax_backward(y: Array, gy: Array, axis: int, log: bool) -> Array:
     if _is_spelled_out(y, axis):
         return spelled_out.softmax_backward(y, array_ops.dense(gy, order), axis, log)
     gy, gx = array_ops.dense(gy, order), empty(y, y.shape, y.dtype, order)
-    module, grid, block, geometry = _launch(y, order, axis, gy)
+    module, grid, block, geometry, _ = _launch(y, order, axis, gy)
     module.softmax_backward(grid, block, y, gy, gx, log, *geometry)
     return gx
 
@@ -103,13 +108,15 @@ def cross_entropy_forward(
     t, weights = array_ops.dense(t), None if weights is None else array_ops.dense(weights)
     if scope.saves_memory and order == (0, 1) and len(chunks := row_chunks(len(x), x.nbytes)) > 1:
         return _in_chunks(chunks, x, t, weights, ignore, divisor, dtype, normalized)
-    return _whole(x, order, t, weights, ignore, divisor, dtype, normalized)
+    loss, saved = _whole(x, order, t, weights, ignore, divisor, dtype, normalized)
+    is_large_mean = x.nbytes > _CACHED_BYTES and divisor is not None and not normalized
+    return loss, (*saved, (weights, ignore, divisor)) if is_large_mean and scope.fusing is not None else saved
 
 
 def _whole(
     x: Array, order: Shape, t: Array, weights: Array, ignore: int, divisor: int | None, dtype: Any, normalized: bool
 ) -> tuple[Array, tuple]:
-    launch = module, grid, block, geometry = _launch(x, order, 1, x, t.dtype)
+    launch = module, grid, block, geometry, _ = _launch(x, order, 1, x, t.dtype)
     lines, wide = geometry[0], accumulator(x.dtype)
     if normalized:
         grid, block, geometry = blocks(lines), THREADS, (*geometry[:3], 1)
@@ -153,13 +160,51 @@ def _in_chunks(
 
 
 def cross_entropy_backward(saved: tuple, gy: Array) -> Array:
-    x, order, parts, t, scale = saved
+    x, order, parts, t, scale, *large_mean = saved
     gx, gy = empty(x, x.shape, x.dtype, order), array_ops.dense(array_ops.cast(gy, accumulator(x.dtype)))
-    for chunk, (module, grid, block, geometry), rows in parts:
+    if offers := bool(large_mean) and scope.fusing is not None:
+        ((weights, ignore, divisor),) = large_mean
+        scale = _scale_from_labels(t, ignore, divisor, gy.dtype)
+    for chunk, (module, grid, block, geometry, _), rows in parts:
         scores, labels, g, result = x, t, gy, gx
         if len(parts) > 1:
             scores, labels, g, result = x[chunk], t[chunk], gy[chunk] if scale is None else gy, gx[chunk]
         module.cross_entropy_backward(grid, block, scores, labels, rows, g, scale, result, *geometry)
         if scope.recorder is not None and x.size:  # A language model's scores are its largest array by far.
             scope.recorder.allow_overwriting(scores, result)
+    if offers:
+        _offer_at_once(x, t, weights, gy, scale, rows, gx, ignore, parts[0][1])
     return gx
+
+
+@formula
+def _counts(t: Any, ignore: Any) -> Any:
+    return where(not_equal(t, ignore), 1, 0)
+
+
+@formula
+def _share(count: Any) -> Any:
+    return 1 / maximum(count, 1)
+
+
+def _scale_from_labels(t: Array, ignore: int, divisor: int, dtype: numpy.dtype) -> Array:
+    """That of `cross_entropy_mean`, without waiting for the scores."""
+    counts = _counts(array_ops.cast(t, _INT64).reshape(-1), ignore)
+    count = constant(numpy.array(divisor)) if divisor else array_ops.reduce(counts, "sum", (0,))
+    return _share(count, dtype=dtype)
+
+
+def _offer_at_once(
+    x: Array, t: Array, weights: Array, gy: Array, scale: Array, rows: Array, gx: Array, ignore: int, launch: _Launch
+) -> None:
+    """Its blocks are large, so that few lines are in flight, and those stay in the cache."""
+    lines, length, inner, lanes = launch.geometry
+    if inner == 1:
+        lanes = min(ceil_power_of_two(blocks(length // launch.width, _VECTORS_TO_A_LANE)), _MOST_LANES)
+    block, fault = max(lanes, THREADS), faults.mailbox("softmax_cross_entropy", "label")
+    kernel = load("layers/cross_entropy_at_once.cu", T=x.dtype, VEC=launch.width, Label=t.dtype).cross_entropy_at_once
+    arrays = x, t, weights, gy, scale, rows, gx
+    kernel(blocks(lines, block // lanes), block, *arrays, ignore, fault, lines, length, inner, lanes)
+    assert scope.fusing is not None
+    scope.fusing.allow_overwriting(x, gx)
+    scope.fusing.offer_as_joined(rows)

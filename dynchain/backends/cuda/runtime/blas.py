@@ -209,7 +209,7 @@ class Plan:
 
         job, winner = ("cuBLASLt", self.library.get_version(), self.job), None
         try:
-            winner = tuning.fastest(job, self.candidates, prepare, self.library.cuBLASLtError)
+            winner = tuning.fastest(job, self.candidates, prepare, self.library.cuBLASLtError, rounds=2)
         finally:
             self._choose(winner or 0)
         self.untimed = False

@@ -3,6 +3,8 @@
 import functools
 import math
 import operator
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy
@@ -46,6 +48,10 @@ def check_cuda_available() -> None:
     """Raise a RuntimeError with the reason if no GPU can be used."""
     if reason := unavailable_reason():
         raise RuntimeError(f"No GPU is available: {reason}")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dynchain")
 
 
 class Runtime:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy
 
+from dynchain.backends.cuda.runtime import hopper
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Launcher
 from dynchain.backends.ir.recorder import scope
@@ -104,10 +105,12 @@ class Module:
 
     `grid` is an int or a pair, and an empty one launches nothing. A pointer takes an array, an address or
     None; a number is converted to its parameter's type; a struct takes `by_value(...)`, inside `addressing` if it
-    holds arrays' addresses. A kernel may write only through pointers that are not `const`.
+    holds arrays' addresses. A kernel may write only through pointers that are not `const`. Only kernels for Hopper
+    alone have `shared_bytes`.
     """
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, shared_bytes: int = 0) -> None:
+        self.shared_bytes = shared_bytes
         self.source = _read("prelude.cuh") + (own := _resolve_includes(source))
         self.is_repeatable = "atomic" not in own
 
@@ -143,6 +146,8 @@ class Module:
         return _SIGNATURE.sub(lambda each: each[0] if each["name"] == name else unused + each["head"], self.source)
 
     def launcher(self, name: str) -> Any:
+        if self.shared_bytes:
+            return hopper.compile(self.source_of(name), name, self.shared_bytes)
         return runtime.compile(self.source_of(name), name)
 
 
@@ -288,8 +293,8 @@ def build_together(*kernels: Kernel) -> None:
 
 
 @functools.lru_cache(2048)
-def generated(source: str) -> Module:
-    return Module(source)
+def generated(source: str, shared_bytes: int = 0) -> Module:
+    return Module(source, shared_bytes)
 
 
 @functools.lru_cache(2048, typed=True)

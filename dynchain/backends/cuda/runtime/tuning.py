@@ -4,13 +4,12 @@ import contextlib
 import functools
 import hashlib
 import math
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from dynchain.backends.cuda.runtime import overflow
-from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.cupy_calls import cache_folder, runtime
 from dynchain.backends.cuda.runtime.kernel import load
 from dynchain.backends.ir.recorder import scope
 from dynchain.configuration import config
@@ -18,6 +17,7 @@ from dynchain.configuration import config
 Launch = Callable[[], None]
 
 _MARGIN = 0.98  # The library's own first choice stands unless another beats it by more than noise.
+_CLOSE = 1.4
 _LONG_MS, _REPEATS, _LONGEST_PAUSE_NS = 0.2, 8, 2_000_000
 _MAX_REMEMBERED = 1 << 16
 
@@ -32,26 +32,48 @@ def is_capturing() -> bool:
     return bool(stream and runtime.xp.cuda.runtime.streamIsCapturing(stream))
 
 
-def fastest(job: tuple, count: int, prepare: Callable[[int], Launch | None], failure: type[Exception]) -> int | None:
+def fastest(
+    job: tuple, count: int, prepare: Callable[[int], Launch | None], failure: type[Exception], rounds: int = 0
+) -> int | None:
     """The number of the fastest of `count` candidates, or None if none could be timed.
 
     `prepare(i)` gives a launch that may be repeated, or None; either may raise `failure`. The `repr` of `job` names it
-    on disk, so it must include the library's version.
+    on disk, so it must include the library's version. Those that come close are timed in `rounds` more, since
+    the card's clock falls as it gets busy, and other processes may take turns on it.
     """
-    name = hashlib.sha256(f"{_card(runtime.device_id())} {count} {job}".encode()).hexdigest()[:24]
-    if (known := _remembered().get(name, count)) < count or count == 1:
-        return known % count
+    if (winner := known(job, count)) is not None:
+        return winner
     if is_capturing() or (scope.overflow and scope.overflow.has_spilt):
         return None
-    winner, best = None, math.inf
-    for candidate in range(count):
+
+    def timed(candidate: int) -> float:
         with contextlib.suppress(MemoryError, failure), overflow.paused():
-            if (launch := prepare(candidate)) and (taken := _milliseconds(launch)) < _MARGIN * best:
-                winner, best = candidate, taken
-        launch = None  # Frees its workspace.
+            if launch := prepare(candidate):
+                return _milliseconds(launch)
+        return math.inf
+
+    times, best = {candidate: timed(candidate) for candidate in range(count)}, math.inf
+    close = [candidate for candidate, taken in times.items() if taken < _CLOSE * min(times.values())]
+    if rounds and len(close) > 1:
+        times = dict.fromkeys(close, math.inf)
+        for candidate in (each for turn in range(rounds) for each in (close if turn % 2 else close[::-1])):
+            times[candidate] = min(times[candidate], timed(candidate))
+    for candidate, taken in times.items():
+        if taken < _MARGIN * best:
+            winner, best = candidate, taken
     if winner is not None:
-        _remember(name, winner)
+        _remember(_name(job, count), winner)
     return winner
+
+
+def known(job: tuple, count: int) -> int | None:
+    """What `fastest` gives without timing anything."""
+    winner = _remembered().get(_name(job, count), count)
+    return winner % count if winner < count or count == 1 else None
+
+
+def _name(job: tuple, count: int) -> str:
+    return hashlib.sha256(f"{_card(runtime.device_id())} {count} {job}".encode()).hexdigest()[:24]
 
 
 def _elapsed(lead_in: Launch, launch: Launch, repeats: int = 1) -> tuple[float, int]:
@@ -85,7 +107,7 @@ def _card(device_id: int) -> str:
 
 
 def _path() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dynchain", "plans.txt")
+    return cache_folder() / "plans.txt"
 
 
 @functools.cache

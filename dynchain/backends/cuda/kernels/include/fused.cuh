@@ -3,6 +3,9 @@
 #include "lookup.cuh"
 
 #define EACH(index, count) UNROLL for (int index = 0; index < count; index++)
+#ifndef TOGETHER
+#define TOGETHER() __syncthreads()
+#endif
 
 // A number to divide by, with the multiplier and the shift that do so for any dividend below 2 ** 31.
 struct Divisor {
@@ -23,6 +26,15 @@ __device__ inline Index divide(Index& n, const Divisor& by) {
 
 template <class T, int N> __device__ inline void fetch(PackBits<T, N>& to, const T* from) {
     to.word = *reinterpret_cast<const decltype(to.word)*>(from);
+}
+
+// `row_named`, in as few instructions as the indices' type N allows.
+template <bool WRAP, class N> __device__ inline N row_at(N value, N limit) {
+    N row = WRAP && value < 0 ? value + limit : value;
+    return (sizeof(N) == 4 ? unsigned(row) < unsigned(limit) : row >= 0 && row < limit) ? row : N(INVALID);
+}
+template <bool WRAP, class N> __device__ inline N row_at(N value, N limit, N ignore) {
+    return value == ignore ? N(IGNORED) : row_at<WRAP>(value, limit);
 }
 
 // `to` is aligned to the whole of `values`.
@@ -55,11 +67,11 @@ __device__ inline void rows_reduce(Pack<T, N>& values, int lane, int row, int la
     UNROLL for (int first = 0; first < N; first += PIECE) {
         Pack<T, PIECE> own;
         EACH(i, PIECE) own[i] = values[first + i];
-        __syncthreads();  // An earlier call may still be reading.
+        TOGETHER();  // An earlier call may still be reading.
         for (int left = rows; left > 1;) {
             int half = (left + 1) / 2;
             if (row >= half && row < left) cells[threadIdx.x] = own;
-            __syncthreads();
+            TOGETHER();
             if (row + half < left) {
                 Pack<T, PIECE> other = cells[threadIdx.x + half * lanes];
                 EACH(i, PIECE) own[i] = op(own[i], other[i]);
@@ -67,7 +79,7 @@ __device__ inline void rows_reduce(Pack<T, N>& values, int lane, int row, int la
             left = half;
         }
         if (row == 0) cells[lane] = own;
-        __syncthreads();
+        TOGETHER();
         own = cells[lane];
         EACH(i, PIECE) values[first + i] = own[i];
     }

@@ -138,6 +138,16 @@ KERNEL __launch_bounds__(1024) cross_entropy_mean(const A* sums, Index count, In
     write_mean(sums, count, divisor, loss, scale);
 }
 
+__device__ inline void write_gradient(const T* x, T* gx, const Line& line, Index label, A weight, A factor, A peak, A log_total) {
+    line.read({x}, [&](Index at, Index offset, Values* in) {
+        Values& values = in[0];
+        int hot = label >= at && label < at + VEC ? label - at : -1;
+        UNROLL for (int i = 0; i < VEC; i++)
+            values[i] = weight == 0 ? 0 : factor * (exponential(values[i] - peak - log_total) - (i == hot));
+        store(gx + offset, values);
+    });
+}
+
 // With a `scale`, gy is one number; without, it has one for each line. gx may be x.
 KERNEL __launch_bounds__(1024) cross_entropy_backward(const T* x, const Label* t, const A* rows, const A* gy, const A* scale, T* gx, Index lines, Index length, Index inner, int lanes) {
     Line line(lines, length, inner, lanes);
@@ -146,11 +156,5 @@ KERNEL __launch_bounds__(1024) cross_entropy_backward(const T* x, const Label* t
     Index label = t[line.number];
     A weight = row[2 * lines], peak = row[3 * lines], log_total = row[4 * lines];
     A factor = weight * (scale ? *gy * *scale : gy[line.number]);
-    line.read({x}, [&](Index at, Index offset, Values* in) {
-        Values& values = in[0];
-        int hot = label >= at && label < at + VEC ? label - at : -1;
-        UNROLL for (int i = 0; i < VEC; i++)
-            values[i] = weight == 0 ? 0 : factor * (exponential(values[i] - peak - log_total) - (i == hot));
-        store(gx + offset, values);
-    });
+    write_gradient(x, gx, line, label, weight, factor, peak, log_total);
 }

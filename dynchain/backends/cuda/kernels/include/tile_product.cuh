@@ -1,0 +1,217 @@
+// A matrix product in half precision for Hopper, in tiles of 128 x WIDTH. Blocks stay resident and take jobs, which are
+// runs of tiles down a column. They come in pairs that have the same columns and share their loads of b.
+// In a block, two warpgroups multiply and leave the rounded tile in shared memory, where THREADS more finish it while the
+// next is multiplied. A multiplying warp also fetches the operands: beside a fourth warpgroup, the assembler would not
+// give one wgmma the registers for 256 columns.
+// Parameters: H, the type; WIDTH; PIECES, the equal parts of a row of which a tile has the same columns; STAGES, for
+// operands; A_ALONG_K and B_ALONG_K, whether each is dense along the inner axis; HAS_BIAS; THREADS; and WGMMA.
+
+constexpr int ROWS = 128, BOX = 64, BOXES = WIDTH / BOX, PAIR = 2, ALL_THREADS = THREADS + 2 * 128;
+constexpr int BAND = 8;  // So many pairs' rows go across together, which keeps both operands in the L2 cache.
+
+#ifdef __CUDACC__
+struct alignas(64) TensorMap { Index cells[16]; };
+#endif
+
+struct Matrices {
+    TensorMap a, b;  // Of square boxes.
+    const H* bias;
+    Index inner, columns, run, down, across;  // The columns are those of one piece; `down` counts pairs of jobs.
+    Index padding[2];
+
+    __device__ int count() const { return down * across; }
+    // The place of this block's job in the n-th pair.
+    __device__ void find(int n, int& chunk, int& tile) const {
+        int band = n / (BAND * int(across)) * BAND, height = min(BAND, int(down) - band);
+        n -= band * int(across);
+        chunk = (band + n % height) * PAIR + blockIdx.x % PAIR, tile = n / height;
+    }
+    __device__ int first_column(int tile, int box) const {
+        constexpr int EACH_PIECE = BOXES / PIECES;
+        return box / EACH_PIECE * int(columns) + (tile * EACH_PIECE + box % EACH_PIECE) * BOX;
+    }
+};
+
+#define EACH_JOB(n) for (int n = blockIdx.x / PAIR; n < m.count(); n += gridDim.x / PAIR)
+
+// Where a tile's eight cells lie. Rows are shuffled so that neither a row's nor a column's accesses share banks.
+__device__ inline int cell_at(int row, int vector) { return row * WIDTH + (vector ^ row % 8) * 8; }
+
+#ifdef __CUDACC__
+#undef KERNEL
+#define KERNEL extern "C" __global__ void __cluster_dims__(2, 1, 1)
+
+enum NamedBarrier { FINISHERS = 1, TILE_FULL, TILE_FREE };  // The last has one for each multiplying warpgroup.
+__device__ inline void meet(int name, int count) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(count) : "memory"); }
+__device__ inline void pass(int name, int count) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(count) : "memory"); }
+#define TOGETHER() meet(FINISHERS, THREADS)
+
+// The finishing threads' side of the tile in shared memory.
+struct Tile {
+    const H* cells;
+    __device__ void prefetch(const void* at) const { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+    __device__ void wait() const { meet(TILE_FULL, THREADS + 256); }
+    __device__ void release() const { pass(TILE_FREE, THREADS + 128), pass(TILE_FREE + 1, THREADS + 128); }
+
+    // For a result too large for the cache, which would only push the operands out of it.
+    template <class T, class V> __device__ void stream(T* to, const Pack<V, 8>& values) const {
+        PackBits<T, 8> raw;
+        store(raw.pack.at, values);
+        UNROLL for (int i = 0; i < sizeof(T) / 2; i++) {
+            uint4 word = reinterpret_cast<const uint4*>(&raw)[i];
+            asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};"
+                         ::"l"(reinterpret_cast<uint4*>(to) + i), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w));
+        }
+    }
+};
+
+// The operands' stages, as addresses in shared memory, and one thread's way round them.
+constexpr int BOX_BYTES = BOX * BOX * 2, STAGE_BYTES = (2 + BOXES) * BOX_BYTES, TILE_BYTES = ROWS * WIDTH * 2;
+struct Ring {
+    unsigned start;
+    int stage = 0, lap = 0;
+    __device__ unsigned tile() const { return start + STAGES * STAGE_BYTES; }
+    __device__ unsigned box(int i) const { return start + stage * STAGE_BYTES + i * BOX_BYTES; }
+    __device__ unsigned full() const { return tile() + TILE_BYTES + stage * 16; }
+    __device__ unsigned empty() const { return full() + 8; }
+    __device__ void advance() {
+        if (++stage == STAGES) stage = 0, lap ^= 1;
+    }
+};
+
+__device__ inline void wait_for(unsigned barrier, int lap) {
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+                 ::"r"(barrier), "r"(lap) : "memory");
+}
+
+__device__ inline bool is_elected() {
+    int elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+template <bool ALONG_K, bool FOR_BOTH>
+__device__ inline void fetch_box(unsigned to, const TensorMap* map, int outer, int k, unsigned barrier) {
+    int x = ALONG_K ? k : outer, y = ALONG_K ? outer : k;
+#define TMA "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    if constexpr (FOR_BOTH)
+        asm volatile(TMA ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+                     ::"r"(to), "l"(map), "r"(x), "r"(y), "r"(barrier), "h"((unsigned short)3) : "memory");
+    else asm volatile(TMA " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(map), "r"(x), "r"(y), "r"(barrier) : "memory");
+}
+
+// Goes through the block's operands, ahead of the products.
+struct Fetcher {
+    Ring ring;
+    int n = blockIdx.x / PAIR, k = 0, left = 0, row, tile;
+
+    // Waits until both blocks are done with the next stage, and fills it if anything is left.
+    __device__ __forceinline__ void next(const Matrices& m) {
+        wait_for(ring.empty(), ring.lap ^ 1);
+        if (n < m.count()) {
+            if (left == 0) m.find(n, row, tile), left = m.run, row *= left * ROWS;
+            if (is_elected()) {
+                asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(ring.full()), "n"(STAGE_BYTES) : "memory");
+                UNROLL for (int i = 0; i < 2; i++) fetch_box<A_ALONG_K, false>(ring.box(i), &m.a, row + i * BOX, k, ring.full());
+                UNROLL for (int first = 0; first < BOXES; first += PAIR)
+                    if (int i = first + blockIdx.x % PAIR; i < BOXES)
+                        fetch_box<B_ALONG_K, true>(ring.box(2 + i), &m.b, m.first_column(tile, i), k, ring.full());
+            }
+            __syncwarp();
+            if ((k += BOX) >= int(m.inner)) k = 0, row += ROWS, n += --left ? 0 : gridDim.x / PAIR;
+        }
+        ring.advance();
+    }
+};
+
+// For wgmma: 16 steps of the inner axis, in boxes that TMA has swizzled by 128 bytes.
+template <bool ALONG_K> __device__ inline unsigned long long operand(unsigned box, int step) {
+    unsigned low = ((box & 0x3ffff) >> 4) + (step * (ALONG_K ? 32 : 16 * 128) >> 4) + ((ALONG_K ? 1 : BOX_BYTES >> 4) << 16);
+    return 1ull << 62 | (1024ull >> 4) << 32 | low;
+}
+
+__device__ inline void free_in_both_blocks(unsigned barrier) {
+    if (threadIdx.x % 32 < PAIR)
+        asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }"
+                     ::"r"(barrier), "r"(threadIdx.x % 32) : "memory");
+}
+
+__device__ inline unsigned rounded_pair(float low, float high) {
+    unsigned pair;
+    if constexpr (IS_BFLOAT16<H>) return bfloat16_pair(low, high);
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// A warpgroup has 64 rows. Of each eight columns, a thread has two, in two rows that are eight apart.
+__device__ __forceinline__ void multiply_tiles(const Matrices& m, Ring ring, int half) {
+    float d[WIDTH / 2];
+    unsigned biases[BOXES];  // The warp's lanes share them out.
+    Fetcher fetcher{ring};
+    bool fetches = __shfl_sync(~0u, threadIdx.x / 32, 0) == ALL_THREADS / 32 - 1;
+    for (int i = 1; fetches && i < STAGES; i++) fetcher.next(m);
+    EACH_JOB(n) for (int nth = 0; nth < int(m.run); nth++) {
+        int lane = threadIdx.x % 32, chunk, tile;
+        if (HAS_BIAS && nth == 0) {
+            m.find(n, chunk, tile);
+            int vector = lane / 4 * BOXES, column = m.first_column(tile, vector / 8) + vector % 8 * 8 + lane % 4 * 2;
+            UNROLL for (int i = 0; i < BOXES; i++)
+                biases[i] = *reinterpret_cast<const unsigned*>(m.bias + min(column + 8 * i, PIECES * int(m.columns) - 2));
+        }
+        unsigned before = 0;
+        _Pragma("unroll 1") for (int k = 0; k < int(m.inner); k += BOX, ring.advance()) {
+            wait_for(ring.full(), ring.lap);
+            asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+            UNROLL for (int step = 0; step < 4; step++)
+                WGMMA(d, operand<A_ALONG_K>(ring.box(half), step), operand<B_ALONG_K>(ring.box(2), step), step ? 1 : k);
+            asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
+            if (k) free_in_both_blocks(before);
+            before = ring.empty();
+            if (fetches) fetcher.next(m);
+        }
+        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+        UNROLL for (int i = 0; i < WIDTH / 2; i++) asm volatile("" : "+f"(d[i])::"memory");
+        free_in_both_blocks(before);
+
+        meet(TILE_FREE + half, THREADS + 128);
+        int row = half * 64 + threadIdx.x % 128 / 32 * 16 + lane % 16;
+        unsigned first = ring.tile() + 2 * cell_at(row, lane / 16);
+        UNROLL for (int vector = 0; vector < WIDTH / 8; vector += 2) {
+            unsigned pairs[4];
+            UNROLL for (int v = vector; v < vector + 2; v++) {
+                PackBits<H, 2> bias;
+                if constexpr (HAS_BIAS) bias.word = __shfl_sync(~0u, biases[v % BOXES], v / BOXES * 4 + lane % 4);
+                auto cell = [&](int i) { return HAS_BIAS ? d[4 * v + i] + float(bias.pack[i % 2]) : d[4 * v + i]; };
+                UNROLL for (int i = 0; i < 2; i++) pairs[v % 2 * 2 + i] = rounded_pair(cell(2 * i), cell(2 * i + 1));
+            }
+            asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                         ::"r"((first ^ vector % 8 * 16) + vector / 8 * 128), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+        }
+        pass(TILE_FULL, THREADS + 256);
+    }
+    meet(TILE_FREE + half, THREADS + 128);
+    if (fetches) fetcher.next(m);  // The block must outlive the other one's last word to its barriers.
+}
+
+// The first THREADS threads call `finish(Tile, chunk, tile)` for each of the block's jobs.
+template <class Finish> __device__ __forceinline__ void tile_product(const Matrices& m, Finish finish) {
+    extern __shared__ char memory[];
+    unsigned unaligned = __cvta_generic_to_shared(memory);
+    Ring ring{unaligned + 1023 & ~1023u};
+    if (Ring own{ring.start, int(threadIdx.x)}; own.stage < STAGES) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%1], %2;"
+                     "fence.mbarrier_init.release.cluster;" ::"r"(own.full()), "r"(own.empty()), "n"(8 * PAIR) : "memory");
+    }
+    __syncthreads();
+    asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+    int half = __shfl_sync(~0u, int(threadIdx.x / 128), 0) - THREADS / 128;
+    if (half >= 0) return multiply_tiles(m, ring, half);
+    Tile product{reinterpret_cast<const H*>(memory + (ring.tile() - unaligned))};
+    product.release();
+    EACH_JOB(n) {
+        int chunk, tile;
+        m.find(n, chunk, tile);
+        finish(product, chunk, tile);
+    }
+}
+#endif

@@ -1,0 +1,58 @@
+"""Times a product and a group, apart and as one kernel, on memory of their own."""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dynchain.backends.cuda.codegen import epilogue
+from dynchain.backends.cuda.runtime import tuning
+from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.kernel import building
+from dynchain.backends.ir.program import Instruction, Program
+from dynchain.backends.ir.views import Buffer, View
+from dynchain.compiler import emit
+from dynchain.compiler.passes.epilogues import Choice
+from dynchain.compiler.passes.tile import tile
+
+
+def faster_together(choices: Sequence[Choice]) -> list[bool]:
+    """Choices that differ only in their arrays are timed once, and the outcome is kept on disk."""
+    jobs = [_job(choice) for choice in choices]
+    ways = {job: [_tiled(each.together), _tiled(each.apart)] for job, each in dict(zip(jobs, choices)).items()}
+    with building() as start:
+        for job, (together, apart) in ways.items():
+            for each in (together + apart[1:]) * (tuning.known(job, 2) is None):
+                emit.start_building(each, start)
+    # The first wins a tie, and it does use less power.
+    winners = {job: tuning.fastest(job, 2, functools.partial(_trial, ways[job]), MemoryError, rounds=2) for job in ways}
+    return [winners[job] == 0 for job in jobs]
+
+
+def _tiled(instructions: tuple[Instruction, ...]) -> tuple[Instruction, ...]:
+    return tile(Program(instructions, tuple([view for each in instructions[1:] for view in each.writes]))).instructions
+
+
+def _job(choice: Choice) -> tuple[Any, ...]:
+    fused = choice.together[0]
+    return choice.apart[0].name, epilogue.generate(fused).source, *[view[2:] for view in fused.reads + fused.writes]
+
+
+def _trial(ways: Sequence[Sequence[Instruction]], number: int) -> Callable[[], None]:
+    ends: dict[Buffer, int] = collections.defaultdict(int)
+    for view in (view for each in ways[number] for view in each.reads + each.writes):
+        ends[view.buffer] = max(ends[view.buffer], view.span[1])
+    memory: dict[Buffer, Any] = {}
+
+    def address(view: View) -> int:
+        if view.buffer not in memory:
+            memory[view.buffer] = runtime.xp.zeros(256 + ends.get(view.buffer, view.buffer.size), "uint8")
+        return runtime.pointer(memory[view.buffer]) + (view.start - view.offset) % 256 + view.offset
+
+    launches = emit.bound_to(ways[number], address)
+
+    def launch(kept: Any = memory) -> None:
+        for each in launches:
+            each()
+
+    return launch
