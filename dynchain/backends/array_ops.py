@@ -15,9 +15,9 @@ from dynchain.backends.cuda.codegen import reduction
 from dynchain.backends.cuda.codegen.elementwise import convert, evaluate
 from dynchain.backends.cuda.runtime import blas
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
-from dynchain.backends.formulas import Formula, formula
+from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
-from dynchain.backends.ir.scalar import equal, not_equal, operand
+from dynchain.backends.ir.scalar import equal, not_equal
 from dynchain.backends.layout import array_module, axis_order, empty, lies_in
 from dynchain.utils._dtypes import Array, Shape, accumulator, float32, is_floating
 
@@ -87,17 +87,6 @@ def copy_many(targets: Sequence[Array], sources: Sequence[Array]) -> None:
         return
     for target, source in pairs:
         target[...] = source
-
-
-def copy_alike(targets: Sequence[Array], sources: Sequence[Array]) -> None:
-    """`copy_many` on a GPU, in one launch, for a few pairs of one shape and any strides."""
-    evaluate(_copies(len(targets)), tuple(sources), None, tuple(targets))
-
-
-@functools.cache
-def _copies(count: int) -> Formula:
-    operands = tuple([operand(f"x{i}") for i in range(count)])
-    return _copy if count == 1 else Formula("copies", operands, operands)
 
 
 def cast(x: Array, dtype: numpy.dtype) -> Array:
@@ -296,15 +285,18 @@ def matmul(
     return add(out, y, out=out) if accumulate else copy_into(out, y)
 
 
-def product(a: Array, b: Array, transa: bool, transb: bool) -> Array:
-    """`matmul`, with the last two axes of either operand swapped first."""
+def product(a: Array, b: Array, transa: bool, transb: bool, total: Array = None) -> Array:
+    """`matmul`, with the last two axes of either operand swapped first.
+
+    If the same launch can add the result to `total`, which is in C order, it does, and this gives None.
+    """
     if on_gpu(a) and a.ndim == 2 == b.ndim and a.size and b.size and not scope.in_compiled_step:
         (rows, inner), columns, dtype = a.shape[::-1] if transa else a.shape, b.shape[not transb], a.dtype
         if runtime.is_contiguous(a) and runtime.is_contiguous(b) and b.dtype == dtype:
             matrices = blas.packed_matrices(rows, inner, columns, transa, transb, dtype, dtype)
-            y, pointer = runtime.empty((rows, columns), dtype), runtime.pointer
-            if blas.multiply(matrices, pointer(a), pointer(b), pointer(y)):
-                return y
+            y, pointer = runtime.empty((rows, columns), dtype) if total is None else total, runtime.pointer
+            if blas.multiply(matrices, pointer(a), pointer(b), pointer(y), 0, y is total):
+                return None if y is total else y
             del y
     return matmul(a.swapaxes(-1, -2) if transa else a, b.swapaxes(-1, -2) if transb else b)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import itertools
 import math
 import traceback
@@ -25,7 +26,7 @@ from dynchain.core.patched_gradient import HALF_PRECISION_SUMS, PatchedGradient
 from dynchain.core.thread_state import arrays_suffice, is_observed, state
 from dynchain.core.variable import Variable, as_array, check_gradient, wrap
 from dynchain.core.variable_node import VariableNode, raised_ranks
-from dynchain.utils._dtypes import Array, float32
+from dynchain.utils._dtypes import Array, Shape, float32
 
 Table = dict[VariableNode, Any]
 """Each node's gradient so far: a Variable, a `PatchedGradient`, an `_OwnSum` or a `_WideSum`."""
@@ -74,6 +75,38 @@ class _OwnSum:
 
     def __init__(self, array: Array) -> None:
         self.array = array
+
+
+class SumsSoFar:
+    """Lets a backward rule on a GPU add to an input's gradient in the launch that computes its own term."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._terms: dict[VariableNode, Iterator[int]] = collections.defaultdict(itertools.count)
+
+    def would_drift(self, node: VariableNode) -> bool:
+        """Count one more term in half precision, and say whether it is one too many."""
+        return next(self._terms[node]) >= HALF_PRECISION_SUMS
+
+    def take(self, node: VariableNode, shape: Shape, dtype: numpy.dtype) -> Array:
+        """The sum, to be read only, or None. The gradient that the rule returns must then include it."""
+        if (kind := type(earlier := self._table.get(node))) is Variable or kind is _OwnSum:
+            array = earlier._data[0] if kind is Variable else earlier.array  # type: ignore[union-attr]
+            if self._fits(node, array, shape, dtype):
+                del self._table[node]
+                return array
+        return None
+
+    def writable(self, node: VariableNode, shape: Shape, dtype: numpy.dtype) -> Array:
+        """The sum, in C order, or None. A rule that adds to it in place returns None for that input."""
+        if type(earlier := self._table.get(node)) is _OwnSum and self._fits(node, earlier.array, shape, dtype):
+            return earlier.array if runtime.is_contiguous(earlier.array) else None
+        return None
+
+    def _fits(self, node: VariableNode, array: Array, shape: Shape, dtype: numpy.dtype) -> bool:
+        if isinstance(array, runtime.host_types) or array.shape != shape or array.dtype != dtype:
+            return False
+        return dtype.itemsize > 2 or not self.would_drift(node)
 
 
 def pop_gradient(table: Table, node: VariableNode) -> Variable | None:
@@ -127,12 +160,14 @@ def walk(
     repair_ranks(starts)
     pending: list[tuple[int, int, FunctionNode]] = []
     seen: set[int] = set()
-    sums: dict[VariableNode, Iterator[int]] = {}
+    sums, reached = SumsSoFar(table), table.keys()
     for start in starts:
         if (creator := start._creator_node) is not None and id(creator) not in seen:
             seen.add(id(creator))
             heappush(pending, (-creator.rank, len(seen), creator))
     observed, on_arrays, now = is_observed(), arrays_suffice(), clock.now
+    # The compiler merges sums itself, and under `cudnn_deterministic` an eager call must round as a replay does.
+    rules_add = not (scope.in_compiled_step or config.cudnn_deterministic)
     if state.tape is not None:
         state.tape.ran_backward = True
     while pending:
@@ -147,30 +182,26 @@ def walk(
                 continue
             grad_outputs: tuple[Any, ...] = (gradient,)
         else:
-            grad_outputs = _take_all(function, take)
+            grad_outputs = _take_all(function, table, take, watched)
         if not (indexes and grad_outputs):
             continue
         if function._recorded_at != now and outdated is not None:
             _note_outdated(function, indexes, outdated)
         is_plain = function._is_built_in and not (observed or function._local_function_hooks)
-        gpu: Any = function._gpu
+        inputs, gpu = function.inputs, function._gpu
         on_current_device = gpu is None or gpu == runtime.device_id()
         try:
-            if is_plain and on_arrays:
-                run = type(function)._backward_on_arrays or type(function).backward
-            else:
-                run = type(function).backward if is_plain else _checked_backward
-            if function._place is not None and is_plain and on_arrays:
+            if is_plain and on_arrays and function._place is not None:
                 gradients: Gradients = (_patched(table, function, grad_outputs[0]),)
-            elif on_current_device:
-                gradients = run(function, indexes, grad_outputs)
+            elif not (is_plain and on_arrays and on_current_device):
+                gradients = _backward_on_its_device(function, indexes, grad_outputs, is_plain)
+            elif rules_add and not reached.isdisjoint(inputs):
+                gradients = function._backward_adding(indexes, grad_outputs, sums)
             else:
-                with runtime.using_device(gpu):
-                    gradients = run(function, indexes, grad_outputs)
+                gradients = function._backward_on_arrays(indexes, grad_outputs)
         except Exception as error:
             error.add_note(_where(function))
             raise
-        inputs = function.inputs
         if len(gradients) != len(indexes):
             gradients = function._select(gradients, indexes)
         for i, gradient in zip(indexes, gradients):
@@ -181,10 +212,7 @@ def walk(
             if (earlier := table.get(node)) is not None:
                 if type(earlier) is PatchedGradient:
                     gradient = earlier.plus(gradient._data[0])
-                elif (
-                    gradient._data[0].itemsize == 2
-                    and next(sums.setdefault(node, itertools.count())) >= HALF_PRECISION_SUMS
-                ):
+                elif gradient._data[0].itemsize == 2 and sums.would_drift(node):
                     wide = earlier if type(earlier) is _WideSum else _WideSum(_as_variable(earlier))
                     wide.total, table[node] = wide.total + gradient.astype(float32), wide
                     continue  # Its creator is waiting already.
@@ -200,12 +228,26 @@ def walk(
         gradients = grad_outputs = gradient = earlier = None  # type: ignore[assignment]
 
 
-def _take_all(function: FunctionNode, take: Callable[[VariableNode], Variable | None]) -> tuple[Any, ...]:
+def _backward_on_its_device(
+    function: FunctionNode, indexes: Indexes, grad_outputs: Gradients, is_plain: bool
+) -> Gradients:
+    run = type(function).backward if is_plain else _checked_backward
+    if (gpu := function._gpu) is None or gpu == runtime.device_id():
+        return run(function, indexes, grad_outputs)
+    with runtime.using_device(gpu):
+        return run(function, indexes, grad_outputs)
+
+
+def _take_all(
+    function: FunctionNode, table: Table, take: Callable[[VariableNode], Any], watched: Container[Any] | None
+) -> tuple[Any, ...]:
     """The gradient of each output, or nothing if none has one."""
     gradients, is_reached = [], False
     for reference in function.outputs:
-        node = reference()
-        gradients.append(gradient := take(node) if node is not None and node._creator_node is function else None)
+        gradient = None
+        if (node := reference()) is not None and node._creator_node is function:
+            gradient = take(node) if watched is None or node in watched else pop_gradient(table, node)
+        gradients.append(gradient)
         is_reached = is_reached or gradient is not None
     return tuple(gradients) if is_reached else ()
 

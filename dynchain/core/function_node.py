@@ -54,8 +54,6 @@ class FunctionNode:
     _is_built_in = False
     _place: Any = None
     """The basic index by which the output is a part of the input, if it is. Such a node has `order` too."""
-    _backward_on_arrays: Any = None
-    """A quicker `backward` for where `arrays_suffice()` is known. A subclass that overrides one overrides both."""
     _route: Any = None
     _recorded_at = 0
     _gpu: int | None = None
@@ -291,6 +289,14 @@ class FunctionNode:
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         """The gradients of the inputs asked for, or of all inputs, as Variables. None stands for zero both ways."""
         return (None,) * len(target_input_indexes)
+
+    def _backward_on_arrays(self, indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        """`backward` of a built-in node where `arrays_suffice()` is known, which a subclass may make quicker."""
+        return self.backward(indexes, grad_outputs)
+
+    def _backward_adding(self, indexes: Indexes, grad_outputs: Gradients, sums: Any) -> Gradients:
+        """The same where an input has a gradient already, which the node may add to through `sums`, a `SumsSoFar`."""
+        return self._backward_on_arrays(indexes, grad_outputs)
 
     def backward_accumulate(
         self, target_input_indexes: Indexes, grad_outputs: Gradients, grad_inputs: Gradients

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from dynchain.backends import array_ops
+from dynchain.backends.formulas import with_terms
 from dynchain.configuration import config, force_backprop_mode
 from dynchain.core.autocast import can_lower
 from dynchain.core.backprop import grad
+from dynchain.core.backward_pass import SumsSoFar
 from dynchain.core.function_node import FunctionNode, Gradients, Indexes, dtype_of
 from dynchain.core.thread_state import arrays_suffice
 from dynchain.core.variable import Input, Variable, wrap
@@ -28,6 +30,12 @@ class Operation(FunctionNode):
     name: str
     _is_built_in = True
     _gradient_kinds = "fV"
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "backward" in vars(cls):  # The base's short paths are those of another rule.
+            for name in {"_backward_on_arrays", "_backward_adding"} - vars(cls).keys():
+                setattr(cls, name, getattr(FunctionNode, name))
 
     @property
     def label(self) -> str:
@@ -84,12 +92,14 @@ class LinearOperation(Operation):
         raise NotImplementedError
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
-        (gy,) = grad_outputs
         if arrays_suffice():
-            gx = wrap(self.compute_adjoint(gy._data[0], *self._indices))
-        else:
-            gx = _Adjoint(self.again())(gy)
-        return [gx] if target_input_indexes == (0,) else [gx if i == 0 else None for i in target_input_indexes]
+            return LinearOperation._backward_on_arrays(self, target_input_indexes, grad_outputs)
+        gx = _Adjoint(self.again())(grad_outputs[0])
+        return [gx if i == 0 else None for i in target_input_indexes]
+
+    def _backward_on_arrays(self, indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        gx = wrap(self.compute_adjoint(grad_outputs[0]._data[0], *self._indices))
+        return [gx] if indexes == (0,) else [gx if i == 0 else None for i in indexes]
 
     def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
         return [None if tangents[0] is None else self.again()(tangents[0], *self._indices)]
@@ -154,18 +164,21 @@ class FusedOperation(Operation):
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         if arrays_suffice():
-            gys = []
-            for gy in grad_outputs:
-                gys.append(None if gy is None else gy._data[0])
-            arrays = self.compute_gradient(target_input_indexes, self._retained_inputs, self._retained_outputs, gys)
-            gradients = []
-            for i in target_input_indexes:
-                gradients.append(None if arrays[i] is None else wrap(arrays[i]))
-            return gradients
+            return FusedOperation._backward_on_arrays(self, target_input_indexes, grad_outputs)
         node = _FusedGradient(self.again(), target_input_indexes, [gy is not None for gy in grad_outputs])
         given = [gy for gy in grad_outputs if gy is not None]
         results = node.apply((*self.get_retained_inputs(), *self.get_retained_outputs(), *given))
         return [None if gradient.array is None else gradient for gradient in results]
+
+    def _backward_on_arrays(self, indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        gys = []
+        for gy in grad_outputs:
+            gys.append(None if gy is None else gy._data[0])
+        arrays = self.compute_gradient(indexes, self._retained_inputs, self._retained_outputs, gys)
+        gradients = []
+        for i in indexes:
+            gradients.append(None if arrays[i] is None else wrap(arrays[i]))
+        return gradients
 
 
 class _FusedGradient(Operation):
@@ -232,6 +245,12 @@ class Cast(LinearOperation):
 
     def compute_adjoint(self, gy: Array) -> Array:
         return array_ops.cast(gy, self.x_dtype)
+
+    def _backward_adding(self, indexes: Indexes, grad_outputs: Gradients, sums: SumsSoFar) -> Gradients:
+        if (earlier := sums.take(self.inputs[0], self.x_shape, self.x_dtype)) is None:
+            return self._backward_on_arrays(indexes, grad_outputs)
+        added = with_terms(array_ops.COPY, (0,), self.x_dtype)
+        return [wrap(added(grad_outputs[0]._data[0], earlier, dtype=self.x_dtype))]
 
     def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
         return super().jvp(inputs, outputs, tangents) if is_floating(self.dtype) else [None]

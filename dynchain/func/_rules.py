@@ -114,7 +114,7 @@ def _sum_to(node: _SumTo, twin: Any, examples: Examples, x: Operand) -> Outputs:
 
 
 def _behind_examples(places: Sequence[Any]) -> list[tuple[Any, ...]]:
-    return [(_ALL, *place) if isinstance(place, tuple) else (_ALL, place) for place in places]
+    return [(_ALL, *place) for place in places]
 
 
 def _join(node: Join, twin: Join, examples: Examples, *xs: Operand) -> Outputs:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import dynchain
 import dynchain.functions as F
+from dynchain.utils._dtypes import as_dtype
 from tests.places import NUMPY
 
 BOUND = st.none() | st.integers(-6, 6)
@@ -70,3 +71,72 @@ def test_linear_with_operands_that_are_not_contiguous(place, turned):
         gradients = dynchain.grad([y], [x, W, b], [gy], enable_double_backprop=keeps_graph)
         for found, wanted in zip((y, *gradients), expected):
             numpy.testing.assert_array_equal(place.fetch(found), wanted)
+
+
+def small_integers(*shape):
+    return numpy.random.randint(-2, 3, shape).astype("f")
+
+
+def rounded_and_back(x):
+    return F.cast(F.cast(x, "float16"), "float32")
+
+
+USES = {
+    "product": (lambda x, W: x * W, lambda x, W, g: (g * W, g * x)),
+    "square": (lambda x, W: x * x - W, lambda x, W, g: (2 * g * x, -g)),
+    "broadcast": (lambda x, W: x * F.sum(W, 0), lambda x, W, g: (g * W.sum(0), (g * x).sum(0) + 0 * W)),
+    "cast": (lambda x, W: rounded_and_back(x) + rounded_and_back(W), lambda x, W, g: (g, g)),
+    "linear": (F.linear, lambda x, W, g: (g @ W, g.T @ x)),
+    "linear of itself": (lambda x, W: F.linear(x, x) + W, lambda x, W, g: (g @ x + g.T @ x, g)),
+    "matmul": (F.matmul, lambda x, W, g: (g @ W.T, x.T @ g)),
+    "transposed": (lambda x, W: F.matmul(x, W, True, True).T, lambda x, W, g: (W.T @ g, g @ x.T)),
+}
+
+
+@pytest.mark.parametrize("names", [*[[name] * 4 for name in USES], [*USES, *reversed(USES)]], ids=lambda n: n[0])
+def test_rules_that_add_to_a_sum(place, names):
+    arrays, gys = small_integers(2, 4, 4), small_integers(len(names), 4, 4)
+    x, W = (dynchain.Variable(place.send(array)) for array in arrays)
+    seeds = place.send([*gys.copy()])
+    dynchain.backward([USES[name][0](x, W) for name in names], seeds)
+    expected = sum(numpy.array(USES[name][1](*arrays, gy)) for name, gy in zip(names, gys))
+    numpy.testing.assert_array_equal([place.fetch(x.grad), place.fetch(W.grad)], expected)
+    numpy.testing.assert_array_equal([place.fetch(seed) for seed in seeds], gys)
+
+
+def test_one_result_for_two_inputs_is_added_to_neither_sum_twice(place):
+    x, z = (dynchain.Variable(place.send(numpy.ones(4, "f"))) for _ in range(2))
+    F.sum(dynchain.elementwise(lambda a, b: (a + b) * 3)(x, z) + x * 10 + z * 100).backward()
+    numpy.testing.assert_array_equal([place.fetch(x.grad), place.fetch(z.grad)], [[13] * 4, [103] * 4])
+
+
+@pytest.mark.parametrize("use", [lambda x, W: x * W, F.linear, F.matmul])
+def test_rules_do_not_go_on_adding_in_half_precision(place, use):
+    """In float16, 2048 + 1 is 2048."""
+    x, W = dynchain.Variable(place.send(numpy.ones((1, 1), "e"))), place.send(numpy.ones((1, 1), "e"))
+    terms = [2048, 0, 0, 0] + [1] * 8
+    dynchain.backward([use(x, W) for _ in terms], place.send([numpy.full((1, 1), term, "e") for term in terms]))
+    assert place.fetch(x.grad) == 2056
+
+
+@pytest.mark.parametrize("index", [(slice(None), None), (None, ..., slice(9)), (slice(None, None, -1),), (0,)])
+def test_slices_of_every_element(place, index):
+    for shape in (1, 3), (2, 3):
+        x, expected = dynchain.Variable(place.send(numpy.zeros(shape, "f"))), numpy.zeros(shape, "f")
+        expected[index] = gy = numpy.random.rand(*expected[index].shape).astype("f")
+        for keeps_graph in False, True:
+            (gx,) = dynchain.grad([x[index]], [x], [place.send(gy)], enable_double_backprop=keeps_graph)
+            numpy.testing.assert_array_equal(place.fetch(gx), expected)
+
+
+def test_joins_that_differ_only_in_their_places(place):
+    for parts in (slice(2), slice(2, 4)), (slice(2, 4), slice(2)), (slice(1, 3), slice(-2, None)):
+        check_slices(place, [(..., part) for part in parts])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_a_term_is_rounded_before_it_is_added(place, dtype):
+    a, b, gy = numpy.random.uniform(1, 2, (3, 64)).astype(as_dtype(dtype))
+    x = dynchain.Variable(place.send(numpy.ones_like(gy)))
+    dynchain.backward([x * place.send(a), x * place.send(b)], place.send([gy, gy]))
+    numpy.testing.assert_array_equal(place.fetch(x.grad), gy * a + gy * b)

@@ -13,12 +13,14 @@ import numpy
 
 from dynchain.backends import array_ops
 from dynchain.backends.cpu import scatter as on_cpu
+from dynchain.backends.cuda.ops import join
 from dynchain.backends.cuda.ops import scatter as on_cuda
 from dynchain.backends.layout import channels_last, empty, inverse, is_channels_last
 from dynchain.backends.ops.routes import Routes
 from dynchain.utils._dtypes import Array, Shape
 
 ROUTES = Routes(on_cpu, on_cuda)
+_JOINING = Routes(on_cpu, join)
 
 
 def take_rows(
@@ -82,7 +84,7 @@ def joined(shape: Shape, order: Shape | None, places: Sequence[Any], pieces: Seq
     On a GPU, pieces share launches.
     """
     y = empty(pieces[0], shape, pieces[0].dtype, order)
-    ROUTES.choose(y).put_pieces(y if fill is None else array_ops.fill(y, fill), places, pieces)
+    _JOINING.choose(y).put_pieces(y if fill is None else array_ops.fill(y, fill), places, pieces)
     return y
 
 

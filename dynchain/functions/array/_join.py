@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy
 
 from dynchain.backends.devices import is_array
 from dynchain.backends.ops import scatter
+from dynchain.configuration import config
 from dynchain.core.function_node import Gradients, Indexes
 from dynchain.core.operation import Operation
 from dynchain.core.thread_state import arrays_suffice
@@ -17,11 +19,12 @@ from dynchain.core.variable import Input, Variable, as_array, wrap
 from dynchain.functions.array._slice import Slice, along, kept_order
 from dynchain.functions.array._take import take_constant
 from dynchain.functions.array._views import reshape
-from dynchain.utils._checks import as_integer, autocast_joins, axis_of, invalid, normalize_axis
+from dynchain.utils._checks import Described, as_integer, autocast_joins, axis_of, invalid, normalize_axis
 from dynchain.utils._dtypes import Array, Shape
 
 Places = Sequence[tuple[Any, ...]]
 """Basic indices that do not overlap. Each has an ellipsis, so that it gives an array."""
+_shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 
 class Join(Operation):
@@ -34,11 +37,13 @@ class Join(Operation):
         return scatter.joined(self.shape, self.order, self.places, xs, self.fill)
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
-        places = [self.places[i] for i in target_input_indexes]
         if arrays_suffice():
-            gy = grad_outputs[0]._data[0]
-            return [wrap(gy[place]) for place in places]
-        return Split(f"{self.name}_grad", places).apply(grad_outputs)
+            return self._backward_on_arrays(target_input_indexes, grad_outputs)
+        return Split(f"{self.name}_grad", [self.places[i] for i in target_input_indexes]).apply(grad_outputs)
+
+    def _backward_on_arrays(self, indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        gy, places = grad_outputs[0]._data[0], self.places
+        return [wrap(gy[places[i]]) for i in indexes]
 
     def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
         return [_join_derivatives(self.name, self.shape, self.places, self.order, tangents)]
@@ -54,7 +59,7 @@ class Split(Operation):
 
     def compute(self, x: Array) -> tuple[Array, ...]:
         self.shape, self.order = x.shape, kept_order(x)
-        return tuple([x[place] for place in self.places])
+        return tuple(map(x.__getitem__, self.places))
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         name = f"{self.name}_grad"
@@ -67,13 +72,17 @@ class Split(Operation):
 def _join_derivatives(
     name: str, shape: Shape, places: Places, order: Shape | None, pieces: Gradients, on_arrays: bool = False
 ) -> Variable:
-    places = [place for place, piece in zip(places, pieces) if piece is not None]
-    pieces = [piece for piece in pieces if piece is not None]
-    arrays = [piece._data[0] for piece in pieces]
-    fill = None if sum([array.size for array in arrays]) == math.prod(shape) else 0
+    filled, given, arrays, size = [], [], [], 0
+    for place, piece in zip(places, pieces):
+        if piece is not None:
+            filled.append(place)
+            given.append(piece)
+            arrays.append(array := piece._data[0])
+            size += array.size
+    fill = None if size == math.prod(shape) else 0
     if on_arrays:
-        return wrap(scatter.joined(shape, order, places, arrays, fill))
-    return Join(name, shape, places, order, fill).apply(pieces)[0]
+        return wrap(scatter.joined(shape, order, filled, arrays, fill))
+    return Join(name, shape, filled, order, fill).apply(given)[0]
 
 
 def _pieces(name: str, xs: Iterable[Input]) -> list[Input]:
@@ -110,14 +119,20 @@ def _spans(axis: int, bounds: tuple[int, ...]) -> Places:
     return tuple([(*before, slice(start, stop), ...) for start, stop in itertools.pairwise(bounds)])
 
 
+@functools.lru_cache(256)
+def _concatenation(name: str, axis: int, autocast: Any, *described: tuple) -> tuple[Shape, Places]:
+    """The result's shape and the inputs' places. `autocast` is here because it changes which dtypes may be mixed."""
+    shape = described[0][0]
+    bounds = tuple(itertools.accumulate(_lengths(name, [Described(*each) for each in described], axis), initial=0))
+    return (*shape[:axis], bounds[-1], *shape[axis + 1 :]), _spans(axis, bounds)
+
+
 def concatenate(name: str, xs: Sequence[Input], axis: int) -> Variable:
     arrays = [*map(as_array, xs)]
-    shape = arrays[0].shape
-    axis = normalize_axis(name, axis, len(shape))
-    bounds = tuple(itertools.accumulate(_lengths(name, arrays, axis), initial=0))
-    shape = (*shape[:axis], bounds[-1], *shape[axis + 1 :])
+    axis = normalize_axis(name, axis, arrays[0].ndim)
+    shape, places = _concatenation(name, axis, config.autocast, *map(_shape_and_dtype, arrays))
     order = next(filter(None, map(kept_order, arrays)), None) if len(shape) > 2 else None
-    return Join(name, shape, _spans(axis, bounds), order).apply(xs)[0]
+    return Join(name, shape, places, order).apply(xs)[0]
 
 
 def concat(xs: Iterable[Input], axis: int = 1) -> Variable:
@@ -172,7 +187,7 @@ def split_axis(x: Input, indices_or_sections: Any, axis: int, force_tuple: bool 
         sections = as_integer(name, "indices_or_sections", cuts)
         if sections < 1 or length % sections:
             raise invalid(name, f"a number of pieces that divides axis {axis}", x=x, indices_or_sections=cuts)
-        bounds = [i * (length // sections) for i in range(sections + 1)]
+        bounds = [*range(0, length + 1, length // sections)] if length else [0] * (sections + 1)
     if bounds == sorted(bounds):
         ys = Split(name, _spans(axis, tuple(bounds))).apply((x,))
     else:

@@ -33,10 +33,14 @@ class Slice(LinearOperation):
     def compute(self, x: Array) -> Array:
         self.order = kept_order(x)
         try:
-            return x[self.place]
+            y = x[self.place]
         except (IndexError, TypeError, ValueError, OverflowError):
             self._raise_as_numpy(x.shape)
             raise
+        # One such as `x[:, None]` only reshapes, so that its gradient needs no copy.
+        is_whole = y.size == x.size and not any(part.step for part in self.place if type(part) is slice)
+        self._place = None if is_whole else self.place
+        return y
 
     def _raise_as_numpy(self, shape: Shape) -> None:
         """CuPy words these errors otherwise."""
@@ -46,6 +50,8 @@ class Slice(LinearOperation):
             raise type(error)(f"{self.name}: {error}; x has shape {shape}") from None
 
     def compute_adjoint(self, gy: Array) -> Array:
+        if self._place is None:
+            return array_ops.reshape(gy, self.x_shape)
         gx = array_ops.zeros(gy, self.x_shape, self.x_dtype, self.order)
         array_ops.copy_into(gx[self.place], gy)
         return gx

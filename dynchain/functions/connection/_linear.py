@@ -9,10 +9,11 @@ from dynchain.backends.cuda.ops import linear as on_cuda
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ops import float8
 from dynchain.configuration import config
+from dynchain.core.backward_pass import SumsSoFar
 from dynchain.core.function_node import Gradients, Indexes
 from dynchain.core.operation import Arrays, FusedOperation
 from dynchain.core.thread_state import is_observed, state
-from dynchain.core.variable import Input, Variable
+from dynchain.core.variable import Input, Variable, wrap
 from dynchain.functions.array._broadcast import sum_to
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.math._matmul import matmul
@@ -90,6 +91,20 @@ class Linear(FusedOperation):
             lambda: sum_to(gy, (len(W),)),
         )
         return [rules[i]() for i in target_input_indexes]
+
+    _backward_on_arrays = FusedOperation._backward_on_arrays  # `backward` differs only when it is differentiated.
+
+    def _backward_adding(self, indexes: Indexes, grad_outputs: Gradients, sums: SumsSoFar) -> Gradients:
+        layer, inputs, gy = self._layer, self._retained_inputs, grad_outputs[0]._data[0]
+        if type(layer) is not on_cuda.Layer:
+            return self._backward_on_arrays(indexes, grad_outputs)
+        left = []
+        for i in indexes:
+            total = sums.writable(self.inputs[i], inputs[i].shape, inputs[i].dtype) if i < 2 else None
+            if total is None or not layer.add_gradient(i, inputs[0] if i else self._W, gy, total):
+                left.append(i)
+        gradients = layer.backward(inputs[0], self._W, gy, tuple(left), inputs[-1].dtype)
+        return [None if gradients[i] is None else wrap(gradients[i]) for i in indexes]
 
     def composed(self, x: Variable, W: Variable, b: Variable | None = None) -> Variable:
         y = matmul(reshape(x, (*x.shape[: self.n_batch_axes], W.shape[1])), cast(W, x.dtype), transb=True)

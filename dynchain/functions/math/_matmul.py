@@ -1,8 +1,11 @@
 """Matrix products."""
 
+from typing import Any
+
 import numpy
 
 from dynchain.backends import array_ops
+from dynchain.core.backward_pass import SumsSoFar
 from dynchain.core.function_node import Gradients, Indexes
 from dynchain.core.operation import BilinearOperation
 from dynchain.core.thread_state import arrays_suffice
@@ -25,21 +28,31 @@ class _MatMul(BilinearOperation):
         return array_ops.product(a, b, self.transa, self.transb)
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
-        (gy,), transa, transb, on_arrays = grad_outputs, self.transa, self.transb, arrays_suffice()
-        a, b = self.factors(on_arrays)
-        gy = gy._data[0] if on_arrays else gy
-        gradients = []
+        if arrays_suffice():
+            return self._backward_on_arrays(target_input_indexes, grad_outputs)
+        (a, b), gradients = self.factors(), []
         for i in target_input_indexes:
-            if i == 0:
-                node, pair = (_MatMul(transb, True), (b, gy)) if transa else (_MatMul(False, not transb), (gy, b))
-            else:
-                node, pair = (_MatMul(True, transa), (gy, a)) if transb else (_MatMul(not transa, False), (a, gy))
-            shape = self.shapes[i]
-            if on_arrays:
-                gradients.append(wrap(array_ops.sum_to(node.compute(*pair), shape)))
-            else:
-                gradients.append(sum_to(node(*pair), shape))
+            left, right, transa, transb = self._gradient_as_product(i, a, b, grad_outputs[0])
+            gradients.append(sum_to(_MatMul(transa, transb)(left, right), self.shapes[i]))
         return gradients
+
+    def _backward_on_arrays(
+        self, indexes: Indexes, grad_outputs: Gradients, sums: SumsSoFar | None = None
+    ) -> Gradients:
+        (a, b), gy, gradients = self.factors(True), grad_outputs[0]._data[0], []
+        for i in indexes:
+            total = sums.writable(self.inputs[i], self.shapes[i], gy.dtype) if sums else None
+            gx = array_ops.product(*self._gradient_as_product(i, a, b, gy), total)
+            gradients.append(None if gx is None else wrap(array_ops.sum_to(gx, self.shapes[i])))
+        return gradients
+
+    _backward_adding = _backward_on_arrays
+
+    def _gradient_as_product(self, index: int, a: Any, b: Any, gy: Any) -> tuple[Any, Any, bool, bool]:
+        """Two factors, and whether each is transposed."""
+        if index == 0:
+            return (b, gy, self.transb, True) if self.transa else (gy, b, False, not self.transb)
+        return (gy, a, True, self.transa) if self.transb else (a, gy, not self.transa, False)
 
 
 def common_dtype(a: numpy.dtype, b: numpy.dtype) -> numpy.dtype:

@@ -217,7 +217,7 @@ def _composed_pass(
 
 def split_steps(packed: Input, sizes: Shape) -> tuple[Variable, ...]:
     """The rows of `packed` in runs of these sizes."""
-    return Split("split_axis", recurrent.step_rows(sizes)).apply((packed,))
+    return Split("split_axis", [(rows, ...) for rows in recurrent.step_rows(sizes)]).apply((packed,))
 
 
 def run_stack(

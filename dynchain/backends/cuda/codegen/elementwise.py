@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import numpy
@@ -71,6 +72,12 @@ def evaluate(program: ScalarFunction, operands: tuple[Any, ...], dtype: Any, out
         args.append(layout)
         kernel.launch(grid, 1, THREADS, args)
     return out
+
+
+def evaluate_at(program: ScalarFunction, descriptions: tuple[Description, ...], addresses: tuple[int, ...]) -> None:
+    """`evaluate` outside a compiled step, for operands and then results that are not empty, and need not be arrays."""
+    kernel, grid, layout, _ = _plan(program, descriptions, None, not functools.reduce(operator.or_, addresses) & 15)
+    kernel.launch(grid, 1, THREADS, (*addresses, layout))
 
 
 def convert(copy: ScalarFunction, x: Array, dtype: numpy.dtype, order: Shape | None) -> Array:

@@ -66,6 +66,13 @@ class Layer:
                 matmul(_as_matrix(gy, self._y_rows).T, _as_matrix(x, self._x_rows), out=gW)
         return gx, gW, gb
 
+    def add_gradient(self, index: int, factor: Array, gy: Array, total: Array) -> bool:
+        """Eagerly, add the gradient of x (0) or W (1) to `total`; `factor` is the other. False if it takes copies."""
+        if not (runtime.is_contiguous(gy) and runtime.is_contiguous(factor)):
+            return False
+        pointer, matrices = runtime.pointer, self._for_gW if index else self._for_gx
+        return blas.multiply(matrices, pointer(gy), pointer(factor), pointer(total), 0, True)
+
 
 def _as_matrix(x: Array, shape: Shape) -> Array:
     return x if x.ndim == 2 else reshape(x, shape)

@@ -27,7 +27,6 @@ Names = tuple[str, str]
 
 _INT64 = numpy.dtype("int64")
 _CHUNK = 64
-_PIECES_IN_A_LAUNCH, _WORTH_TRANSPOSING = 4, 1 << 18
 _WORDS_IN_AN_ARGUMENT = 480
 _MOST_CONSTANT_LAUNCHES = 16
 MOST_SLICE_AXES = 8
@@ -132,22 +131,6 @@ def flat_indices(indices: Sequence[Array], lengths: Shape, names: Names) -> Arra
             )
             so_far = flat
     return flat
-
-
-def put_pieces(target: Array, places: Sequence[Any], pieces: Sequence[Array]) -> None:
-    filled = [(target[place], piece) for place, piece in zip(places, pieces) if piece.size]
-    if scope.in_compiled_step or (len(filled) > _PIECES_IN_A_LAUNCH and all(map(runtime.is_contiguous, filled[0]))):
-        array_ops.copy_many([view for view, _ in filled], [piece for _, piece in filled])
-        return
-    by_shape: dict[Any, list[tuple[Array, Array]]] = {}
-    for view, piece in filled:
-        if view.strides[-1:] == piece.strides[-1:] or piece.size < _WORTH_TRANSPOSING:
-            by_shape.setdefault(view.shape, []).append((view, piece))
-        else:
-            array_ops.copy_into(view, piece)
-    for pairs in by_shape.values():
-        for start in range(0, len(pairs), _PIECES_IN_A_LAUNCH):
-            array_ops.copy_alike(*zip(*pairs[start : start + _PIECES_IN_A_LAUNCH]))
 
 
 def copy_slice(whole: Array, strides: Shape, first: Array, dense: Array, writes: bool) -> None:

@@ -1,0 +1,72 @@
+"""Copying pieces to their places in one array. An eager step does it by address, as views cost more than launches."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dynchain.backends import array_ops
+from dynchain.backends.cuda.codegen.elementwise import Description, evaluate_at
+from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.formulas import Formula
+from dynchain.backends.ir.recorder import scope
+from dynchain.backends.ir.scalar import operand
+from dynchain.utils._dtypes import Array
+
+_PIECES_IN_A_LAUNCH, _WORTH_TRANSPOSING = 4, 1 << 18
+_describe = operator.attrgetter("shape", "strides", "dtype")
+
+
+class _Launch(NamedTuple):
+    copies: Formula
+    descriptions: tuple[Description, ...]
+    """Those of the pieces, and then of their places."""
+    pieces: tuple[int, ...]
+    offsets: tuple[int, ...]
+
+
+def put_pieces(target: Array, places: Sequence[Any], pieces: Sequence[Array]) -> None:
+    pointer, is_contiguous = runtime.pointer, runtime.is_contiguous
+    are_many = len(pieces) > _PIECES_IN_A_LAUNCH and is_contiguous(pieces[0]) and is_contiguous(target[places[0]])
+    if are_many or scope.in_compiled_step:
+        filled = [i for i, piece in enumerate(pieces) if piece.size]
+        array_ops.copy_many([target[places[i]] for i in filled], [pieces[i] for i in filled])
+        return
+    # Slices cannot be hashed before Python 3.12.
+    parts = [part.indices(1 << 62) if type(part) is slice else part for place in places for part in place]
+    launches = _launches_for(_describe(target), *map(_describe, pieces), *map(len, places), *parts)
+    if not launches:
+        launches[:] = _planned(target, places, pieces)
+    start = pointer(target)
+    for copies, descriptions, chosen, offsets in launches:
+        sources = map(pointer, map(pieces.__getitem__, chosen))
+        evaluate_at(copies, descriptions, (*sources, *map(start.__add__, offsets)))
+
+
+@functools.lru_cache(1024)
+def _launches_for(*signature: Any) -> list[_Launch]:
+    """A list for the first call to fill."""
+    return []
+
+
+def _planned(target: Array, places: Sequence[Any], pieces: Sequence[Array]) -> list[_Launch]:
+    """Pieces of one shape share launches. A large one that is transposed gets its own, which is tiled."""
+    groups: dict[Any, list[tuple[Description, Description, int, int]]] = {}
+    for i, (place, piece) in enumerate(zip(places, pieces)):
+        if piece.size:
+            view = target[place]
+            shares = view.strides[-1:] == piece.strides[-1:] or piece.size < _WORTH_TRANSPOSING
+            offset = runtime.pointer(view) - runtime.pointer(target)
+            groups.setdefault(view.shape if shares else i, []).append((_describe(piece), _describe(view), i, offset))
+    launches = []
+    for group in groups.values():
+        for first in range(0, len(group), _PIECES_IN_A_LAUNCH):
+            sources, targets, chosen, offsets = zip(*group[first : first + _PIECES_IN_A_LAUNCH])
+            launches.append(_Launch(_copies(len(chosen)), sources + targets, chosen, offsets))
+    return launches
+
+
+@functools.cache
+def _copies(count: int) -> Formula:
+    operands = tuple([operand(f"x{i}") for i in range(count)])
+    return array_ops.COPY if count == 1 else Formula("copies", operands, operands)
