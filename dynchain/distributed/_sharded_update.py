@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from dynchain.backends import array_ops
+from dynchain.backends.cuda.runtime.cupy_calls import on_gpu
 from dynchain.backends.devices import get_device_from_array
 from dynchain.backends.layout import empty
 from dynchain.core.parameter import Parameter
@@ -149,7 +150,8 @@ class Shards(ShardedState):
         grads, firsts = [param.grad for param in params], [bucket.params[0].array for bucket in self._buckets]
         device = get_device_from_array(firsts[0])
         with device.create_context():
-            own = array_ops.zeros(firsts[0], (), float64 if any(x.dtype == float64 for x in firsts) else float32)
+            is_wide = not on_gpu(firsts[0]) or any(x.dtype == float64 for x in firsts)
+            own = array_ops.zeros(firsts[0], (), float64 if is_wide else float32)
             if grads:
                 array_ops.copy_into(own, device.send(_squared_norm(grads, [param._loss_scale for param in params])))
         hook._clip(grads, self.comm._sum(own))

@@ -7,7 +7,7 @@ import numpy
 from dynchain.backends import array_ops
 from dynchain.backends.devices import CPU
 from dynchain.backends.formulas import formula
-from dynchain.backends.ir.scalar import sqrt
+from dynchain.backends.ir.scalar import sqrt, unless_overflowed
 from dynchain.configuration import config, no_backprop_mode
 from dynchain.core.link_hook import LinkHook
 from dynchain.core.parameter import Parameter
@@ -15,13 +15,14 @@ from dynchain.core.variable import Variable
 from dynchain.functions._first_run import as_in_first_run
 from dynchain.functions.array._views import cast
 from dynchain.functions.math import _reduction
+from dynchain.functions.normalization._statistics import inverse_deviation
 from dynchain.initializers import NaN
 from dynchain.utils._dtypes import Array, accumulator, float64
 
 
 @formula
 def _shrink(x: Any, squared_norm: Any, eps: Any) -> Any:
-    return x / (sqrt(squared_norm) + eps)
+    return x / (sqrt(unless_overflowed(squared_norm)) + eps)
 
 
 def _unit_vector(x: Array, eps: float) -> Array:
@@ -77,7 +78,7 @@ class WeightStandardization(_WeightHook):
         rows = cast(weight, accumulator(weight.dtype)).reshape(len(weight), -1)
         centred = rows - _reduction.average(rows, 1, keepdims=True)
         variance = _reduction.average(centred * centred, 1, keepdims=True)
-        return cast((centred * (variance + self.eps) ** -0.5).reshape(weight.shape), weight.dtype)
+        return cast((centred * inverse_deviation(variance + self.eps)).reshape(weight.shape), weight.dtype)
 
 
 class SpectralNormalization(_WeightHook):

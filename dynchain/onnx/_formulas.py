@@ -66,6 +66,7 @@ _PRIMITIVES: dict[str, str | Callable[..., Any]] = {
     "clipped_relu": lambda g, k, x, z: g.Clip(x, k(0), z),
     "leaky_relu": lambda g, k, x, slope: g.Where(g.Less(k(0), x), x, g.Mul(slope, x)),
     "rsqrt": lambda g, k, x: g.Reciprocal(g.Sqrt(x)),
+    "inverse_deviation": lambda g, k, x: g.Div(g.Sqrt(x), x),
     "expm1": lambda g, k, x: g.Mul(g.Tanh(g.Div(x, k(2))), g.Add(g.Exp(x), k(1))),  # Accurate near 0.
     "log1p": lambda g, k, x: g.Log(g.Add(x, k(1))),
     "log2": lambda g, k, x: g.Div(g.Log(x), k(math.log(2))),

@@ -10,7 +10,7 @@ from dynchain.backends.batching import Batch, Launch, device_number, total
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu
 from dynchain.backends.devices import get_device_from_array
 from dynchain.backends.formulas import formula
-from dynchain.backends.ir.scalar import sqrt, where
+from dynchain.backends.ir.scalar import sqrt, unless_overflowed, where
 from dynchain.backends.layout import empty_like
 from dynchain.core.parameter import Parameter
 from dynchain.functions._operands import as_number
@@ -26,13 +26,13 @@ def _square(out: Any, x: Any, unscale: Any) -> Any:
 @formula
 def _clipping_factor(squared_norm: Any, threshold: Any) -> Any:
     norm = sqrt(squared_norm)
-    return where(norm <= threshold, 1, threshold / norm), norm
+    return where(norm <= threshold, 1, threshold / unless_overflowed(norm)), norm
 
 
 @formula
 def _lars_rate(param_square: Any, grad_square: Any, threshold: Any, decay: Any, eps: Any) -> Any:
     norm = sqrt(param_square)
-    return where(norm > threshold, norm / (eps + sqrt(grad_square) + decay * norm), 1)
+    return where(norm > threshold, norm / (eps + sqrt(unless_overflowed(grad_square)) + decay * norm), 1)
 
 
 @formula

@@ -9,7 +9,7 @@ import numpy
 
 from dynchain.backends import array_ops
 from dynchain.backends.formulas import Formula, formula
-from dynchain.backends.ir.scalar import equal, maximum, rsqrt, sqrt, where
+from dynchain.backends.ir.scalar import equal, inverse_deviation, maximum, sqrt, unless_overflowed, where
 from dynchain.core.parameter import Parameter
 from dynchain.optimizers._formula_method import FormulaMethod
 from dynchain.optimizers._formula_rule import FormulaRule, build_formula
@@ -76,7 +76,7 @@ def _look_ahead(m: Any, grad: Any, momentum: Any, nesterov: Any) -> Any:
 
 @formula
 def _to_unit_norm(x: Any, mean_square: Any, size: Any) -> Any:
-    return x / maximum(sqrt(mean_square * size), 1e-7)
+    return x / maximum(sqrt(unless_overflowed(mean_square * size)), 1e-7)
 
 
 @formula
@@ -200,12 +200,12 @@ def _moved_towards(mean: Any, value: Any, rate: Any, skip: Any, overflow: Any) -
 
 @formula
 def _over_factored_root(grad: Any, row: Any, column: Any, row_mean: Any, least: Any) -> Any:
-    return grad * rsqrt(maximum(row * column / maximum(row_mean, least), least * least))
+    return grad * inverse_deviation(maximum(row / maximum(row_mean, least) * column, least * least))
 
 
 @formula
 def _over_root(grad: Any, square: Any, least: Any) -> Any:
-    return grad * rsqrt(maximum(square, least * least))
+    return grad * inverse_deviation(maximum(square, least * least))
 
 
 @formula

@@ -261,6 +261,13 @@ def check_a_rank_with_no_share_skips_and_clips(comm, folder):
         optimizer.update(lambda: loss)
 
 
+def check_sharded_clipping_of_a_gradient_whose_square_overflows(comm, folder):
+    optimizer = mn.create_multi_node_optimizer(MOMENTUM(0.25, 0), comm, shard=True).setup(model := Weight("float32"))
+    optimizer.add_hook(hooks.GradientClipping(1))
+    optimizer.update(model, 1e25)
+    assert_allclose(model.w.item(), 0.75, 1e-6)
+
+
 def check_sharded_noise_is_that_of_unsharded_ranks(comm, folder):
     results = []
     for shard in False, True:

@@ -3,6 +3,7 @@
 import numpy
 
 from dynchain.backends.buffers import call_ufunc
+from dynchain.backends.ir.scalar import numpy_inverse_deviation as inverse_deviation
 from dynchain.backends.layout import inverse
 from dynchain.backends.specs.channels import ChannelAxis, channel_view
 from dynchain.utils._dtypes import Array, accumulator
@@ -85,7 +86,7 @@ def _forward(cells: _Cells, x: Array, gamma: Array, beta: Array, eps: float) -> 
     centred = call_ufunc(numpy.subtract, x, cells.spread(estimate))
     rest = cells.means(cells.sums(centred))
     var = numpy.maximum(cells.means(cells.sums(centred, centred)) - rest * rest, 0)
-    inv_std = 1 / numpy.sqrt(var + eps)
+    inv_std = inverse_deviation(var + eps)
     return _affine(cells, centred, rest, inv_std, gamma, beta), estimate + rest, inv_std, var
 
 
@@ -141,14 +142,14 @@ def batch_normalization_forward_inference(
     x: Array, gamma: Array, beta: Array, mean: Array, var: Array, eps: float, channel_axis: ChannelAxis = 1
 ) -> Array:
     cells = _Cells(x, channel_axis)
-    return _affine(cells, *cells.centre(cells.arrange(x), _row(mean)), 1 / numpy.sqrt(_row(var) + eps), gamma, beta)
+    return _affine(cells, *cells.centre(cells.arrange(x), _row(mean)), inverse_deviation(_row(var) + eps), gamma, beta)
 
 
 def batch_normalization_backward_inference(
     x: Array, gamma: Array, gy: Array, mean: Array, var: Array, eps: float, channel_axis: ChannelAxis = 1
 ) -> tuple[Array, Array, Array]:
     """The gradients of x, gamma and beta under fixed statistics."""
-    return _backward(_Cells(x, channel_axis), x, gamma, gy, _row(mean), 1 / numpy.sqrt(_row(var) + eps), True)
+    return _backward(_Cells(x, channel_axis), x, gamma, gy, _row(mean), inverse_deviation(_row(var) + eps), True)
 
 
 def group_normalization_forward(

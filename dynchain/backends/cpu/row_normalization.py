@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy
 
 from dynchain.backends.buffers import host_empty
+from dynchain.backends.ir.scalar import numpy_inverse_deviation as inverse_deviation
 from dynchain.utils._dtypes import Array, accumulator
 
 _BLOCK = 1 << 15
@@ -36,7 +37,7 @@ def row_normalization_forward(x: Array, gamma: Array, beta: Array, eps: float, c
             cells = numpy.subtract(cells, cells[:, :1], out=out)
             statistics[0, block] = mean = _means(cells, ones)
             cells -= mean
-        statistics[1, block] = inv_std = 1 / numpy.sqrt(_means(cells, cells) + eps)
+        statistics[1, block] = inv_std = inverse_deviation(_means(cells, cells) + eps)
         numpy.multiply(cells, inv_std, out=out)
         if gamma is not None:
             out *= gamma

@@ -204,10 +204,19 @@ def _numpy_sigmoid(x: Any) -> Any:
     return numpy.reciprocal(numpy.exp(-x) + _ONE)
 
 
+def numpy_inverse_deviation(x: Any) -> Any:
+    return numpy.sqrt(x) / x
+
+
 def _power_vjp(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     # At a = 0 the limits are 0, where the plain formulas give 0 * inf.
     by_base = g * b * power(a, where(equal(b, 0), 1, b) - 1)
     return by_base, g * y * log(where(equal(a, 0) & (b >= 0), 1, a))
+
+
+def unless_overflowed(squares: Expr) -> Expr:
+    """A sum of squares, or NaN if it is infinite: dividing by its root would give 0, which would pass for an answer."""
+    return where(squares < numpy.inf, squares, numpy.nan)
 
 
 def math_function(name: str, on_cpu: Callable[..., Any], vjp: Callable[..., Any] | None = None) -> Primitive:
@@ -265,6 +274,10 @@ log = math_function("log", numpy.log, lambda g, y, x: g / x)
 log1p = math_function("log1p", numpy.log1p, lambda g, y, x: g / (1 + x))
 sqrt = math_function("sqrt", numpy.sqrt, lambda g, y, x: g / (2 * y))
 rsqrt = math_function("rsqrt", lambda x: numpy.reciprocal(numpy.sqrt(x)), lambda g, y, x: -0.5 * g * y * y * y)
+inverse_deviation = Primitive(
+    "inverse_deviation", numpy_inverse_deviation, "rsqrt(T({0})) + 0 * T({0})", rsqrt.vjp, cost=rsqrt.cost
+)
+"""`rsqrt` of a mean of squares, but NaN if that has overflowed, where 0 would pass for an answer."""
 sin = math_function("sin", numpy.sin, lambda g, y, x: g * cos(x))
 cos: Primitive = math_function("cos", numpy.cos, lambda g, y, x: -g * sin(x))
 tanh = math_function("tanh", numpy.tanh, lambda g, y, x: g * (1 - y * y))

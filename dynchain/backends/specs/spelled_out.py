@@ -12,7 +12,7 @@ import numpy
 from dynchain.backends.array_ops import multiply, reduce
 from dynchain.backends.formulas import Formula, formula
 from dynchain.backends.ir.recorder import scope
-from dynchain.backends.ir.scalar import Primitive, exp, log, maximum, minimum, rsqrt, where
+from dynchain.backends.ir.scalar import Primitive, exp, inverse_deviation, log, maximum, minimum, where
 from dynchain.backends.layout import empty
 from dynchain.backends.specs.channels import ChannelView
 from dynchain.utils._dtypes import Array, accumulator
@@ -41,7 +41,7 @@ def _square(x: Any) -> Any:
 
 @formula
 def _inverse_deviation(variance: Any, eps: Any) -> Any:
-    return rsqrt(variance + eps)
+    return inverse_deviation(variance + eps)
 
 
 @formula

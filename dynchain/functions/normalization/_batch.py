@@ -20,13 +20,13 @@ from dynchain.core.function_node import Gradients, Indexes
 from dynchain.core.operation import Arrays, FusedOperation
 from dynchain.core.variable import Input, Variable
 from dynchain.functions.array._views import cast
-from dynchain.functions.math import _elementary
 from dynchain.functions.normalization._statistics import (
     affine,
     along,
     centred,
     check_parameters,
     checked_eps,
+    inverse_deviation,
     running_arrays,
     scale_and_shift,
     unit_scaled,
@@ -163,7 +163,7 @@ class _FixedBatchNormalization(FusedOperation):
 
     def composed(self, x: Variable, gamma: Variable, beta: Variable, mean: Variable, var: Variable) -> Variable:
         wide, kept = widened(x), self.axes.kept
-        normalized = (wide - along(mean, wide, kept)) * _elementary.rsqrt(along(var, wide, kept) + self.eps)
+        normalized = (wide - along(mean, wide, kept)) * inverse_deviation(along(var, wide, kept) + self.eps)
         return cast(affine(normalized, gamma, beta, kept), x.dtype)
 
 

@@ -149,7 +149,8 @@ class _NeighbourSum(LinearOperation):
 
 @formula
 def _response(x: Any, squares: Any, k: Any, alpha: Any, beta: Any) -> Any:
-    return x * exp(-beta * log(k + alpha * squares))
+    base = k + alpha * squares
+    return x / base * exp((1 - beta) * log(base))  # NaN, and not 0, if the squares have overflowed.
 
 
 @formula

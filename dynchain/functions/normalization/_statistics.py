@@ -6,14 +6,17 @@ import numpy
 
 from dynchain.backends import array_ops
 from dynchain.backends.devices import get_device_from_array, is_array
+from dynchain.backends.ir import scalar
 from dynchain.core.operation import Arrays
 from dynchain.core.variable import Input, Variable
+from dynchain.functions._elementwise import unary
 from dynchain.functions._on_arrays import full_like
 from dynchain.functions.array._views import cast, reshape
-from dynchain.functions.math._elementary import rsqrt
 from dynchain.functions.math._reduction import mean
 from dynchain.utils._checks import checked, invalid, not_an_array, require_floating
 from dynchain.utils._dtypes import Array, Shape, accumulator
+
+inverse_deviation = unary("inverse_deviation", scalar.inverse_deviation, "`rsqrt`, but NaN for an infinite variance.")
 
 
 def widened(x: Input) -> Variable:
@@ -29,7 +32,7 @@ def centred(x: Variable, axes: Shape) -> Variable:
 
 def unit_scaled(x: Variable, axes: Shape, eps: float) -> Variable:
     """`x` over its root mean square."""
-    return x * rsqrt(mean(x * x, axes, keepdims=True) + eps)
+    return x * inverse_deviation(mean(x * x, axes, keepdims=True) + eps)
 
 
 def along(parameter: Input, x: Variable, kept: Shape) -> Variable:

@@ -22,7 +22,7 @@ from dynchain.backends.cuda.runtime.kernel import (
 )
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
-from dynchain.backends.ir.scalar import rsqrt
+from dynchain.backends.ir.scalar import inverse_deviation
 from dynchain.backends.layout import empty
 from dynchain.backends.specs import spelled_out
 from dynchain.backends.specs.channels import MAX_GROUP, ChannelAxis, ChannelView, channel_view
@@ -223,7 +223,7 @@ def batch_normalization_forward_inference(
 
 @formula
 def _saved_statistics(mean: Any, var: Any, eps: Any) -> Any:
-    return mean, rsqrt(var + eps)
+    return mean, inverse_deviation(var + eps)
 
 
 def batch_normalization_backward_inference(

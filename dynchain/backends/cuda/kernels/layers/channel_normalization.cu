@@ -209,7 +209,8 @@ KERNEL __launch_bounds__(THREADS, 2) forward(
         found = group_total(t, me, found);
         found.variance = maximum(found.variance, A(0));
     }
-    A inv_std = 1 / sqrt(found.variance + A(eps)), scale = weight * inv_std;
+    // The last term gives NaN, and not 0, if the squares have overflowed.
+    A inv_std = 1 / sqrt(found.variance + A(eps)) + 0 * found.variance, scale = weight * inv_std;
     if (writes) means[me.statistic] = double(found.centre) + found.rest, inv_stds[me.statistic] = inv_std;
     if (writes && running_mean) {
         Running kept = decay, taken = 1 - decay, count = t.outer * t.inner;

@@ -4,7 +4,8 @@
 
 KERNEL repair(const float* x, const float* gamma, const float* beta, float* y, float* means, float* inv_stds, Index outer, Index inner, double eps) {
     double centre = means[blockIdx.x], first = 0, second = 0;
-    if (!(magnitude(centre) * inv_stds[blockIdx.x] > 512)) return;
+    if (inv_stds[blockIdx.x] == 0) centre = NOT_A_NUMBER;  // The squares have overflowed.
+    else if (!(magnitude(centre) * inv_stds[blockIdx.x] > 512)) return;
     auto at = [&](Index cell) { return (cell / inner * gridDim.x + blockIdx.x) * inner + cell % inner; };
     for (Index cell = threadIdx.x; cell < outer * inner; cell += blockDim.x) {
         double distance = x[at(cell)] - centre;

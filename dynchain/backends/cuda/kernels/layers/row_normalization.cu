@@ -75,7 +75,8 @@ KERNEL __launch_bounds__(THREADS) forward(
     row.each([&](int, Index, Values* in) {
         UNROLL for (int i = 0; i < VEC; i++) squares += (in[0][i] - first - mean) * (in[0][i] - first - mean);
     });
-    A inv_std = rsqrt(lanes_reduce(squares, LANES, Sum()) * share + eps);
+    A variance = lanes_reduce(squares, LANES, Sum()) * share + eps;
+    A inv_std = rsqrt(variance) + 0 * variance;  // NaN, and not 0, if the squares have overflowed.
     if (at < rows && threadIdx.x % LANES == 0) statistics[at] = {{mean, inv_std}};
     row.each([&](int, Index column, Values* in) {
         Values weight = parameter(gamma, column, 1), out = parameter(beta, column, 0);
