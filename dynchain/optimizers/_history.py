@@ -15,7 +15,7 @@ _LOSS_SCALE = "/loss_scale"
 
 
 class History:
-    """One for each `setup`. It has slots, so that a compiled step's guards pass it by."""
+    """One for each `setup`. A compiled step's guards pass it by."""
 
     __slots__ = ("attributes", "first_gradients", "has_started", "starts")
 

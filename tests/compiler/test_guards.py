@@ -7,6 +7,8 @@ import functools
 import operator
 import sys
 import types
+import weakref
+from unittest import mock
 
 import numpy
 import pytest
@@ -14,7 +16,9 @@ import pytest
 import dynchain
 import dynchain.links as L
 from dynchain import optimizers
+from dynchain.backends import array_ops
 from dynchain.compiler import CompileWarning
+from dynchain.compiler.guards import walk
 from tests.compiler.running import replays
 
 
@@ -186,7 +190,43 @@ def through_a_frozen_link():
     return lambda: 1.0 + model.update_enabled, lambda new: model.disable_update()
 
 
+def through_the_class_of_a_link():
+    layer, other = L.Linear(1, 1), type("Other", (L.Linear,), {"scale": 3.0})
+    return lambda: getattr(layer, "scale", 1.0), lambda new: setattr(layer, "__class__", other)
+
+
+def through_the_text_of_hyperparameters():
+    optimizer = optimizers.SGD(1.0)
+    return lambda: 1.0 + ("3" in repr(optimizer.hyperparam)), functools.partial(setattr, optimizer, "lr")
+
+
+def through_the_defaults_of_a_function():
+    def unused(scale=1.0):
+        pass
+
+    return lambda: unused.__defaults__[0], lambda new: setattr(unused, "__defaults__", (new,))
+
+
+def through_a_held_argument(getter):
+    cell, owner = [1.0], type("Owner", (), {"__getitem__": lambda self, key: key[0]})()
+    get = getter(cell)
+    return lambda: get(owner), functools.partial(cell.__setitem__, 0)
+
+
+def through_the_whole_of_an_object(read):
+    owner = type("Owner", (), {})()
+    owner.scale = 1.0
+    return lambda: float(read(owner)), functools.partial(setattr, owner, "scale")
+
+
 PATHS = {
+    "class of a link": through_the_class_of_a_link,
+    "text of hyperparameters": through_the_text_of_hyperparameters,
+    "defaults": through_the_defaults_of_a_function,
+    "itemgetter": lambda: through_a_held_argument(operator.itemgetter),
+    "methodcaller": lambda: through_a_held_argument(functools.partial(operator.methodcaller, "__getitem__")),
+    "computed format": lambda: through_the_whole_of_an_object(lambda x: ("{0." + "SCALE}".lower()).format(x)),
+    "reduce": lambda: through_the_whole_of_an_object(lambda x: x.__reduce__()[2]["scale"]),
     "new attribute of a parameter": lambda: through_an_optional_attribute(dynchain.Parameter()),
     "private attribute of a parameter": lambda: through_a_private_attribute(dynchain.Parameter()),
     "initializer": lambda: through_an_attribute(dynchain.initializers.Normal()),
@@ -250,7 +290,12 @@ def test_a_value_is_guarded_however_it_is_reached(place, path):
     assert replays(place, program) >= 6
 
 
-def test_a_method_of_the_library_may_be_patched(place, monkeypatch):
+@pytest.mark.parametrize("has_counters", [True, False])
+def test_a_method_of_the_library_may_be_patched(place, monkeypatch, request, has_counters):
+    if not has_counters:
+        request.addfinalizer((patch := mock.patch.object(walk, "change_counters", lambda tables: None)).stop)
+        patch.start()
+
     def program(run):
         step = run.compile(lambda x: dynchain.as_variable(x) * 2.0)
         for i, x in run.batches():
@@ -260,6 +305,121 @@ def test_a_method_of_the_library_may_be_patched(place, monkeypatch):
         monkeypatch.undo()
 
     assert replays(place, program) >= 9
+
+
+LIFETIMES = {
+    "set": lambda x: functools.partial(len, weakref.WeakSet([x])),
+    "reference": lambda x: lambda reference=weakref.ref(x): reference() is not None,  # noqa: B008
+    "finalizer": lambda x: lambda finalizer=weakref.finalize(x, int): finalizer.alive,  # noqa: B008
+}
+
+
+@pytest.mark.parametrize("way", LIFETIMES)
+def test_an_object_that_is_held_weakly_dies_with_its_owner(place, way):
+    def program(run):
+        count = LIFETIMES[way]((owner := [type("Member", (), {})()])[0])
+        step = run.compile(lambda x: dynchain.as_variable(x) * float(count()))
+        for i, x in run.batches(6):
+            del owner[: i // 4]
+            yield step(x)
+
+    with pytest.warns(CompileWarning, match="weak reference|finalize"):
+        replays(place, program)
+
+
+def test_a_table_may_be_keyed_by_addresses(place):
+    def address(x):
+        return x.__array_interface__["data"][0] if isinstance(x, numpy.ndarray) else x.data.ptr
+
+    def program(run):
+        scales = {address(known := run.array()): 3.0}
+        step = run.compile(lambda x: dynchain.as_variable(x) * scales.get(address(x), 1.0))
+        return (step(x if i % 3 else known) for i, x in run.batches(6))
+
+    with pytest.warns(CompileWarning, match="attribute (ptr|__array_interface__)"):
+        replays(place, program)
+
+
+def test_an_epoch_that_the_step_starts_is_counted(place):
+    def program(run):
+        model, optimizer = run.trained()
+        step = run.compile(lambda x: (optimizer.new_epoch(), model(x))[1])
+        for _, x in run.batches(5):
+            yield from (step(x), numpy.array(optimizer.epoch))
+
+    with pytest.warns(CompileWarning, match="new epoch"):
+        replays(place, program)
+
+
+COUNT_READERS = {
+    "vars": lambda optimizer: vars(optimizer)["t"],
+    "__dict__": lambda optimizer: optimizer.__dict__["t"],
+    "getattr": lambda optimizer: sum(getattr(optimizer, name) for name in ("t", "epoch")),
+    "attrgetter": operator.attrgetter("target.W.update_rule.t"),
+    "format": lambda optimizer: float("{0.t}".format(optimizer)),  # noqa: UP030, UP032
+}
+
+
+@pytest.mark.parametrize("way", COUNT_READERS)
+def test_the_count_of_updates_may_be_read_without_naming_it(place, way):
+    def program(run):
+        (model, optimizer), read = run.trained(), COUNT_READERS[way]
+
+        @run.compile
+        def step(x):
+            optimizer.update(lambda: dynchain.functions.sum(model(x)))
+            return dynchain.as_variable(x) * read(optimizer)
+
+        return (step(x) for _, x in run.batches(5))
+
+    with pytest.warns(CompileWarning, match=r"changes .*\.t on the host"):
+        replays(place, program)
+
+
+def test_updates_are_counted_in_a_step_that_computes_names(place):
+    def program(run):
+        model, optimizer = run.trained(optimizer=optimizers.Adam)
+        loss = lambda batch: dynchain.functions.sum(getattr(model, "FORWARD".lower())(batch["t"]))  # noqa: E731
+        step = run.compile(lambda batch: optimizer.update(loss, batch))
+        for _, x in run.batches(5):
+            step({"t": x})
+            yield from (model.W, numpy.array(optimizer.t))
+
+    assert replays(place, program) == 4
+
+
+def test_a_dynamic_loss_scale_may_be_read_after_the_update(place):
+    def program(run):
+        model, optimizer = run.trained()
+        optimizer.loss_scaling(interval=2)
+
+        @run.compile
+        def step(x):
+            optimizer.update(lambda: dynchain.functions.sum(model(x)))
+            return dynchain.as_variable(x) * optimizer._loss_scale
+
+        return (step(x) for _, x in run.batches(5))
+
+    with pytest.warns(CompileWarning, match="dynamic loss scale"):
+        replays(place, program)
+
+
+def test_a_gradient_may_be_scaled_in_place(place):
+    def program(run):
+        model, optimizer = run.trained()
+
+        @run.compile
+        def step(x):
+            model.cleargrads()
+            dynchain.functions.sum(model(x)).backward()
+            model.W.grad = array_ops.multiply(gradient := model.W.grad, 0.5, out=gradient)  # As `*=` does.
+            optimizer.update()
+
+        for _, x in run.batches(5):
+            step(x)
+            yield from (model.W, model.W.grad)
+
+    assert replays(place, program) == 4
 
 
 RECOGNISERS = {

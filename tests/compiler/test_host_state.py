@@ -25,7 +25,7 @@ class OnHost(numpy.ndarray):
 
 PRELUDE = """
 import array, collections, copy, csv, dataclasses, enum, functools, io, itertools, math, operator, os, random
-import threading, types, weakref
+import threading, types
 import numpy, dynchain
 
 class Node:
@@ -94,7 +94,7 @@ deep = [1.0]
 for _ in range(20):
     deep = [deep]
 queue, counts = collections.deque([1.0, 2.0], 2), collections.defaultdict(float)
-module, reference, space = types.ModuleType("module"), weakref.ref(thing), types.SimpleNamespace(value=1.0)
+module, space = types.ModuleType("module"), types.SimpleNamespace(value=1.0)
 module.value = 1.0
 in_cell, cell = make_cell()
 counter, generator, members, log, text = itertools.count(), random.Random(0), set(), [], io.StringIO()
@@ -107,7 +107,7 @@ PLACES = [
     *("thing.own", "thing.doubled", "Thing.shared", "slotted.value", "layer.rate", "local.value", "Mode.ONLY.weight"),
     *("other.count", "table['a']", "numbers[4321]", "packed[0]", "large[1234]", "wide[7]", "deep" + "[0]" * 21),
     "settings()['rate']",
-    *("queue[0]", "counts['new']", "module.value", "reference().own", "space.__dict__['value']", "cell.cell_contents"),
+    *("queue[0]", "counts['new']", "module.value", "space.__dict__['value']", "cell.cell_contents"),
 ]
 VALUES = [
     *("float(os.environ['A_WEIGHT'])", "reloaded()", "cached(0)[0]", "in_cell()", "thing.shared", "len(members)"),

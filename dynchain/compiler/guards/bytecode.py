@@ -13,6 +13,7 @@ from dynchain.compiler.guards.branches import branching_lines
 
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr", "vars"}
 _WHOLE_OBJECT = {"__dict__", "__getattribute__", "__getattr__", "__setattr__", "__getstate__", "__reduce_ex__"}
+_WHOLE_OBJECT |= {"__reduce__", "get_field", "vformat"}
 _LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "DELETE_ATTR"}
 _ARRAYS = {"array", "data"}
 _MEASURES = {"shape", "size", "ndim", "dtype"}
@@ -185,6 +186,8 @@ def uses_by_line(code: types.CodeType) -> dict[int | None, Uses]:
                 text = str(name[0].value) if len(name) == 1 and name[0].name == "LOAD_CONST" else ANY
                 names.loaded.add(text)
                 names.stored.update([text] * (step.value == "setattr"))
+                if step.value == "vars" and names is uses.of_anything:
+                    uses.strings.add("t")  # It may be an optimizer's, with its count of updates.
                 continue
             uses.reads_values |= (
                 bool(arguments) and arguments[0][-1].name == "LOAD_ATTR" and _is_array(arguments[0][-1])
@@ -198,6 +201,7 @@ def uses_by_line(code: types.CodeType) -> dict[int | None, Uses]:
         elif step.name in _LOADS or step.name == "STORE_ATTR":
             uses.reads_values |= step.value in ("item", "tolist") and _is_array(before)
             uses.reads_values |= _branches_on_an_array(steps[at : at + 5])
+            uses.strings.update(["t"] * (step.value == "__dict__" and not is_self(before)))
             if at not in in_paths:
                 names = uses.of_self if is_self(before) and not step.is_target else uses.of_anything
                 (names.stored if step.name == "STORE_ATTR" else names.loaded).add(step.value)
@@ -207,7 +211,8 @@ def uses_by_line(code: types.CodeType) -> dict[int | None, Uses]:
             uses.of_anything.loaded.add(ANY)
         elif step.name == "IS_OP":
             uses.compares_identities |= before.name != "LOAD_CONST"
-        elif step.name == "LOAD_CONST":
+            uses.asks_for_types |= before.name == "LOAD_CONST" and type(before.value) is int
+        elif step.name == "LOAD_CONST" and not (step.value == "t" and _key_after(steps, at - 1) == "t"):
             constants = step.value if type(step.value) in (tuple, frozenset) else [step.value]
             uses.strings.update([x for x in constants if type(x) is str])
     return dict(found)

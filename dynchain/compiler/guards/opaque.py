@@ -21,11 +21,15 @@ from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.slots import Attributes, Fact, Items, fact
 from dynchain.compiler.guards.walk import CONTAINERS, Walk
 from dynchain.compiler.trees import PLAIN, PLAIN_TYPES
+from dynchain.core.function_node import FunctionNode
+from dynchain.core.variable_node import VariableNode
 
 _MANY = 64
 
 _BUFFERS = (numpy.ndarray, bytearray, array.array, memoryview)
 _HOLDERS_IN_C = ("void", "record", "broadcast")
+_NO_DATA = (type(None), type, types.FunctionType, FunctionNode, VariableNode)
+"""What libraries refer to weakly for their own ends."""
 _CACHE = type(functools.lru_cache(len))
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -47,7 +51,6 @@ _STATELESS = (
         re.Pattern,
         struct.Struct,
         types.CodeType,
-        operator.itemgetter,
     ),
     *(
         types.GenericAlias,
@@ -66,7 +69,8 @@ SEALED = (
         "dynchain.compiler.",
         "dynchain.configuration",
     ),
-    *("dynchain.core.variable_node", "dynchain.distributed._nccl", "typing", "pytest", "_pytest"),
+    *("dynchain.core.variable_node", "dynchain.optimizers._history", "dynchain.distributed._nccl"),
+    *("typing", "pytest", "_pytest"),
 )
 """Instances of these modules' classes hold nothing that a step could change, or that anybody changes for it."""
 _GIVEN_TO_USERS = ("dynchain.initializers.", "dynchain.compiler.compiled")
@@ -101,8 +105,12 @@ def visit(walk: Walk, value: Any, path: str, parent: int) -> bool:
     elif kind is _CACHE:
         _visit_cache(walk, value, path, parent)
     elif issubclass(kind, weakref.ref):
+        if not isinstance(value(), _NO_DATA):
+            raise NotReplayable(f"it reaches the weak reference {path}, whose object a recording would keep alive")
         walk.facts.append(fact(lambda reference: id(reference()), value, path, parent))
         walk.pending.append((value(), path, parent))
+    elif kind is operator.itemgetter:
+        walk.visit_items(gc.get_referents(value), path, parent)
     elif kind is types.CellType:
         walk.watch(Attributes(value), ("cell_contents",), "{}", path, parent)
     elif kind is types.MappingProxyType:

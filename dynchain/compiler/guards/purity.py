@@ -18,6 +18,7 @@ _PURE_STANDARD = {
 }
 _IMPURE_NAMES = {
     "builtins": "__import__ breakpoint compile eval exec globals input locals open print",
+    "weakref": "finalize",
     "numpy": "datetime64 fromfile fromregex genfromtxt info load loadtxt memmap save savetxt savez savez_compressed "
     "get_printoptions array2string array_repr array_str set_printoptions seterr geterr setbufsize",
     "cupy": "fromfile genfromtxt loadtxt clear_memo get_default_memory_pool get_default_pinned_memory_pool "
@@ -48,24 +49,26 @@ EFFECTS = {
     ("dynchain.backends.seeding", "seed"): "it sets the seed",
     ("dynchain.backends.seeding", "set_random_state"): "it sets the seed",
     ("cupy.random._generator", "seed"): "it sets the seed",
+    ("dynchain.optimizers._optimizer", "new_epoch"): "it starts a new epoch",
     INITIALISATION: "it initialises a parameter",
     ("dynchain.initializers._random", "__call__"): "it draws random numbers on the host",
 }
 """What functions with these modules and names do on the host."""
 WAITS = {("dynchain.core.variable", "item"), ("dynchain.backends.cuda._transfer", "to_cpu")}
 IMPURE_ATTRIBUTES = {
-    "tofile",
-    "cache_clear",
-    "cache_info",
-    "mpi_comm",
-    "observation",
-    "__globals__",
-    "__closure__",
-    "__subclasses__",
-    "f_back",
+    *("tofile", "cache_clear", "cache_info", "mpi_comm", "observation"),
+    *("__globals__", "__closure__", "__subclasses__", "f_back", "f_globals", "f_builtins", "f_locals"),
 }
 """Objects that are otherwise trusted have these."""
-WHERE_AN_ARRAY_LIES = {"base", "ctypes", "owndata", "writeable"}
+WHERE_AN_ARRAY_LIES = {
+    "base",
+    "ctypes",
+    "owndata",
+    "writeable",
+    "ptr",
+    "__cuda_array_interface__",
+    "__array_interface__",
+}
 """An argument's copy would give other answers than the argument."""
 _REFLECTING = (getattr, hasattr, setattr, delattr, vars, dir, operator.attrgetter, operator.methodcaller)
 _COPYING = (copy.copy, copy.deepcopy, dataclasses.asdict, dataclasses.astuple, dataclasses.replace)

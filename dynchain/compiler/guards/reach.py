@@ -3,6 +3,7 @@
 import abc
 import builtins
 import functools
+import gc
 import operator
 import sys
 import threading
@@ -22,6 +23,7 @@ from dynchain.compiler.guards.walk import Walk
 from dynchain.compiler.trees import OWN_ATTRIBUTES, PLAIN_TYPES, has_creator
 from dynchain.compiler.user_code import is_standard
 from dynchain.core.function_node import FunctionNode
+from dynchain.core.link import Link
 from dynchain.core.parameter import Parameter
 from dynchain.core.variable import Variable
 from dynchain.optimizers import Hyperparameter, Optimizer, UpdateRule
@@ -30,6 +32,7 @@ _shape_of = operator.attrgetter("shape")
 _OF_STAND_INS = {"__index__", "SupportsIndex", "__array_ufunc__"}
 _LIBRARYS_OWN = OWN_ATTRIBUTES | {x for x in vars(Parameter) if x[0] == "_"} | {"update_rule", "initializer"}
 """The attributes that dynchain itself gives to Variables and Parameters."""
+_OF_SCALING = {"is_safe_to_update", "_loss_scale", "_overflowed"}
 _OF_EVERY_MODULE = {"__builtins__", "__loader__", "__spec__"}
 _IN_EVERY_STEP = (Variable, Parameter, FunctionNode)
 
@@ -58,7 +61,7 @@ class Reach(Walk):
         self.sees_stand_ins = words.asks_for_types or not _OF_STAND_INS.isdisjoint(words.taken)
         """Whether the step could tell a changing number, or a NumPy argument, from what stands for it."""
         if words.reflects and "t" in words.strings:
-            self.slots += [slot for slot in self.unguarded if slot.key == "t"]
+            self.slots += [slot._replace(is_read=True) for slot in self.unguarded if slot.key == "t"]
 
     def _walk(self, roots: Iterable[tuple[str, Any]]) -> None:
         self.start(roots)
@@ -136,7 +139,10 @@ class Reach(Walk):
             self.words.compares_identities |= purity.tells_identity(value)
             if purity.reflects(value):
                 self.words.reflect()
+                if isinstance(value, operator.attrgetter | operator.methodcaller):
+                    self.visit_items(gc.get_referents(value), path, parent)
             elif issubclass(kind, Parameter):
+                self._pin_class(value, path, parent)
                 self._visit_variable(value, path, parent)
             elif kind is types.FunctionType:
                 self._visit_function(value, path, parent)
@@ -192,7 +198,7 @@ class Reach(Walk):
             cells = zip((), ())
         for name, cell in cells:
             self.watch(Attributes(cell), ("cell_contents",), "{}", name, parent, name if is_traced else None)
-        self.watch(Attributes(function), relevance.labels(self.words), "{}.{}", path, parent)
+        self.watch(Attributes(function), relevance.labels(function, self.words), "{}.{}", path, parent)
         if not purity.is_trusted(module):
             self._visit_attributes(function, vars(function), path, parent)
 
@@ -228,7 +234,7 @@ class Reach(Walk):
             self._librarys_classes.append(kind)
         else:
             self.count_entries(members, path, parent, Members(kind))
-            self.watch(Attributes(kind), ["__bases__", *relevance.labels(self.words)], "{}.{}", path, parent)
+            self.watch(Attributes(kind), ["__bases__", *relevance.labels(kind, self.words)], "{}.{}", path, parent)
             if isinstance(kind, abc.ABCMeta) and not {"isinstance", "issubclass"}.isdisjoint(self.words.taken):
                 self.facts.append(fact(operator.call, abc.get_cache_token, "the registry of abstract classes", parent))
             self.pending.append((type(kind), path, parent))
@@ -248,14 +254,17 @@ class Reach(Walk):
             self.facts.append(fact(lambda local: len(vars(local)), value, f"the attributes of {path}", parent))
             return
         self.watch(Attributes(value), relevance.cells(kind, self.words), "{}.{}", path, parent)
-        if is_users:
-            restore = functools.partial(object.__setattr__, value, "__class__", kind)
-            self.facts.append(fact(type, value, f"the class of {path}", parent, restore))
+        if is_users or not (kind is Hyperparameter or path.endswith("._hooks")):
+            self._pin_class(value, path, parent)
         if kind.__dictoffset__ and isinstance(attributes := object.__getattribute__(value, "__dict__"), dict):
-            if is_users and kind.__getattribute__ is object.__getattribute__:
+            if (is_users or isinstance(value, Link)) and kind.__getattribute__ is object.__getattribute__:
                 self.slots.append(Slot(Attributes(value), "__dict__", attributes, f"the attributes of {path}", parent))
             if attributes is not value:
                 self._visit_attributes(value, attributes, path, parent)
+
+    def _pin_class(self, value: Any, path: str, parent: int) -> None:
+        restore = functools.partial(object.__setattr__, value, "__class__", type(value))
+        self.facts.append(fact(type, value, f"the class of {path}", parent, restore))
 
     def _is_read_whole(self, namespace: dict[str, Any]) -> bool:
         """Its `repr` and `==` are written in C. It can equal only another with the same names."""
@@ -271,6 +280,8 @@ class Reach(Walk):
         loaded = relevance.attributes(value, attributes, self.words)
         if isinstance(value, types.SimpleNamespace) and self._is_read_whole(attributes):
             loaded = list(attributes)
+        if isinstance(value, Optimizer) and attributes.get("_loss_scale_growth") and _OF_SCALING & names.loaded:
+            raise NotReplayable(f"it reads the dynamic loss scale of {path}, which is known only after the step")
         self.sets_rates |= isinstance(value, Hyperparameter) and relevance.may_be_set(attributes, self.words)
         self.count_entries(attributes, path, parent)
         private = set(relevance.read_by_name_alone(value, loaded, self.words))

@@ -13,6 +13,8 @@ from dynchain.core.parameter import Parameter
 from dynchain.optimizers import Hyperparameter, Optimizer, UpdateRule
 
 _MIXINS = ("abc", "typing", "collections.abc", "contextlib")
+_OF_CLASSES = ("__name__", "__qualname__", "__doc__")
+_OF_FUNCTIONS = (*_OF_CLASSES, "__module__", "__annotations__", "__code__", "__defaults__", "__kwdefaults__")
 
 
 def attributes(value: Any, present: dict[str, Any], words: Vocabulary) -> list[str]:
@@ -27,7 +29,8 @@ def attributes(value: Any, present: dict[str, Any], words: Vocabulary) -> list[s
         is_open |= COUNTS in words.habits or "get_dict" in named or names_all(named)
         return [name for name in present if is_open or name in named or name == "_parent"]
     if isinstance(value, (Optimizer, UpdateRule)):
-        books = {"epoch", "_prepared_for", *["t"] * (COUNTS not in words.habits)}
+        counts = COUNTS in words.habits or (is_open and not words.reflects)  # `Reach` sees to a step that reflects.
+        books = {"_prepared_for", *["epoch"] * (not is_open), *["t"] * (not counts)}
         if getattr(value, "_loss_scale_growth", None) is not None:
             books |= {"_loss_scale", "_overflowed", "_ever_overflowed"}
         return [name for name in present if name in named or name in names.stored or name not in books]
@@ -66,10 +69,10 @@ def may_be_set(hyperparameters: dict[str, Any], words: Vocabulary) -> bool:
     return not _of_optimizers(words).stored.isdisjoint([*hyperparameters, ANY])
 
 
-def labels(words: Vocabulary) -> list[str]:
+def labels(owner: Any, words: Vocabulary) -> list[str]:
     """What a function or a class has outside its `__dict__`."""
-    names = words.of_anything
-    return [name for name in ("__name__", "__qualname__", "__doc__") if name in names.loaded or name in names.stored]
+    names, present = words.of_anything, _OF_FUNCTIONS if type(owner) is types.FunctionType else _OF_CLASSES
+    return [name for name in present if name in names.loaded or name in names.stored]
 
 
 def cells(kind: type, words: Vocabulary) -> list[str]:

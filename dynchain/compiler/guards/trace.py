@@ -66,7 +66,7 @@ def _classify(frame: types.FrameType) -> tuple[_Kind, str | None, types.CodeType
     else:
         kind = _Kind.DRAWING if is_ours and {"numpy", "random"} <= {*code.co_names} else _Kind.LIBRARY
     if module.startswith(("dynchain.optimizers", "dynchain.distributed.optimizers")):
-        note = COUNTS if name in ("lr", "alpha_t", "bounds", "scalars") else GRADIENTS
+        note = COUNTS if name in ("lr", "alpha_t", "bounds", "scalars", "serialize", "__repr__") else GRADIENTS
     elif is_ours and not {"t", "hyperparam"}.isdisjoint(code.co_names):
         note = COUNTS
     elif module.startswith(("dynchain.core", "dynchain.distributed", "dynchain.optimizer_hooks")):

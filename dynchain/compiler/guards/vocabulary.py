@@ -13,7 +13,9 @@ from dynchain.compiler.guards import purity
 from dynchain.compiler.guards.bytecode import ANY, Names, Uses, names_all, nested_in, uses_by_line
 from dynchain.compiler.guards.trace import RANKS, WAITS, Ran, Trace
 
-_FIELD = re.compile(r"\{[\w\[\]]*\.\w")
+_FIELD = re.compile(r"\{[\w\[\]]*(\.|$)")
+"""One that takes an attribute, or is to be completed while the step runs."""
+_COUNT = re.compile(r"\.t($|[}:!])")
 _TO_A_GRAPH = {"creator", "creator_node"}
 
 
@@ -89,9 +91,9 @@ class Vocabulary:
 
     def note_string(self, text: str) -> None:
         """One that the step has in hand may name an attribute, alone or as a field for `format`."""
-        if text == "t":
-            self.strings.add(text)
-        elif "{" in text and not {"format", "format_map"}.isdisjoint(self.taken) and _FIELD.search(text):
+        if text == "t" or _COUNT.search(text):
+            self.strings.add("t")
+        if "{" in text and not {"format", "format_map"}.isdisjoint(self.taken) and _FIELD.search(text):
             self.reflect()
 
     def names_for(self, kind: type) -> Names:

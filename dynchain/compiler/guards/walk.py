@@ -13,7 +13,7 @@ import numpy
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu
 from dynchain.compiler.guards import purity
 from dynchain.compiler.guards.refusals import NotReplayable
-from dynchain.compiler.guards.slots import MISSING, Fact, Members, Place, Slot, fact, read
+from dynchain.compiler.guards.slots import MISSING, Fact, Members, Place, Slot, change_counters, fact, read
 from dynchain.compiler.guards.vocabulary import Vocabulary
 from dynchain.compiler.trees import PLAIN_TYPES, has_creator, is_movable
 from dynchain.core.variable import Variable
@@ -164,7 +164,17 @@ class Walk:
                     members[name] = before[name]
 
         namespaces = gc.get_referents(*map(vars, kinds))
-        self.facts.append(fact(lambda namespaces: gc.get_referents(*namespaces), namespaces, path, -1, restore))
+        counters, expected, checked = change_counters(namespaces), gc.get_referents(*namespaces), None
+
+        def are_unchanged(namespaces: list[Any]) -> bool:
+            nonlocal checked
+            if (counts := counters and counters()) is None or counts != checked:
+                if gc.get_referents(*namespaces) != expected:
+                    return False
+                checked = counts
+            return True
+
+        self.facts.append(Fact(are_unchanged, namespaces, True, path, -1, restore))
 
     def count_entries(self, namespace: Any, path: str, parent: int, container: Any = None) -> None:
         """A new attribute may hide a class's, or answer `hasattr`."""
