@@ -17,12 +17,14 @@ from tests.places import KERNEL_PLACES
     [
         ((19, 2056), "bfloat16", True, False, 1),
         ((19, 2056), "bfloat16", True, False, 2),
-        ((307, 11), "float32", False, False, 1),
-        ((15, 11, 3, 7), "float32", True, True, 1),
+        ((9, 1031), "float32", False, False, 1),
+        ((6, 60000), "float16", True, False, 1),
+        ((17, 1024), "float32", True, True, 1),
     ],
 )
 def test_against_float64(at, shape, dtype, normalize, is_weighted, power, monkeypatch):
     monkeypatch.setattr(softmax, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(softmax, "_LONG_LINE", 0)
     rng = numpy.random.RandomState(0)
     x, t = F.cast(3 * rng.randn(*shape), dtype).array, rng.randint(shape[1], size=(shape[0], *shape[2:]), dtype="i")
     t[::4] = -1

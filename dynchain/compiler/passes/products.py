@@ -18,7 +18,7 @@ from dynchain.compiler.analysis.order import Graph, Writes
 from dynchain.compiler.analysis.placement import Users
 from dynchain.compiler.passes.layout import layout
 
-_FILLS_THE_CARD = 3e10
+_FILLS_THE_CARD = 1e11
 """Operations. A product with more gains nothing from company."""
 _MOST_BYTES = 128 << 20
 

@@ -29,7 +29,7 @@ from dynchain.utils._dtypes import Array, Shape, accumulator
 _INT32, _INT64 = numpy.dtype("int32"), numpy.dtype("int64")
 # One block sums this many losses faster than a second launch would.
 _ONE_BLOCK_LIMIT = 1 << 16
-_CACHED_BYTES, _MOST_LANES, _VECTORS_TO_A_LANE = 32 << 20, 512, 4
+_CACHED_BYTES, _LONG_LINE, _AT_ONCE_THREADS = 32 << 20, 24_000, 384
 
 
 class _Launch(NamedTuple):
@@ -109,7 +109,13 @@ def cross_entropy_forward(
     if scope.saves_memory and order == (0, 1) and len(chunks := row_chunks(len(x), x.nbytes)) > 1:
         return _in_chunks(chunks, x, t, weights, ignore, divisor, dtype, normalized)
     loss, saved = _whole(x, order, t, weights, ignore, divisor, dtype, normalized)
-    is_large_mean = x.nbytes > _CACHED_BYTES and divisor is not None and not normalized
+    is_large_mean = (
+        x.nbytes > _CACHED_BYTES
+        and x.shape[1] >= _LONG_LINE
+        and order[-1] == 1
+        and divisor is not None
+        and not normalized
+    )
     return loss, (*saved, (weights, ignore, divisor)) if is_large_mean and scope.fusing is not None else saved
 
 
@@ -162,7 +168,7 @@ def _in_chunks(
 def cross_entropy_backward(saved: tuple, gy: Array) -> Array:
     x, order, parts, t, scale, *large_mean = saved
     gx, gy = empty(x, x.shape, x.dtype, order), array_ops.dense(array_ops.cast(gy, accumulator(x.dtype)))
-    if offers := bool(large_mean) and scope.fusing is not None:
+    if recorder := scope.fusing if large_mean else None:
         ((weights, ignore, divisor),) = large_mean
         scale = _scale_from_labels(t, ignore, divisor, gy.dtype)
     for chunk, (module, grid, block, geometry, _), rows in parts:
@@ -172,8 +178,12 @@ def cross_entropy_backward(saved: tuple, gy: Array) -> Array:
         module.cross_entropy_backward(grid, block, scores, labels, rows, g, scale, result, *geometry)
         if scope.recorder is not None and x.size:  # A language model's scores are its largest array by far.
             scope.recorder.allow_overwriting(scores, result)
-    if offers:
-        _offer_at_once(x, t, weights, gy, scale, rows, gx, ignore, parts[0][1])
+    if recorder:
+        module = load("layers/cross_entropy_at_once.cu", T=x.dtype, VEC=parts[0][1].width, Label=t.dtype)
+        arguments = x, t, weights, gy, scale, rows, gx, ignore, faults.mailbox("softmax_cross_entropy", "label")
+        module.cross_entropy_at_once(t.size, _AT_ONCE_THREADS, *arguments, x.shape[1])
+        recorder.allow_overwriting(x, gx)
+        recorder.offer_as_joined(rows)
     return gx
 
 
@@ -192,19 +202,3 @@ def _scale_from_labels(t: Array, ignore: int, divisor: int, dtype: numpy.dtype) 
     counts = _counts(array_ops.cast(t, _INT64).reshape(-1), ignore)
     count = constant(numpy.array(divisor)) if divisor else array_ops.reduce(counts, "sum", (0,))
     return _share(count, dtype=dtype)
-
-
-def _offer_at_once(
-    x: Array, t: Array, weights: Array, gy: Array, scale: Array, rows: Array, gx: Array, ignore: int, launch: _Launch
-) -> None:
-    """Its blocks are large, so that few lines are in flight, and those stay in the cache."""
-    lines, length, inner, lanes = launch.geometry
-    if inner == 1:
-        lanes = min(ceil_power_of_two(blocks(length // launch.width, _VECTORS_TO_A_LANE)), _MOST_LANES)
-    block, fault = max(lanes, THREADS), faults.mailbox("softmax_cross_entropy", "label")
-    kernel = load("layers/cross_entropy_at_once.cu", T=x.dtype, VEC=launch.width, Label=t.dtype).cross_entropy_at_once
-    arrays = x, t, weights, gy, scale, rows, gx
-    kernel(blocks(lines, block // lanes), block, *arrays, ignore, fault, lines, length, inner, lanes)
-    assert scope.fusing is not None
-    scope.fusing.allow_overwriting(x, gx)
-    scope.fusing.offer_as_joined(rows)

@@ -49,18 +49,26 @@ struct Line {
     __device__ Index offset(Index at) const { return first + (VEC > 1 ? at : at * step); }
 };
 
-// The line's maximum, and the sum of exp(x - maximum), in one pass.
-__device__ inline Pack<A, 2> peak_and_total(const T* x, const Line& line) {
+// A line's maximum, and the sum of exp(x - maximum), in one pass.
+struct Exponentials {
     A peak = sizeof(A) == 4 ? -3.4028234663852886e38 : -1.7976931348623157e308, total = 0;
-    line.read({x}, [&](Index, Index offset, Values* in) {
-        Values& values = in[0];
+
+    __device__ void add(const Values& values) {
         A before = peak;
         UNROLL for (int i = 0; i < VEC; i++) peak = fmax(peak, values[i]);
         total *= exponential(before - peak);
         UNROLL for (int i = 0; i < VEC; i++) total += exponential(values[i] - peak);
-    });
-    A common = lanes_reduce(peak, line.lanes, Max());
-    return {{common, lanes_reduce(total * exponential(peak - common), line.lanes, Sum())}};
+    }
+    __device__ Pack<A, 2> of_all(int lanes) const {
+        A common = lanes_reduce(peak, lanes, Max());
+        return {{common, lanes_reduce(total * exponential(peak - common), lanes, Sum())}};
+    }
+};
+
+__device__ inline Pack<A, 2> peak_and_total(const T* x, const Line& line) {
+    Exponentials sum;
+    line.read({x}, [&](Index, Index, Values* in) { sum.add(in[0]); });
+    return sum.of_all(line.lanes);
 }
 
 // cuDNN gives a line of -inf zeros, and loses a logarithm's digits to a large maximum. Its first cell tells.
@@ -138,16 +146,6 @@ KERNEL __launch_bounds__(1024) cross_entropy_mean(const A* sums, Index count, In
     write_mean(sums, count, divisor, loss, scale);
 }
 
-__device__ inline void write_gradient(const T* x, T* gx, const Line& line, Index label, A weight, A factor, A peak, A log_total) {
-    line.read({x}, [&](Index at, Index offset, Values* in) {
-        Values& values = in[0];
-        int hot = label >= at && label < at + VEC ? label - at : -1;
-        UNROLL for (int i = 0; i < VEC; i++)
-            values[i] = weight == 0 ? 0 : factor * (exponential(values[i] - peak - log_total) - (i == hot));
-        store(gx + offset, values);
-    });
-}
-
 // With a `scale`, gy is one number; without, it has one for each line. gx may be x.
 KERNEL __launch_bounds__(1024) cross_entropy_backward(const T* x, const Label* t, const A* rows, const A* gy, const A* scale, T* gx, Index lines, Index length, Index inner, int lanes) {
     Line line(lines, length, inner, lanes);
@@ -156,5 +154,11 @@ KERNEL __launch_bounds__(1024) cross_entropy_backward(const T* x, const Label* t
     Index label = t[line.number];
     A weight = row[2 * lines], peak = row[3 * lines], log_total = row[4 * lines];
     A factor = weight * (scale ? *gy * *scale : gy[line.number]);
-    write_gradient(x, gx, line, label, weight, factor, peak, log_total);
+    line.read({x}, [&](Index at, Index offset, Values* in) {
+        Values& values = in[0];
+        int hot = label >= at && label < at + VEC ? label - at : -1;
+        UNROLL for (int i = 0; i < VEC; i++)
+            values[i] = weight == 0 ? 0 : factor * (exponential(values[i] - peak - log_total) - (i == hot));
+        store(gx + offset, values);
+    });
 }
