@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy
 
 from dynchain.backends import array_ops
-from dynchain.backends.cuda.ops import philox
+from dynchain.backends.cuda.runtime import philox
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cudnn import _dropout as cudnn_dropout
 from dynchain.utils._dtypes import Array

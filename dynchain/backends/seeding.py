@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy
 
-from dynchain.backends.cuda.ops import philox
+from dynchain.backends.cuda.runtime import philox
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, unavailable_reason
 from dynchain.backends.cudnn._dropout import restore_dropout_states, saved_dropout_states
 from dynchain.utils._checks import as_integer

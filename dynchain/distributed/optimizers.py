@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy
 
 from dynchain.backends.batching import device_number
-from dynchain.backends.cuda.ops import philox
+from dynchain.backends.cuda.runtime import philox
 from dynchain.backends.devices import copyto, is_array
 from dynchain.backends.seeding import get_random_state, set_random_state
 from dynchain.core.link import Link

@@ -8,7 +8,7 @@ import numpy
 
 from dynchain.backends import array_ops
 from dynchain.backends.batching import Batch, Launch, device_number
-from dynchain.backends.cuda.ops import philox
+from dynchain.backends.cuda.runtime import philox
 from dynchain.backends.formulas import Formula, formula
 from dynchain.backends.ir.scalar import maximum, minimum, sign
 from dynchain.core.parameter import Parameter

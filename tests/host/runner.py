@@ -21,8 +21,7 @@ from unittest import mock
 import numpy
 
 from dynchain.backends import faults
-from dynchain.backends.cuda.ops import philox
-from dynchain.backends.cuda.runtime import blas, graphs, hopper, kernel, overflow, scaled_blas
+from dynchain.backends.cuda.runtime import blas, graphs, hopper, kernel, overflow, philox, scaled_blas
 from dynchain.backends.cuda.runtime.cupy_calls import COMPILER_OPTIONS, runtime
 from dynchain.compiler import trials, user_code
 from dynchain.configuration import using_config

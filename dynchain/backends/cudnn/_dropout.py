@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from dynchain.backends.cuda.ops.philox import current_seed
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.philox import current_seed
 from dynchain.backends.cudnn import libcudnn
 from dynchain.backends.cudnn._handle import get_handle
 from dynchain.backends.cudnn._library import calls

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from dynchain.backends import array_ops, cudnn
-from dynchain.backends.cuda.ops.philox import next_key
+from dynchain.backends.cuda.runtime.philox import next_key
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.scalar import maximum, where
 from dynchain.backends.layout import array_module, empty

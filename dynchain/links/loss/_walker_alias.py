@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy
 
-from dynchain.backends.cuda.ops import philox
+from dynchain.backends.cuda.runtime import philox
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.cuda.runtime.kernel import THREADS, blocks, load
 from dynchain.backends.layout import array_module

@@ -1,9 +1,9 @@
 """Dropout as a generated kernel, which keeps no mask."""
 
 from dynchain.backends import array_ops
-from dynchain.backends.cuda.ops.philox import next_key
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import THREADS, blocks, load
+from dynchain.backends.cuda.runtime.philox import next_key
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.layout import axis_order, empty
 from dynchain.backends.specs import spelled_out

@@ -3,9 +3,9 @@
 import numpy
 
 from dynchain.backends.array_ops import dense
-from dynchain.backends.cuda.ops.philox import next_key
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, blocks, load
+from dynchain.backends.cuda.runtime.philox import next_key
 from dynchain.utils._dtypes import Array, Shape
 
 

@@ -1,4 +1,4 @@
-// Philox4x32-10 (Salmon et al., 2011). A draw is named by its key, {seed, counter}: see ops/philox.py.
+// Philox4x32-10 (Salmon et al., 2011). A draw is named by its key, {seed, counter}: see runtime/philox.py.
 
 // The four random words numbered `block` of a draw.
 __device__ inline Pack<unsigned, 4> philox(const Index* key, Index block) {
