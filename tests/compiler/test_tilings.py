@@ -5,9 +5,12 @@ import pytest
 
 import dynchain
 import dynchain.functions as F
+from dynchain.backends import array_ops
 from dynchain.backends.cuda.codegen import tiling
+from dynchain.backends.cuda.codegen.fused import generate
 from dynchain.backends.ir.program import Group
 from dynchain.backends.ir.recorder import scope
+from dynchain.backends.ops import scatter
 from dynchain.compiler.executable import Executable
 from tests.operations.harness import TOLERANCE, assert_close, channels_last, contiguous
 from tests.places import KERNEL_PLACES
@@ -144,3 +147,42 @@ def test_messages_along_sorted_edges(at, dtype, monkeypatch):
         actual, program = replayed(at, lambda: with_gradients(passed(senders, receivers), inputs, gy))
     assert_close(actual, expected, 2e-5, "result")
     assert any(each.tiling.in_runs for each in program.instructions if type(each) is Group)
+
+
+@pytest.mark.parametrize("at", KERNEL_PLACES[:2])
+def test_pairs_summed_by_either_member(at, monkeypatch):
+    """Neighbours that have one index for the one scatter go to different cells of its row."""
+    monkeypatch.setattr(tiling, "_GENERAL_SIZE", 0)
+    x, groups = numpy.random.RandomState(0).randn(9, 9, 32).astype("f"), numpy.arange(9, dtype="i") // 4
+
+    def work(x, groups):
+        y = array_ops.multiply(x, 2)
+        return [scatter.add_rows(y, groups, 3, "add", axis=axis) for axis in (0, 1)]
+
+    members = numpy.eye(3)[groups]
+    expected = [numpy.einsum(each, 2 * x, members) for each in ("ijc,ig->gjc", "ijc,jg->igc")]
+    with at.active():
+        arrays = at.send(x), at.send(groups)
+        actual, program = replayed(at, lambda: work(*arrays))
+    assert_close(actual, expected, 2e-5, "result")
+    assert any(each.tiling.in_runs for each in program.instructions if type(each) is Group)
+
+
+@pytest.mark.parametrize("at", KERNEL_PLACES[:2])
+@pytest.mark.parametrize("is_kept", [False, True], ids=["over its operand", "beside its operand"])
+def test_a_factor_of_one_is_stored_unless_it_is_there_already(at, is_kept):
+    a, b = numpy.random.RandomState(0).randint(-3, 4, (2, 72, 72)).astype("f")
+    with at.active():
+        arrays, factor = (at.send(a), at.send(b)), at.send(numpy.ones((), "f"))
+        with (executable := Executable(keeps_bits=False)).recording():
+            product = array_ops.matmul(*arrays)
+            executable.keep([array_ops.multiply(product, factor), product if is_kept else None])
+            del product
+        y, _ = executable.build()
+        group, address = executable.emitted.program.instructions[-1], executable.emitted.address
+        assert "!= 1 ||" in generate(group, group.tiling).source
+        assert (address(group.reads[0]) != address(group.writes[0])) == is_kept
+        for value in (1, 0.5, numpy.nan, 1):
+            array_ops.fill(factor, value)
+            executable.launch()
+            numpy.testing.assert_array_equal(at.fetch(y), a @ b * value)

@@ -462,7 +462,8 @@ class Writer:
         (is_packed, finding, address), kind = self._in_table(member, index), c_type(member.cell.dtype)
         term = f"found >= 0 ? {kind}({value.at()}) : spoiled<{kind}>()"
         nest = self._nest(max(value.stage, index.stage), level)
-        if is_packed and self.tiling.in_runs and level == FULL and index.level == (True, False, False):
+        index_decides = index.level == (True, False, False) and not self._level(member.cell)[0]
+        if is_packed and self.tiling.in_runs and level == FULL and index_decides:
             # Indices are often sorted, and neighbours with the same one then need one atomic addition.
             following = "j + 1 < DEEP ? j + 1 : j"
             goes_on = f"j + 1 < DEEP && in_depth[{following}] && {index.at(following)} == {index.at()}"
