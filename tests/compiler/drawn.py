@@ -6,9 +6,10 @@ import numpy
 
 from dynchain.backends import array_ops
 from dynchain.backends.formulas import formula
-from dynchain.backends.ir.scalar import maximum, tanh
+from dynchain.backends.ir.scalar import maximum, minimum, tanh
 from dynchain.backends.layout import empty, empty_like
 from dynchain.backends.ops import scatter
+from dynchain.utils._dtypes import as_dtype
 
 
 @formula
@@ -19,6 +20,16 @@ def _squash(x):
 @formula
 def _both(a, b):
     return maximum(a, b), a - b
+
+
+@formula
+def _clipped(x):
+    return minimum(maximum(x, -99), 99)
+
+
+@formula
+def _exceeds(a, b):
+    return a > b
 
 
 class Drawn:
@@ -228,3 +239,76 @@ class Drawn:
             self.pick([self.step_fill, self.opaque, self.arrays.append, *[len] * 5])(self.pick([total, term, *values]))
             total = array_ops.add(*self.pick([(total, term), (term, total)]))
         return total
+
+
+class DrawnEpilogue(Drawn):
+    """Half-precision products and what reads them. All numbers are whole and small, so sums are exact in any order."""
+
+    def __init__(self, seed, send, opaque):
+        self.rng, self.opaque, self.send = numpy.random.RandomState(seed), opaque, send
+        self.half = as_dtype(self.pick(["bfloat16", "float16"]))
+        self.dtypes = [self.half, self.half, *map(numpy.dtype, "ffd")]
+        self.shape = self.pick([(2, 20, 32), (3, 48, 64), (1, 264, 96), (5, 7, 288), (8, 8, 64), (4, 34, 8)])
+        shapes = [self.shape, self.shape, *[numpy.where(self.rng.rand(3) < 0.5, self.shape, 1) for _ in range(4)]]
+        self.inputs = [self.whole(shape, self.pick(self.dtypes)) for shape in shapes]
+        self.inputs.append(self.whole(self.shape, self.pick(["i1", "i4", "i8", "?"])))
+        rows, self.inner = self.shape[0] * self.shape[1], self.pick([16, 24, 72])
+        self.inputs += [self.whole(shape, self.half) for shape in ((rows + 8, self.inner + 8), (self.inner, rows))]
+        self.matrices = [self.inputs[-2][8:, 8:], self.inputs[-2][:-8, :-8], self.inputs[-1].T]
+        self.weights = [self.whole((4 * self.shape[2] + 8, self.inner), self.half) for _ in range(2)]
+        self.weights[1] = self.weights[1].reshape(self.inner, -1).T
+        self.arrays, self.totals = [], []
+
+    def whole(self, shape, dtype):
+        return self.send(self.rng.randint(-1, 2, shape).astype(dtype))
+
+    def run(self, steps):
+        kinds = [self.combine] * 4 + [self.reduce] * 2 + [self.convert, self.write, self.look_again, self.product]
+        self.arrays.append(self.product(None))
+        for _ in range(steps):
+            if (y := self.pick(kinds)(self.recent())) is not None:
+                self.arrays.append(y)
+        totals, self.totals = self.totals[-3:], []
+        return [array_ops.dense(x) for x in (self.arrays[-1], self.recent(), self.pick(self.arrays), *totals)]
+
+    def like(self, x):
+        fitting = [y for y in self.arrays + self.inputs[:7] if all(n in (1, m) for n, m in zip(y.shape, x.shape))]
+        return self.pick(fitting)
+
+    def product(self, x):
+        pieces, start = self.pick([1, 1, 1, 2, 2, 3, 4]), self.pick([0, 8])
+        b = self.pick(self.weights)[start : start + pieces * self.shape[2]].T
+        bias = self.weights[0].reshape(-1)[self.pick([0, 1, 2]) :][: b.shape[1]] if self.rng.rand() < 0.4 else None
+        y = array_ops.matmul(self.pick(self.matrices), b, bias).reshape(*self.shape[:2], pieces, -1)
+        self.arrays += [y.reshape(*self.shape[:2], -1)] * (self.rng.rand() < 0.3)
+        total, *others = [y[:, :, i] for i in self.rng.permutation(pieces)]
+        for other in others:
+            total = self.pick(_both(total, other))
+        return total
+
+    def combine(self, x):
+        other, dtype = self.like(x), self.pick([x.dtype, x.dtype, self.pick(self.dtypes)])
+        if any(other is each for each in self.inputs) and self.rng.rand() < 0.5:
+            return array_ops.multiply(x, other, dtype=dtype)
+        return self.pick(_both(x, other, dtype=dtype))
+
+    def reduce(self, x):
+        axes = self.pick([(2,), (2,), (0, 1), (0, 1), (0, 1), (1,), (0, 1, 2)])
+        total = array_ops.reduce(x, self.pick(["sum", "sum", "max", "min"]), axes, True, self.pick(self.dtypes[2:]))
+        self.totals.append(total)
+        return self.pick([None, None, _clipped(total), _clipped(self.pick(_both(x, total)), dtype=x.dtype)])
+
+    def convert(self, x):
+        self.arrays.append(y := array_ops.cast(_exceeds(x, self.like(x)), self.pick(self.dtypes)))
+        return self.pick([y, array_ops.cast(array_ops.cast(x, numpy.dtype("i4")), x.dtype)])
+
+    def write(self, x):
+        target = self.pick([x, x, self.recent(), self.pick(self.inputs[:2])])
+        if self.rng.rand() < 0.25:
+            self.pick([self.opaque, self.step_fill])(self.pick([target, *self.matrices]))
+        elif target.shape == x.shape:
+            array_ops.add(target, array_ops.copy(self.like(x)) if target is x else array_ops.copy(x), out=target)
+
+    def look_again(self, x):
+        other = self.like(x)
+        return array_ops.add(x, self.pick([other[::-1], other[:, ::-1], other[:, :, ::-1], other[:, :1], x[:1]]))

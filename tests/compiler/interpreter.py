@@ -3,8 +3,8 @@
 import numpy
 
 from dynchain.backends.ir import numpy_code
-from dynchain.backends.ir.program import Batch, Call, Foreign, Gather, Group, Map, Matmul, Reduce, Scatter
-from dynchain.backends.ir.views import Storage
+from dynchain.backends.ir.program import Batch, Call, Foreign, FusedMatmul, Gather, Group, Map, Matmul, Reduce, Scatter
+from dynchain.backends.ir.views import Buffer, Storage
 
 _COMBINE = {"sum": numpy.add, "prod": numpy.multiply, "max": numpy.maximum, "min": numpy.minimum}
 
@@ -45,6 +45,10 @@ class Machine:
             y, bias = self.array(instruction.result), instruction.bias
             product = self.load(instruction.a).astype(float) @ self.load(instruction.b).astype(float)
             y[...] = product + (self.load(bias) if bias else 0) + (y if instruction.accumulates else 0)
+        elif type(instruction) is FusedMatmul:
+            product, tiles = instruction.product, Buffer(instruction.product.result.nbytes)
+            self.run(product.with_views(lambda view: view, lambda view: view.on(tiles)))
+            self.run(instruction.group.with_views(lambda view: view.on(tiles) if view in instruction.pieces else view))
         else:
             groups = instruction.groups if type(instruction) is Batch else [instruction]
             # As in a kernel, nothing that is stored can be seen except through the very view that it was stored by.

@@ -1,21 +1,28 @@
 """Products with generated epilogues, against float64 formulas."""
 
 import contextlib
+import itertools
 from unittest import mock
 
+import hypothesis
 import numpy
 import pytest
+from hypothesis import strategies as st
 
 import dynchain
 import dynchain.functions as F
-from dynchain.backends.cuda.runtime import hopper
+from dynchain.backends.cuda.runtime import hopper, kernel, tuning
 from dynchain.backends.ir.program import FusedMatmul
-from dynchain.compiler import trials
+from dynchain.compiler import pipeline, trials
 from dynchain.compiler.executable import Executable
-from dynchain.compiler.passes import epilogues
+from dynchain.compiler.passes import epilogues, thin_products
 from dynchain.utils._dtypes import accumulator
+from tests.compiler.drawn import DrawnEpilogue
+from tests.compiler.test_passes import Recorded, assert_same, double, expected_of
+from tests.compiler.test_tilings import replayed
 from tests.functions.test_attention import uniform
-from tests.places import KERNEL_PLACES
+from tests.host import runner
+from tests.places import KERNEL_PLACES, NUMPY
 
 PLACES = KERNEL_PLACES[:2]
 
@@ -157,3 +164,93 @@ def test_pointwise_convolutions_and_their_gradients(at, channels, filters):
     assert count >= 1
     for a, b in zip(actual, expected, strict=True):
         numpy.testing.assert_array_equal(a, b.astype(x.dtype).astype(float))
+
+
+def has_a_long_epilogue(seed, steps):
+    with runner.kernels_on_host(), mock.patch.object(epilogues, "LEAST_CELLS", 0):
+        passes = pipeline.passes(judge=trials.faster_together)
+        program = pipeline.run(Recorded(seed, steps, DrawnEpilogue).program, passes)
+    return any(type(each) is FusedMatmul and len(each.group.members) > 3 for each in program.instructions)
+
+
+@pytest.mark.parametrize("at", PLACES)
+@hypothesis.settings(max_examples=hypothesis.settings().max_examples // 2)
+@hypothesis.given(first=st.integers(0, 2**31), steps=st.integers(3, 8))
+def test_random_epilogues(at, first, steps):
+    def opaque(x):
+        double(x) if at.on_gpu else runner.run_or_defer(double, x)
+
+    seed = next(seed for seed in itertools.count(first) if has_a_long_epilogue(seed, steps))
+    with always_fused(at):
+        drawn = DrawnEpilogue(seed, at.send, opaque)
+
+        def work():
+            results, drawn.arrays = drawn.run(steps), []
+            return results
+
+        actual, program = replayed(at, work)
+        actual += map(at.fetch, drawn.inputs)
+    assert_same(actual, expected_of(seed, steps, DrawnEpilogue), 0, str(program))
+
+
+@pytest.mark.parametrize("at", PLACES)
+def test_a_gate_of_single_columns_stays_apart(at):
+    x, W = whole_numbers(640, 16), whole_numbers(8, 16)
+
+    def function(x, W):
+        y = F.linear(x, W[:2])
+        return [F.maximum(y[:, 0], y[:, 1])]
+
+    with mock.patch.multiple(thin_products, _SHORT=0, _NARROW=0):  # They do not apply to a 1x1 convolution.
+        (y,), count = compiled(at, function, x, W)
+    assert count == 0
+    numpy.testing.assert_array_equal(y, (x.astype(float) @ W[:2].astype(float).T).max(1))
+
+
+@pytest.mark.parametrize("at", PLACES)
+@pytest.mark.parametrize(("kinds", "fused"), [(("sum", "max"), 1), (("sum", "max", "min"), 0)])
+def test_column_reductions_must_fit_beside_the_tile(at, kinds, fused):
+    x, W = whole_numbers(300, 16), whole_numbers(72, 16)
+
+    def function(x, W):
+        y = F.cast(F.linear(x, W), "float32")
+        return [getattr(F, kind)(y, 0) for kind in kinds]
+
+    actual, count = compiled(at, function, x, W)
+    assert count == fused
+    expected = x.astype(float) @ W.astype(float).T
+    numpy.testing.assert_array_equal(actual, [getattr(expected, kind)(0) for kind in kinds])
+
+
+@pytest.mark.host_kernels
+@pytest.mark.parametrize(
+    ("broken", "remembered"), [(None, None), ("compiler", None), ("compiler", 0), ("driver", None)]
+)
+def test_a_kernel_that_fails_its_trial_leaves_the_product_to_the_library(broken, remembered, monkeypatch):
+    x, W, judge = whole_numbers(40, 16), whole_numbers(16, 72), trials.faster_together
+
+    def fastest(job, count, prepare, failure, rounds):
+        for candidate in range(count if remembered is None else 0):
+            prepare(candidate)()
+        return 0
+
+    def refuse(*arguments):
+        raise RuntimeError("refused")
+
+    monkeypatch.setattr(epilogues, "LEAST_CELLS", 0)
+    monkeypatch.setattr(tuning, "known", lambda job, count: remembered)
+    monkeypatch.setattr(tuning, "fastest", fastest)
+    kernel.generated.cache_clear()
+    with runner.kernels_on_host(), contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(trials, "faster_together", judge))
+        if broken == "compiler":
+            build = kernel.Module.launcher
+            fault = kernel.Module, "launcher", lambda self, name: (refuse if self.shared_bytes else build)(self, name)
+        else:
+            fault = hopper, "tensor_map", refuse
+        if broken:
+            stack.enter_context(mock.patch.object(*fault))
+            warned = stack.enter_context(pytest.warns(RuntimeWarning, match="stays apart.*refused"))
+        (y,), program = replayed(NUMPY, lambda: [(F.relu(F.matmul(x, W)) + 1).array])
+    assert len(program.instructions) == (2 if broken else 1) and not (broken and len(warned) > 1)
+    numpy.testing.assert_array_equal(y, numpy.maximum(x.astype(float) @ W.astype(float), 0) + 1)

@@ -16,10 +16,10 @@ from dynchain.compiler import pipeline
 from dynchain.compiler.analysis.order import dependencies
 from dynchain.compiler.analysis.recipes import recipes
 from dynchain.compiler.executable import Executable
-from dynchain.compiler.passes import memory, remake
+from dynchain.compiler.passes import epilogues, memory, remake
 from dynchain.compiler.passes.streams import plan_lanes
 from dynchain.compiler.passes.version import version
-from tests.compiler.drawn import Drawn
+from tests.compiler.drawn import Drawn, DrawnEpilogue
 from tests.compiler.interpreter import Machine
 from tests.host import runner
 from tests.places import KERNEL_PLACES
@@ -30,22 +30,23 @@ def double(x):
     x *= 2
 
 
-def expected_of(seed, steps, **options):
-    drawn = Drawn(seed, numpy.array, double, **options)
+def expected_of(seed, steps, kind=Drawn, **options):
+    drawn = kind(seed, numpy.array, double, **options)
     return drawn.run(steps) + drawn.inputs
 
 
 def assert_same(actual, expected, tolerance, what):
     for a, b in zip(actual, expected, strict=True):
+        a, b = a.astype(float), b.astype(float)
         numpy.testing.assert_allclose(a, b, tolerance, tolerance * max(numpy.abs(b).max(), 1), err_msg=what)
 
 
 class Recorded:
     """A drawn program, whose opaque steps are calls and foreign work in turn."""
 
-    def __init__(self, seed, steps):
+    def __init__(self, seed, steps, kind=Drawn):
         self.count, executable = seed, Executable(keeps_bits=False)
-        drawn = Drawn(seed, numpy.array, self.opaque)
+        drawn = kind(seed, numpy.array, self.opaque)
         with executable.recording():
             recorder = scope.recorder
             outputs = [recorder.view(x) for x in drawn.run(steps) + drawn.inputs]
@@ -98,11 +99,22 @@ def any_order(earlier, rng):
 @hypothesis.settings(max_examples=3 * hypothesis.settings().max_examples)
 @hypothesis.given(st.integers(0, 2**31), st.integers(3, 30))
 def test_every_pass_keeps_the_results(seed, steps):
-    expected, rng = expected_of(seed, steps), random.Random(seed)
+    check_every_pass(seed, steps)
+
+
+@hypothesis.settings(max_examples=3 * hypothesis.settings().max_examples)
+@hypothesis.given(st.integers(0, 2**31), st.integers(2, 12))
+def test_every_pass_keeps_the_results_of_epilogues(seed, steps):
+    with mock.patch.object(epilogues, "LEAST_CELLS", 0):
+        check_every_pass(seed, steps, DrawnEpilogue, lambda choices: [n % 4 < 3 for n in range(len(choices))])
+
+
+def check_every_pass(seed, steps, kind=Drawn, judge=None):
+    expected, rng = expected_of(seed, steps, kind), random.Random(seed)
     with runner.kernels_on_host():
-        recorded = Recorded(seed, steps)
+        recorded = Recorded(seed, steps, kind)
         programs = {"recording": (program := recorded.program)}
-        for number, each in enumerate(pipeline.passes()):
+        for number, each in enumerate(pipeline.passes(judge=judge)):
             programs[f"{each.__name__}, pass {number}"] = program = pipeline.run(program, (each,))
     for name, each in programs.items():
         assert_same(recorded.results(each), expected, 1e-9, f"after {name}:\n{each}")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from dynchain.backends.cuda.codegen import fused
 from dynchain.backends.cuda.codegen.fused import Generated, Value, Writer, indented
+from dynchain.backends.cuda.codegen.reduction import combined_in
 from dynchain.backends.cuda.codegen.tiling import Tiling, Unfit
 from dynchain.backends.cuda.runtime import hopper
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
@@ -18,6 +19,7 @@ from dynchain.utils._dtypes import Shape, is_half
 _ROWS, _VECTOR, _MULTIPLYING_THREADS = 128, 8, 256
 _SHARED_BYTES = 208 << 10
 """For the tile and the operands. A block's other 19 KiB are left to barriers and column sums."""
+_SUMS_BYTES = 16 << 10
 _HELD_BYTES, _PREFETCHED_BYTES = 128, 48 << 10
 """What a thread loads in one turn; and how far ahead a block sends for operands, where memory sets the pace."""
 _OPERATIONS_PER_BYTE, _CACHED_BYTES = 200, 32 << 20
@@ -59,7 +61,7 @@ def suits(product: Matmul) -> bool:
 def tiling_for(product: Matmul, group: Group, across: Shape, down: Shape, pieces: int) -> Tiling:
     """`across` are the axes of a piece's columns, and `down` those of its rows. Raises `Unfit`."""
     columns, rows = (math.prod(group.shape[axis] for axis in axes) for axes in (across, down))
-    if pieces not in (1, 2, 4) or group.shape[across[-1]] % _VECTOR:
+    if pieces not in (1, 2, 4) or not across or group.shape[across[-1]] % _VECTOR:
         raise Unfit("the product's columns do not suit tiles")
     if any(each.axes not in (frozenset(across), frozenset(down)) for each in group.reductions):
         raise Unfit("a reduction is neither along the product's rows nor down its columns")
@@ -68,6 +70,10 @@ def tiling_for(product: Matmul, group: Group, across: Shape, down: Shape, pieces
     widths = [width for width in (256, 128, 64) if pieces * BOX <= width <= widest]
     width = min(widths, key=lambda width: blocks(columns, width // pieces) * (width + BOX)) // pieces
     threads, lanes = 128 if width * pieces == 256 else 256, width // _VECTOR
+    # Each of these has shared memory of its own in `rows_reduce`.
+    kinds = {(x.name, combined_in(x.source.dtype, x.result.dtype)) for x in group.reductions if x.axes == set(down)}
+    if threads * _VECTOR * sum(dtype.itemsize for _, dtype in kinds) > _SUMS_BYTES:
+        raise Unfit("the reductions down its columns have no room beside the tile")
     loaded = _VECTOR * (2 * pieces + sum(view.dtype.itemsize for view in _large_operands(group)))
     deep = min(1 << max(_HELD_BYTES // loaded, 1).bit_length() - 1, _ROWS * lanes // threads)
     tiles, pairs = blocks(columns, width), runtime.multiprocessors() // 2
