@@ -7,6 +7,7 @@ import dynchain
 import dynchain.functions as F
 import dynchain.links as L
 from dynchain import optimizer_hooks, optimizers
+from dynchain.utils._dtypes import as_dtype
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 NORMS = {
@@ -33,6 +34,15 @@ def test_a_norm_whose_squares_overflow_is_nan(place, name):
         is_right = place.route == "cudnn" and numpy.allclose(large, [1, -1])  # Its sums may be wider.
         assert is_right or numpy.isnan(large).all()
         numpy.testing.assert_allclose(small, [-1, 1], 1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "wide", "size"), [("bfloat16", "f", 1e25), ("float64", "d", 1e200)])
+def test_batch_normalization_overflows_alike_in_other_dtypes(place, dtype, wide, size):
+    x = place.send(numpy.array([[size, -3], [-size, 3]]).astype(as_dtype(dtype)))
+    y = F.batch_normalization(x, place.send(numpy.ones(2, wide)), place.send(numpy.zeros(2, wide)))
+    large, small = place.fetch(y).astype("d").T
+    assert (place.route == "cudnn" and numpy.allclose(large, [1, -1])) or numpy.isnan(large).all()
+    numpy.testing.assert_allclose(small, [-1, 1], 1e-4)
 
 
 def test_a_local_response_whose_squares_overflow_is_nan(place):

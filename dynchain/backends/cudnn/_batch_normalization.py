@@ -26,7 +26,7 @@ from dynchain.backends.cudnn._tensors import (
     tensor_declines,
     tensor_descriptor,
 )
-from dynchain.utils._dtypes import Array, Shape, accumulator, float32
+from dynchain.utils._dtypes import Array, Shape, accumulator, float16
 
 _MAX_TRAINING_BATCH = 880_801
 _MAX_INFERENCE_BATCH = 65_535
@@ -53,7 +53,8 @@ class _Plan:
         self.row = (self.channels + -self.channels % ALIGNMENT) * self.wide.itemsize
         """The two saved statistics share one block, and take this many bytes each."""
         outer, _, inner = around_axis(shape, order, channel_axis)
-        self.repair = (load("layers/channel_repair.cu").repair, outer, inner) if dtype == float32 else None
+        self.repair = (load("layers/channel_repair.cu", T=dtype).repair, outer, inner) if dtype != float16 else None
+        """float16's squares always fit float32."""
         self.one, self.zero = one_and_zero(dtype)
         self.tensor = tensor = tensor_descriptor(image, dtype, last)
         self.vectors = vectors = tensor_descriptor((1, self.channels, 1, 1), self.wide)
