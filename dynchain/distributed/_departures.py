@@ -5,6 +5,7 @@ needed. So a rank that leaves says so, and the others then tell it whether they 
 """
 
 import atexit
+import collections
 import dis
 import os
 import sys
@@ -16,6 +17,9 @@ from typing import Any
 
 PATIENCE = 5.0
 """Seconds for which every remaining rank must sit in one call. Two of them may just be passing a large array."""
+
+nccl_calls = collections.Counter[str]()
+"""How many this rank has begun eagerly, by communicator. A replay asks the other ranks through MPI first."""
 
 _LEFT, _BUSY, _STUCK = "left", "busy", "stuck"
 _WAITING_CALLS = {
@@ -41,6 +45,7 @@ class Departures:
     def __init__(self, mpi: Any, comm: Any, end_job: Callable[[int], None]) -> None:
         self._mpi, self._comm, self._end_job, self._pid = mpi, comm.Dup(), end_job, os.getpid()
         self._others = dict.fromkeys(set(range(comm.size)) - {comm.rank}, _BUSY)
+        self._last_nccl_calls: list[tuple[str, int]] = []
         self._heard_at, self._leaving = 0.0, threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="dynchain-departures", daemon=True)
 
@@ -53,12 +58,17 @@ class Departures:
     def _listen(self) -> None:
         status = self._mpi.Status()
         while message := self._comm.improbe(status=status):
-            self._others[status.source] = message.recv()
+            self._others[status.source], calls = message.recv()
+            self._last_nccl_calls += calls
             self._heard_at = time.monotonic()
 
     def _tell(self, news: str) -> None:
         for rank in self._others:
-            self._comm.send(news, rank)
+            self._comm.send((news, list(nccl_calls.items()) if news == _LEFT else []), rank)
+
+    def _awaits_nccl(self) -> bool:
+        """A call that a departed rank has not joined never ends, and then any wait for the GPU is for ever."""
+        return any(nccl_calls[name] > count for name, count in self._last_nccl_calls)
 
     def _watch(self) -> None:
         told, place = _BUSY, None
@@ -66,7 +76,7 @@ class Departures:
             self._listen()
             if _LEFT in self._others.values():
                 frame = sys._current_frames().get(threading.main_thread().ident or 0)
-                now = (frame, frame.f_lasti) if frame and _is_in_mpi(frame) else None
+                now = (frame, frame.f_lasti) if frame and (self._awaits_nccl() or _is_in_mpi(frame)) else None
                 news, place = _STUCK if now and now == place else _BUSY, now
                 if news != told:
                     self._tell(told := news)

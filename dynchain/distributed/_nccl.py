@@ -9,6 +9,7 @@ from typing import Any
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Launcher
 from dynchain.backends.ir.recorder import scope
+from dynchain.distributed._departures import nccl_calls
 from dynchain.utils._dtypes import Array
 
 DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "uint32", "int64", "uint64")
@@ -37,7 +38,8 @@ class Nccl:
             )
         identity = objects.bcast(nccl.get_unique_id() if objects.rank == 0 else None)
         self._communicator = nccl.NcclCommunicator(objects.size, identity, objects.rank)
-        self._rank = objects.rank
+        self._rank, self._name = objects.rank, repr(identity)
+        nccl_calls[self._name] = 0
         self._stream = runtime.xp.cuda.Stream(non_blocking=True, priority=-1)
         self._turn = runtime.empty(1, "uint8")
         """Every recorded call claims to write this, so that all ranks keep them in one order."""
@@ -103,6 +105,7 @@ class Nccl:
     def _start(self, name: str, launch: Callable[..., None], *arrays: Array) -> Callable[[], None]:
         """`launch` takes a stream and the arrays' addresses, and writes to the last."""
         if scope.recorder is None:
+            nccl_calls[self._name] += 1
             return self._run(launch, arrays)
         if id(self._communicator) not in _used_in_graphs:
             _used_in_graphs.add(id(self._communicator))

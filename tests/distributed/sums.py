@@ -46,6 +46,7 @@ class NcclByMpi(Nccl):
 
     def __init__(self, comm):
         self._communicator, self._rank, self._turn = _Library(comm.mpi_comm.Dup()), comm.rank, runtime.empty(1, "uint8")
+        self._name = "by MPI"
         self._nccl = types.SimpleNamespace(NCCL_SUM="sum", groupStart=lambda: None, groupEnd=lambda: None)
 
     def _kind(self, array):

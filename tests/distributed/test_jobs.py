@@ -113,6 +113,29 @@ def test_the_job_ends_however_a_rank_leaves(leave, wait, status):
     assert (result, "Rank 1 has left" in output) == (status, status == 1), output
 
 
+IN_NCCL = """
+import sys, time, types, numpy, dynchain.distributed as mn
+from tests.distributed.sums import NcclByMpi
+from tests.host.runner import kernels_on_host
+mn._departures.PATIENCE = 0.6
+comm = mn.create_communicator("naive")
+with kernels_on_host():
+    nccl = NcclByMpi(comm)
+    nccl._communicator.allReduce = lambda *arguments: None  # As on a GPU, the host does not wait here.
+    for _ in range(1 if comm.rank == 1 else int(sys.argv[1])):
+        nccl.start_sum(numpy.ones(2, "f"))
+if comm.rank == 1:
+    raise SystemExit
+time.sleep(float(sys.argv[2]))
+"""
+
+
+@pytest.mark.parametrize(("sums", "seconds", "status"), [(2, 1000, 1), (1, 1.5, 0)])
+def test_the_job_ends_if_a_sum_on_the_gpu_lacks_a_rank_that_has_left(sums, seconds, status):
+    result, output = mpiexec(2, "-c", IN_NCCL, sums, seconds, timeout=60)
+    assert (result, "Rank 1 has left" in output) == (status, status == 1), output
+
+
 def test_an_exception_before_mpi_has_started_ends_the_job():
     script = "import os, dynchain.distributed as mn; 1 / int(os.environ['PMI_RANK']); mn.create_communicator()"
     status, output = mpiexec(2, "-c", script)
