@@ -22,6 +22,7 @@ from dynchain.compiler.guards.checks import Guards, changed_slots, may_move, und
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.reads import Reads
 from dynchain.compiler.guards.refusals import Again, NotReplayable, Spoilt, Unforeseen
+from dynchain.compiler.guards.rules import left_unchanged, reach_of_rules
 from dynchain.compiler.guards.slots import Place, Slot
 from dynchain.compiler.guards.trace import GRADIENTS, Trace, Watch
 from dynchain.compiler.guards.vocabulary import Vocabulary
@@ -103,12 +104,13 @@ def record(step: Step, call: Call, memory: Memory, may_build: Callable[[Tape], N
         for _ in range(_MAX_PASSES):
             try:
                 reach = Reach(step.roots_of(call), words := Vocabulary(step.trace), moving)
+                of_rules = reach_of_rules(reach, step.trace)
             except NotReplayable as refusal:
                 step.trace = Trace()  # It may have lines that no longer run.
                 raise Unforeseen(*refusal.args) from None
             attempt = _Pass(step, call, memory, reach)
             try:
-                return attempt.record(words, work, emptied, may_build)
+                return attempt.record(words, of_rules, work, emptied, may_build)
             except Again as again:
                 moving |= again.moving
                 step.moving |= {place for place in again.moving - attempt.aliases if place[1] != "_grad_var"}
@@ -151,7 +153,7 @@ def keeping_settings(restores: bool = True) -> Iterator[None]:
 class _Pass:
     def __init__(self, step: Step, call: Call, memory: Memory, reach: Reach) -> None:
         self._step, self._call, self._memory, self._reach = step, call, memory, reach
-        self._watch = watch = Watch(step.trace, True, frozenset(reach.once_only))
+        self._watch = watch = Watch(step.trace, True, frozenset(reach.once_only), reach.words.reflects)
         self._arithmetic = Arithmetic(lambda: watch.is_in_a_rule)
         self._tape = Tape(watch, memory.numbers)
         self._reads = Reads(reach)
@@ -178,7 +180,12 @@ class _Pass:
         return kind(f"{user_line(error)} cannot run in a CUDA graph ({problem:.300})")
 
     def record(
-        self, words: Vocabulary, work: CupyWork, emptied: list[Slot], may_build: Callable[[Tape], None]
+        self,
+        words: Vocabulary,
+        of_rules: Reach | None,
+        work: CupyWork,
+        emptied: list[Slot],
+        may_build: Callable[[Tape], None],
     ) -> Replay:
         step, reach, memory, tape = self._step, self._reach, self._memory, self._tape
         leaves, descriptions = list(self._call.leaves), [self._call.description]
@@ -198,13 +205,15 @@ class _Pass:
         replay.compares_identities = words.compares_identities
         self._positions = Positions(self._arithmetic, executable.foreign)
         with self._arithmetic.recording():
-            try:
-                with collector_paused(), executable.recording(step.is_limited) as is_new:
-                    self._run(replay, stand_ins, work, is_new)
-            finally:  # What Python still holds has to be written out, so it should hold nothing.
-                tape.take_back()
-                emptied += undo(reach)
-            if not tape.updates_fit():
+            with left_unchanged(of_rules):
+                try:
+                    with collector_paused(), executable.recording(step.is_limited) as is_new:
+                        self._run(replay, stand_ins, work, is_new)
+                finally:  # What Python still holds has to be written out, so it should hold nothing.
+                    tape.take_back()
+                    emptied += undo(reach)
+                updates_fit = tape.updates_fit()
+            if not updates_fit:
                 raise NotReplayable("it changes a hyperparameter after an update")
             replay.guards.finish()
             may_build(tape)

@@ -31,7 +31,7 @@ class Rehearsal:
         roots = [(path, x) for path, x in roots if not any(x is each for each in connected)]
         before, problem = self._reach(roots), None
         given = [(each, list(map(id, items_of(each))), items_of(each)) for each in containers_in((args, kwargs))]
-        watch = Watch(trace := Trace())
+        watch = Watch(trace := Trace(), notes_counts=before is not None and before.words.reflects)
         tape = Tape(watch)
         try:
             with keeping_settings(restores=False), tape.running():
@@ -50,7 +50,9 @@ class Rehearsal:
         problem = objection(tape, watch, trace, roots, on_host=True) or problem or watch.effect
         self._trace, self._failures = trace, self._failures + 1 if problem else 0  # type: ignore[assignment]
         self.reason = problem if self._failures > 1 else None
-        self.is_over = bool(self.reason) or (before is not None and not problem)
+        self.is_over = bool(self.reason) or (
+            before is not None and not problem and trace.habits.keys() <= before.words.habits.keys()
+        )
         return result
 
     def _reach(self, roots: Any) -> Reach | None:

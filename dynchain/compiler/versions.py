@@ -6,6 +6,7 @@ import enum
 import gc
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from dynchain.compiler import deferred, ranks
 from dynchain.compiler.guards.checks import may_move
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import NotReplayable, Spoilt, Unforeseen
+from dynchain.compiler.guards.rules import reach_of_rules
 from dynchain.compiler.guards.slots import Slot
 from dynchain.compiler.guards.trace import Trace, Watch
 from dynchain.compiler.guards.vocabulary import Vocabulary
@@ -23,9 +25,11 @@ from dynchain.compiler.recording import Call, Step, record
 from dynchain.compiler.replay import Fit, Replay
 from dynchain.compiler.signatures import Sightings, Surroundings, shortcut
 from dynchain.compiler.tape import Tape
-from dynchain.compiler.trees import NUMBER_TYPES, flatten
+from dynchain.compiler.trees import NUMBER_TYPES, flatten, objects_in
 from dynchain.configuration import config
+from dynchain.core.link import Link
 from dynchain.core.thread_state import state
+from dynchain.optimizers import Optimizer
 
 MAX_SIGNATURES, _MAX_RECORDINGS = 1024, 8
 _WATCHED_AT_ONCE = 4
@@ -101,6 +105,7 @@ class Versions:
         self._surroundings = Surroundings()
         self._usual: list[_Signature] = []
         self._moved_once: set[Any] = set()
+        self._let_go = weakref.WeakValueDictionary[int, Any]()
         self._met = self._refused = self._recorded = 0
         self.resting, self._rest, self._patience = 0, Miss(How.PLAIN), _FIRST_WAIT
         """For so many more calls, nothing is tried at all."""
@@ -206,11 +211,37 @@ class Versions:
             sighting.is_warm = True
             return Miss(How.WARM)
         self._met += 1
+        self._drop_other_models(call)
         is_one_of_many = self.step.is_one_of_many or not is_early
         signature = self.signatures[key] = _Signature(key[-1], is_early or not self._recorded, is_one_of_many)
         if len(self.signatures) > MAX_SIGNATURES:
             self.signatures.popitem(last=False)
         return signature
+
+    def _drop_other_models(self, call: Call) -> None:
+        """A program that has long given one link as an argument, and now gives another, may be done with the first."""
+        given = set(map(id, objects_in(call.description)))
+        others = {
+            key: [x for x in objects_in(key[0]) if id(x) not in given and isinstance(x, Link | Optimizer)]
+            for key in (self.signatures if given else ())
+        }
+        paid = [key for key in others if sum(each.count for each in self.signatures[key].replays) >= _CREDIT]
+        gone = self._let_go_of([x for key in paid for x in others[key]])
+        for key in [key for key, objects in others.items() if not gone.isdisjoint(map(id, objects))]:
+            del self.signatures[key]
+            self._usual, self._met = [], self._met - 1
+
+    def _drop_holders(self, arrays: list[Any]) -> None:
+        """Recordings would keep what the program has replaced on the GPU."""
+        if gone := self._let_go_of(arrays):
+            for each in self.signatures.values():
+                each.replays = [x for x in each.replays if all(id(y.value) not in gone for y in x.guards.gpu_arrays)]
+
+    def _let_go_of(self, values: list[Any]) -> set[int]:
+        """The ids of those not given up before. What a program has brought back, it will probably bring back again."""
+        new = {id(x): x for x in values if id(x) not in self._let_go}
+        self._let_go.update(new)
+        return set(new)
 
     def advice(self) -> str | None:
         if self.sightings.new_shapes < _MANY_VALUES:
@@ -237,14 +268,15 @@ class Versions:
             )
             is_only_rebound &= flatten(now, []) == flatten(slot.value, [])
         step.changing |= learnt
+        if failures and is_only_rebound and not holes:
+            signature.replays.remove(replay)
+        self._drop_holders(replay.guards.arrays_behind([x for x in failures if type(x) is Slot]))
         signature.credit, signature.paid = min(signature.credit + signature.paid / 16, _CREDIT), 0
         if signature.credit < 1:
             signature.credit = 1
             changed = failures[0].path if failures else "an argument" if holes else "what it reads"
             return self._refuse(signature, f"{changed} keeps changing")
-        if failures and is_only_rebound and not holes:
-            signature.replays.remove(replay)
-        elif not signature.has_shown_new_state:
+        if not (signature.has_shown_new_state or (failures and is_only_rebound and not holes)):
             signature.needs_watching = True
         return None
 
@@ -348,7 +380,7 @@ class Versions:
         both.update(self.step.trace)
         try:
             if self.step.trace.functions:
-                Reach(roots, Vocabulary(both), self.step.moving)
+                reach_of_rules(Reach(roots, Vocabulary(both), self.step.moving), both)
         except NotReplayable:  # Earlier calls' functions may be gone.
             both = trace
         self.step.trace = both
@@ -406,7 +438,7 @@ def objection(
     if tape.used_numpy and words.reads_values_at:  # On a GPU, the capture itself would tell.
         return f"it reads an array's values at {words.reads_values_at}, which has to wait for the GPU"
     try:
-        Reach(roots, words, moving, on_host)
+        reach_of_rules(Reach(roots, words, moving, on_host), trace, on_host)
     except NotReplayable as refusal:
         return watch.effect or str(refusal)
     return None

@@ -57,8 +57,8 @@ class FormulaRule(UpdateRule):
     def scalars(self) -> dict[str, float]:
         """This step's numbers, from the hyperparameters and `t`. The formula sees nothing else that changes.
 
-        By default they are the hyperparameters, or the rule's own attributes of those names. It must have no
-        effects: parameters share one answer, and it may be asked for more than once in a step.
+        By default they are the hyperparameters, or the rule's own attributes of those names. Parameters with the
+        same settings share one answer. If it has effects, the update is not replayed.
         """
         settings = self._settings()
         return {name: getattr(settings, name) for name in self.defaults or self.hyperparam.get_dict()}
@@ -116,9 +116,8 @@ class FormulaRule(UpdateRule):
 
     def update_core_cpu(self, param: Parameter) -> None:
         if param.grad is not None:
-            launch, names = self._launch(param.array, False, None, len(checks := _checks(param.array, None)))
+            launch, names, numbers = self._launch(param.array, False, None, len(checks := _checks(param.array, None)))
             if state.tape is not None:
-                numbers = self._replayed_numbers(param.array, None)
                 launch, _ = state.tape.add_update(launch, numbers, accumulator(param.dtype))
             launch = launch._replace(scalars=(*launch.scalars, *checks))
             launch.run([(param.array, param.grad, *[self._state[name] for name in names])])
@@ -135,38 +134,35 @@ class FormulaRule(UpdateRule):
         self._kind = (with_master, type(self), array.dtype, device_number(array), *self._own_settings())
 
     def _launch(
-        self, array: Any, with_master: bool, loss_scale: float | None, checks: int = 0
-    ) -> tuple[Launch, tuple[str, ...]]:
-        """This step's launch, for groups of (param, grad, *state) and perhaps a master copy; and the state's names.
+        self, array: Any, with_master: bool, loss_scale: float | None, checks: int
+    ) -> tuple[Launch, tuple[str, ...], Callable[[], list[float] | None]]:
+        """This step's launch, for groups of (param, grad, *state) and perhaps a master copy; the state's names; and a
+        function that gives a later step's scalars, or None if that step needs another formula than this one.
 
-        It lacks its last `checks` operands: numbers on the device, which must be 0 for it to change anything.
+        The launch lacks its last `checks` operands: numbers on the device, which must be 0 for it to change anything.
         """
-        scalars = dict(self.scalars())
-        if scalars.get("eps") and not accumulator(array.dtype).type(scalars["eps"]):
-            raise ValueError(f"{type(self).__name__}: eps {scalars['eps']} rounds to 0 in {accumulator(array.dtype)}")
-        if loss_scale is not None:
-            scalars["unscale"] = 1 / loss_scale
-        names = tuple(self.initial_state())
-        formula, writes = self._program(names, tuple(scalars), array.dtype, with_master, checks)
-        return Launch(formula, tuple(map(float, scalars.values())), writes, device_number(array)), names
+        own, initial, dtype = dict(self.scalars()), self.initial_state(), array.dtype
+        self._check_eps(eps := own.get("eps"), dtype)
+        unscale = () if loss_scale is None else (1 / loss_scale,)
+
+        def numbers() -> list[float] | None:
+            now = self.scalars()
+            if now.keys() != own.keys() or self.initial_state() != initial:
+                return None
+            if now.get("eps") != eps:
+                self._check_eps(now["eps"], dtype)
+            return [*now.values(), *unscale]
+
+        names = tuple(initial)
+        formula, writes = self._program(names, (*own, "unscale") if unscale else tuple(own), dtype, with_master, checks)
+        return Launch(formula, (*map(float, own.values()), *unscale), writes, device_number(array)), names, numbers
+
+    def _check_eps(self, eps: float | None, dtype: numpy.dtype) -> None:
+        if eps and not accumulator(dtype).type(eps):
+            raise ValueError(f"{type(self).__name__}: eps {eps} rounds to 0 in {accumulator(dtype)}")
 
     def _program(self, names: tuple[str, ...], scalars: tuple[str, ...], *rest: Any) -> tuple[Any, tuple[int, ...]]:
         return build_formula(self.formula, type(self).__name__, names, scalars, *rest)
-
-    def _replayed_numbers(self, array: Any, loss_scale: float | None) -> Callable[[], list[float] | None]:
-        """A function that gives a later step's scalars, or None if that step needs another formula than this one."""
-        recorded, state = self.scalars(), self.initial_state()
-        unscale, eps = [] if loss_scale is None else [1 / loss_scale], recorded.get("eps")
-
-        def numbers() -> list[float] | None:
-            scalars = self.scalars()
-            if scalars.keys() != recorded.keys() or self.initial_state() != state:
-                return None
-            if scalars.get("eps") != eps:
-                self._launch(array, False, None)  # For its check.
-            return [*scalars.values(), *unscale]
-
-        return numbers
 
 
 _BASE_ATTRIBUTES = {*vars(FormulaRule()), "_made_for", "_joined_late", "_may_lack_state"}
@@ -279,10 +275,9 @@ def queue_updates(params: Iterable[Parameter], overflow: Array = None) -> Batch:
         settings = settings if len(settings.__dict__) > 1 else settings._parent
         key = rule._kind, settings, rule.t, scale, is_ours or rule._added_attributes()
         if (plan := plans.get(key)) is None:
-            launch, names = rule._launch(array, with_master, scale, len(checks := _checks(array, overflow)))
+            launch, names, numbers = rule._launch(array, with_master, scale, len(checks := _checks(array, overflow)))
             rules: list[FormulaRule] = []
             if state.tape is not None:
-                numbers = rule._replayed_numbers(array, scale)
                 launch, rules = state.tape.add_update(launch, numbers, accumulator(array.dtype))
             launch = launch._replace(scalars=(*launch.scalars, *checks))
             plan = plans[key] = batch.queue(launch), names, 1 in launch.writes, rules

@@ -14,6 +14,12 @@ from dynchain.optimizers._hyperparameter import is_built_in
 _LOSS_SCALE = "/loss_scale"
 
 
+class Counting:
+    """Base of what counts updates. The compiler patches it for a while, to see who uses the count."""
+
+    t = 0
+
+
 class History:
     """One for each `setup`. A compiled step's guards pass it by."""
 

@@ -14,6 +14,7 @@ from dynchain.core.saved_state import is_loading, serialize_optional
 from dynchain.core.serializer import undo_on_failure
 from dynchain.core.thread_state import state
 from dynchain.optimizers._device_scaling import zero_if_finite
+from dynchain.optimizers._history import Counting
 from dynchain.optimizers._hooks import Hooks
 from dynchain.optimizers._moving_average import MovingAverage
 from dynchain.optimizers._parameters import gather_trained, named_rules, path_of
@@ -29,11 +30,10 @@ def _all_finite(arrays: list[Array]) -> bool:
         return bool(CPU.send(total(zero_if_finite, arrays, [0.0] * len(arrays))) == 0)
 
 
-class Optimizer:
+class Optimizer(Counting):
     """Base of all optimizers. `target` is the link being trained; `t` counts updates and `epoch` epochs."""
 
     target: Any = None
-    t = 0
     epoch = 0
     use_auto_new_epoch = False
 

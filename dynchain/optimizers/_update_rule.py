@@ -19,6 +19,7 @@ from dynchain.core.parameter import Parameter
 from dynchain.core.saved_state import is_loading, serialize_optional
 from dynchain.core.serializer import Deserializer, undo_on_failure
 from dynchain.core.thread_state import state
+from dynchain.optimizers._history import Counting
 from dynchain.optimizers._hooks import Hooks
 from dynchain.optimizers._hyperparameter import Hyperparameter
 from dynchain.optimizers._precision import in_full_precision
@@ -38,7 +39,7 @@ def _unless_skipped(gradient: Any, skip: Any) -> Any:
     return where(equal(skip, 0), gradient, 0)
 
 
-class UpdateRule:
+class UpdateRule(Counting):
     """Updates one parameter, and keeps its state. A subclass defines `init_state` and `update_core`, or the
     `update_core_cpu` and `update_core_gpu` pair.
 

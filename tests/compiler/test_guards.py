@@ -2,8 +2,10 @@
 
 import abc
 import collections
+import copy
 import dataclasses
 import functools
+import gc
 import operator
 import sys
 import types
@@ -327,6 +329,117 @@ def test_an_object_that_is_held_weakly_dies_with_its_owner(place, way):
         replays(place, program)
 
 
+@pytest.mark.parametrize("by_method", [True, False])
+def test_a_finalizer_runs_on_time(place, by_method):
+    def program(run):
+        gone, kind = [], type("Member", (), {"__del__": lambda self: gone.append(1)} if by_method else {})
+        owner = [kind()]
+        if not by_method:
+            weakref.finalize(owner[0], gone.append, 1)
+        step = run.compile(lambda x: dynchain.as_variable(x) * float(len(gone) + bool(owner[0])))
+        for i, x in run.batches(6):
+            owner[0] = owner[0] if i < 4 else None
+            yield step(x)
+
+    with pytest.warns(CompileWarning, match="finalizer"):
+        replays(place, program)
+
+
+@pytest.mark.parametrize("is_an_argument", [True, False])
+def test_a_link_that_is_replaced_is_freed(place, is_an_argument):
+    def program(run):
+        now, weights = types.SimpleNamespace(), []
+        step = run.compile(lambda x, model=None: (model or now.model)(x).array)
+        for _ in range(3):
+            now.model = L.Linear(8, 8).to_device(place.device)
+            weights.append(weakref.ref(now.model.W.array))
+            with dynchain.no_backprop_mode():
+                for _, x in run.batches(16):
+                    yield from (step(y, *[now.model] * is_an_argument) for y in (x, x[:4]))
+        gc.collect()
+        yield numpy.array([each() is None for each in weights])
+
+    assert replays(place, program) >= 75
+
+
+def test_links_that_take_turns_keep_their_recordings(place):
+    def program(run):
+        models, now = [run.trained()[0] for _ in range(3)], types.SimpleNamespace()
+        step = run.compile(lambda x: now.model(x).array)
+        with dynchain.no_backprop_mode():
+            for i, x in run.batches(30):
+                now.model = models[i // 2 % 3]
+                yield step(x)
+
+    assert replays(place, program) >= 24
+
+
+def test_a_parameter_may_be_reshaped_in_place(place):
+    def program(run):
+        bias = dynchain.Parameter(run.array()[0].copy().reshape(1, 8))
+        step = run.compile(lambda x: (bias + x).array)
+        for i, x in run.batches(8):
+            if i == 4:
+                bias.array.shape = 8, 1
+            yield step(x)
+
+    assert replays(place, program) >= 6
+
+
+@pytest.mark.parametrize("is_held", [True, False])
+def test_a_namespace_may_be_initialised_again(place, is_held):
+    def program(run):
+        space = types.SimpleNamespace(a=0)
+        assign = space.__init__ if is_held else lambda a: space.__init__(a=a)
+        step = run.compile(lambda x: (assign(a=1), dynchain.as_variable(x) * 2)[1])
+        for _, x in run.batches(5):
+            space.a = 0
+            yield from (step(x), numpy.array(space.a))
+
+    with pytest.warns(CompileWarning, match=r"changes .*\.a on the host"):
+        replays(place, program)
+
+
+@pytest.mark.parametrize("way", ["attribute", "list", "draw"])
+def test_a_rule_may_have_effects(place, way):
+    def program(run):
+        calls, generator = [], numpy.random.RandomState(0)
+
+        class Rule(optimizers.SGDRule):
+            calls = 0
+
+            @property
+            def lr(self):
+                if way == "attribute":
+                    self.calls += 1
+                elif way == "list":
+                    calls.append(None)
+                else:
+                    return generator.rand()
+                return 0.1 * (self.calls + len(calls))
+
+        model, optimizer = run.trained()
+        model.W.update_rule = Rule()
+        step = run.compile(lambda x: optimizer.update(lambda: dynchain.functions.sum(model(x))))
+        for _, x in run.batches(8):
+            step(x)
+            yield model.W
+
+    with pytest.warns(CompileWarning, match="changes .*calls on the host|random numbers"):
+        replays(place, program)
+
+
+def test_the_count_of_updates_may_be_set_without_naming_it(place):
+    def program(run):
+        _, optimizer = run.trained()
+        step = run.compile(lambda x: (setattr(optimizer, "T".lower(), 0), dynchain.as_variable(x) * 2)[1])
+        for i, x in run.batches(5):
+            optimizer.t += i == 4
+            yield from (step(x), numpy.array(optimizer.t))
+
+    assert replays(place, program) == 3
+
+
 def test_a_table_may_be_keyed_by_addresses(place):
     def address(x):
         return x.__array_interface__["data"][0] if isinstance(x, numpy.ndarray) else x.data.ptr
@@ -355,6 +468,11 @@ COUNT_READERS = {
     "vars": lambda optimizer: vars(optimizer)["t"],
     "__dict__": lambda optimizer: optimizer.__dict__["t"],
     "getattr": lambda optimizer: sum(getattr(optimizer, name) for name in ("t", "epoch")),
+    "computed name": lambda optimizer: getattr(optimizer, "T".lower()),
+    "of a rule": lambda optimizer: getattr(optimizer.target.W.update_rule, "T".lower()),
+    "computed __dict__": lambda optimizer: getattr(optimizer, "__DICT__".lower())["T".lower()],
+    "past the class": lambda optimizer, get=object.__getattribute__: get(optimizer, "__DICT__".lower())["T".lower()],
+    "copy": lambda optimizer: getattr(copy.copy(optimizer), "T".lower()),
     "attrgetter": operator.attrgetter("target.W.update_rule.t"),
     "format": lambda optimizer: float("{0.t}".format(optimizer)),  # noqa: UP030, UP032
 }
@@ -379,7 +497,8 @@ def test_the_count_of_updates_may_be_read_without_naming_it(place, way):
 def test_updates_are_counted_in_a_step_that_computes_names(place):
     def program(run):
         model, optimizer = run.trained(optimizer=optimizers.Adam)
-        loss = lambda batch: dynchain.functions.sum(getattr(model, "FORWARD".lower())(batch["t"]))  # noqa: E731
+        options = types.SimpleNamespace(t="forward")
+        loss = lambda batch: dynchain.functions.sum(getattr(model, vars(options)["T".lower()])(batch["t"]))  # noqa: E731
         step = run.compile(lambda batch: optimizer.update(loss, batch))
         for _, x in run.batches(5):
             step({"t": x})

@@ -160,6 +160,10 @@ def uses_by_line(code: types.CodeType) -> dict[int | None, Uses]:
     def is_self(step: _Step) -> bool:
         return keeps_self and step.name.startswith(("LOAD_FAST", "LOAD_DEREF")) and step.value == "self"
 
+    def follows_super(at: int) -> bool:
+        start = at - 4 if is_self(steps[at - 2]) else at - 2
+        return keeps_self and start >= 0 and steps[start][:2] == ("LOAD_GLOBAL", "super")
+
     in_paths: set[int] = set()
     measured = _measured(steps)
     optional = {number for each in branching_lines(code).values() for number in each.optional}
@@ -186,8 +190,6 @@ def uses_by_line(code: types.CodeType) -> dict[int | None, Uses]:
                 text = str(name[0].value) if len(name) == 1 and name[0].name == "LOAD_CONST" else ANY
                 names.loaded.add(text)
                 names.stored.update([text] * (step.value == "setattr"))
-                if step.value == "vars" and names is uses.of_anything:
-                    uses.strings.add("t")  # It may be an optimizer's, with its count of updates.
                 continue
             uses.reads_values |= (
                 bool(arguments) and arguments[0][-1].name == "LOAD_ATTR" and _is_array(arguments[0][-1])
@@ -201,9 +203,9 @@ def uses_by_line(code: types.CodeType) -> dict[int | None, Uses]:
         elif step.name in _LOADS or step.name == "STORE_ATTR":
             uses.reads_values |= step.value in ("item", "tolist") and _is_array(before)
             uses.reads_values |= _branches_on_an_array(steps[at : at + 5])
-            uses.strings.update(["t"] * (step.value == "__dict__" and not is_self(before)))
             if at not in in_paths:
-                names = uses.of_self if is_self(before) and not step.is_target else uses.of_anything
+                is_own = is_self(before) or (step.value == "__init__" and follows_super(at))
+                names = uses.of_self if is_own and not step.is_target else uses.of_anything
                 (names.stored if step.name == "STORE_ATTR" else names.loaded).add(step.value)
         elif step.name == "IMPORT_NAME":
             uses.imports.add("." * steps[at - 2].value + step.value)
@@ -212,7 +214,7 @@ def uses_by_line(code: types.CodeType) -> dict[int | None, Uses]:
         elif step.name == "IS_OP":
             uses.compares_identities |= before.name != "LOAD_CONST"
             uses.asks_for_types |= before.name == "LOAD_CONST" and type(before.value) is int
-        elif step.name == "LOAD_CONST" and not (step.value == "t" and _key_after(steps, at - 1) == "t"):
+        elif step.name == "LOAD_CONST":
             constants = step.value if type(step.value) in (tuple, frozenset) else [step.value]
             uses.strings.update([x for x in constants if type(x) is str])
     return dict(found)

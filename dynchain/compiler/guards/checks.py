@@ -1,14 +1,14 @@
 """What must be unchanged for a recording to stand for a new call, and what the step itself changes."""
 
 import contextlib
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from dynchain.compiler.changing import Changing
 from dynchain.compiler.guards.matching import Source
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import Again, NotReplayable
-from dynchain.compiler.guards.slots import MISSING, Fact, Slot, fact
+from dynchain.compiler.guards.slots import MISSING, Fact, Slot, fact, strides_of
 from dynchain.compiler.guards.walk import dropped
 from dynchain.compiler.trees import flatten, is_movable, objects_in, same
 from dynchain.core.variable import Variable
@@ -117,6 +117,7 @@ class Guards:
         require_facts(reach, replaced)
         self._facts: list[Fact] = [each._replace(restore=None) for each in reach.facts if each.parent not in replaced]
         self.gpu_arrays = [slot for slot in reach.gpu_arrays if slot.parent not in replaced]
+        self._ancestry = [slot.parent for slot in reach.slots], [slot.place for slot in reach.slots]
         self._known = [x.value for x in reach.variables + reach.gpu_arrays if x.parent not in replaced]
         self.identities = {*map(id, self._known), *reach.integers} if reach.words.compares_identities else set()
         """Of the arguments that the step could have recognised, had it not been given stand-ins."""
@@ -150,6 +151,12 @@ class Guards:
                 source.require(f"{source.name(each.subject)}._loss_scale == {source.name(each.value)}")
             elif each.measure in (tuple, len) and not each.value:
                 source.require(f"not {source.name(each.subject)}")
+            elif each.measure is strides_of:
+                source.require(f"{source.name(each.subject)}.strides == {source.name(each.value)}")
+            elif each.measure is type:
+                source.require(f"type({source.name(each.subject)}) is {source.name(each.value)}")
+            elif each.measure is len:
+                source.require(f"len({source.name(each.subject)}) == {each.value}")
             else:
                 source.require(f"{source.name(each.measure)}({source.name(each.subject)}) == {source.name(each.value)}")
         self._test: Callable[[], Any] = source.test("")
@@ -173,6 +180,14 @@ class Guards:
                     continue
             found.append(each)
         return found
+
+    def arrays_behind(self, slots: Iterable[Slot]) -> list[Any]:
+        """The GPU arrays that it holds, and that the step reached through those slots."""
+        wanted, behind = {slot.place for slot in slots}, set[int]()
+        for number, (parent, place) in enumerate(zip(*self._ancestry)):
+            if parent in behind or place in wanted:
+                behind.add(number)
+        return [slot.value for slot in self.gpu_arrays if slot.parent in behind]
 
     def __len__(self) -> int:
         return len(self._fixed) + len(self._facts) + len(self.inputs) + len(self.numbers)

@@ -8,6 +8,7 @@ import operator
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from dynchain.backends.devices import is_array
 from dynchain.compiler.guards import opaque, purity, relevance
 from dynchain.compiler.guards.bytecode import names_all
 from dynchain.compiler.guards.refusals import NotReplayable
-from dynchain.compiler.guards.slots import MISSING, Attributes, Members, Place, Slot, fact, read
+from dynchain.compiler.guards.slots import MISSING, Attributes, Members, Place, Slot, fact, read, shape_of, strides_of
 from dynchain.compiler.guards.trace import GRADIENTS
 from dynchain.compiler.guards.vocabulary import Path, Vocabulary, member_of
 from dynchain.compiler.guards.walk import Walk
@@ -28,13 +29,17 @@ from dynchain.core.parameter import Parameter
 from dynchain.core.variable import Variable
 from dynchain.optimizers import Hyperparameter, Optimizer, UpdateRule
 
-_shape_of = operator.attrgetter("shape")
 _OF_STAND_INS = {"__index__", "SupportsIndex", "__array_ufunc__"}
 _LIBRARYS_OWN = OWN_ATTRIBUTES | {x for x in vars(Parameter) if x[0] == "_"} | {"update_rule", "initializer"}
 """The attributes that dynchain itself gives to Variables and Parameters."""
 _OF_SCALING = {"is_safe_to_update", "_loss_scale", "_overflowed"}
 _OF_EVERY_MODULE = {"__builtins__", "__loader__", "__spec__"}
+_SLOTS_IN_C = (types.MethodWrapperType, types.WrapperDescriptorType, types.MethodDescriptorType)
 _IN_EVERY_STEP = (Variable, Parameter, FunctionNode)
+
+
+def _is_a_finalizer(reference: Any) -> bool:
+    return type(reference) is weakref.ref and type(reference.__callback__) is weakref.finalize
 
 
 class Reach(Walk):
@@ -46,8 +51,8 @@ class Reach(Walk):
         super().__init__(words, moving, on_host)
         self._alike: set[frozenset[str]] = set()
         known = None
-        while known != (words.reflects, len(self._alike)):  # The walk may come upon `getattr` under another name.
-            known = words.reflects, len(self._alike)
+        # The walk may come upon `getattr` under another name.
+        while known != (known := (len(words.of_anything.loaded), len(self._alike))):
             try:
                 self._walk(roots)
             except Exception as error:  # An object may answer anything to a question about itself.
@@ -60,12 +65,11 @@ class Reach(Walk):
             raise NotReplayable(f"no guard reaches {code.co_qualname} at {code.co_filename}:{code.co_firstlineno}")
         self.sees_stand_ins = words.asks_for_types or not _OF_STAND_INS.isdisjoint(words.taken)
         """Whether the step could tell a changing number, or a NumPy argument, from what stands for it."""
-        if words.reflects and "t" in words.strings:
-            self.slots += [slot._replace(is_read=True) for slot in self.unguarded if slot.key == "t"]
 
     def _walk(self, roots: Iterable[tuple[str, Any]]) -> None:
         self.start(roots)
         self._functions: set[int] = set()
+        self._shapes_of_state_matter = not {"state", "_state"}.isdisjoint(self.words.taken)
         self._namespaces: dict[frozenset[str], dict[str, Any]] = {}
         self._users_attributes: set[str] = set()
         self._librarys_classes: list[type] = []
@@ -131,12 +135,12 @@ class Reach(Walk):
             self._visit_variable(value, path, parent)  # Not marked as seen: the step may replace this path to it alone.
         elif is_array(value) and (self._on_host or on_gpu(value)):
             self.gpu_arrays.append(Slot(None, None, value, path, parent))
-            if not (path.endswith(".array") or "._state[" in path):  # Those are too many, and nobody reshapes them.
-                restore = functools.partial(setattr, value, "shape", value.shape)
-                self.facts.append(fact(_shape_of, value, f"the shape of {path}", parent, restore))
+            self._pin_layout(value, path, parent)
         elif id(value) not in self.seen:
             self.seen[id(value)] = value
             self.words.compares_identities |= purity.tells_identity(value)
+            if kind in _SLOTS_IN_C and (value.__name__ == "__init__" or names_all({value.__name__})):
+                self.words.reflect(value.__name__)
             if purity.reflects(value):
                 self.words.reflect()
                 if isinstance(value, operator.attrgetter | operator.methodcaller):
@@ -152,6 +156,13 @@ class Reach(Walk):
                 self._visit_module(value, path, parent)
             elif not opaque.visit(self, value, path, parent):
                 self._visit_object(value, path, parent)
+
+    def _pin_layout(self, array: Any, path: str, parent: int) -> None:
+        """CuPy lets only `shape` be assigned to. That changes the strides, unless the array is empty."""
+        if "._state[" in path and not (self._shapes_of_state_matter or self.words.reflects):
+            return
+        restore = functools.partial(setattr, array, "shape", array.shape)
+        self.facts.append(fact(strides_of if array.size else shape_of, array, f"the shape of {path}", parent, restore))
 
     def _visit_variable(self, variable: Variable, path: str, parent: int) -> None:
         if has_creator(variable):
@@ -248,6 +259,8 @@ class Reach(Walk):
             return
         self.pending.append((kind, kind.__name__, parent))
         names, is_users = self.words.names_for(kind), not purity.is_trusted(purity.module_of(kind))
+        if (is_users and hasattr(kind, "__del__")) or any(map(_is_a_finalizer, weakref.getweakrefs(value))):
+            raise NotReplayable(f"it reaches {path}, whose finalizer a recording would put off")
         if isinstance(value, threading.local):  # Each thread sees attributes of its own.
             wanted = names.loaded | names.stored | (vars(value).keys() if names_all(names.loaded) else set())
             self.watch(Attributes(value), sorted(wanted - set(dir(kind))), "{}.{}", path, parent)
@@ -266,11 +279,11 @@ class Reach(Walk):
         restore = functools.partial(object.__setattr__, value, "__class__", type(value))
         self.facts.append(fact(type, value, f"the class of {path}", parent, restore))
 
-    def _is_read_whole(self, namespace: dict[str, Any]) -> bool:
-        """Its `repr` and `==` are written in C. It can equal only another with the same names."""
+    def _is_used_whole(self, kind: type, namespace: dict[str, Any]) -> bool:
+        """Its `repr`, `==` and `__init__` are written in C. It can equal only another with the same names."""
         if self._namespaces.setdefault(names := frozenset(namespace), namespace) is not namespace:
             self._alike.add(names)
-        return self.words.makes_text or names in self._alike
+        return self.words.makes_text or names in self._alike or "__init__" in self.words.names_for(kind).loaded
 
     def _visit_attributes(self, value: Any, attributes: dict[str, Any], path: str, parent: int) -> None:
         names = self.words.names_for(type(value))
@@ -278,12 +291,14 @@ class Reach(Walk):
             self.pending.append((attributes, path, parent))
             return
         loaded = relevance.attributes(value, attributes, self.words)
-        if isinstance(value, types.SimpleNamespace) and self._is_read_whole(attributes):
+        if isinstance(value, types.SimpleNamespace) and self._is_used_whole(type(value), attributes):
             loaded = list(attributes)
         if isinstance(value, Optimizer) and attributes.get("_loss_scale_growth") and _OF_SCALING & names.loaded:
             raise NotReplayable(f"it reads the dynamic loss scale of {path}, which is known only after the step")
+        self._shapes_of_state_matter |= isinstance(value, UpdateRule) and not type(value).is_elementwise
         self.sets_rates |= isinstance(value, Hyperparameter) and relevance.may_be_set(attributes, self.words)
-        self.count_entries(attributes, path, parent)
+        if not (path.endswith("._hooks") and purity.is_trusted_class(type(value))):
+            self.count_entries(attributes, path, parent)
         private = set(relevance.read_by_name_alone(value, loaded, self.words))
         for name in loaded:
             self.watch(attributes, [name], "{}.{}", path, parent, "" if name in private else None)

@@ -6,6 +6,7 @@ from typing import Any
 
 from dynchain.compiler.guards import purity
 from dynchain.compiler.guards.bytecode import ANY, Names, names_all
+from dynchain.compiler.guards.counts import COPYING_ALL
 from dynchain.compiler.guards.trace import COUNTS, ITEMS
 from dynchain.compiler.guards.vocabulary import Vocabulary, used_by_library_bases
 from dynchain.core.link import Link
@@ -29,8 +30,9 @@ def attributes(value: Any, present: dict[str, Any], words: Vocabulary) -> list[s
         is_open |= COUNTS in words.habits or "get_dict" in named or names_all(named)
         return [name for name in present if is_open or name in named or name == "_parent"]
     if isinstance(value, (Optimizer, UpdateRule)):
-        counts = COUNTS in words.habits or (is_open and not words.reflects)  # `Reach` sees to a step that reflects.
-        books = {"_prepared_for", *["epoch"] * (not is_open), *["t"] * (not counts)}
+        is_noted = words.reflects and COPYING_ALL.isdisjoint(named)
+        counts = COUNTS in words.habits or (is_open and not is_noted)
+        books = {"_prepared_for", "_joined_late", *["epoch"] * (not is_open), *["t"] * (not counts)}
         if getattr(value, "_loss_scale_growth", None) is not None:
             books |= {"_loss_scale", "_overflowed", "_ever_overflowed"}
         return [name for name in present if name in named or name in names.stored or name not in books]
@@ -55,6 +57,7 @@ def read_only(value: Any, loaded: list[str], words: Vocabulary) -> list[str]:
     kind: type = type(value)
     names = words.names_for(kind)
     is_open = names_all(names.loaded) or _has_library_state(kind) or isinstance(value, types.FunctionType)
+    is_open |= isinstance(value, types.SimpleNamespace) and "__init__" in names.loaded
     return [] if is_open else [name for name in loaded if name not in names.stored]
 
 

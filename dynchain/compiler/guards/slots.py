@@ -5,6 +5,7 @@ import ctypes
 import functools
 import gc
 import marshal
+import operator
 import sys
 import threading
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import numpy
 
 MISSING = object()
 Place = tuple[int, Any]
+shape_of, strides_of = operator.attrgetter("shape"), operator.attrgetter("strides")
 
 
 class Attributes:
@@ -153,15 +155,17 @@ def cache_entries(function: Any) -> list[tuple[Any, Any]]:
     return entries
 
 
-def change_counters(tables: list[dict[Any, Any]]) -> Callable[[], list[int]] | None:
+def change_counters(tables: list[dict[Any, Any]]) -> Callable[[], bytes] | None:
     """A function whose result differs after any change to these dicts. None where Python lacks PEP 509's counters."""
     return _counters(tables) if _counts_changes() else None
 
 
-def _counters(tables: list[dict[Any, Any]]) -> Callable[[], list[int]]:
+def _counters(tables: list[dict[Any, Any]]) -> Callable[[], bytes]:
     offset = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)  # After the header and the length.
-    cells = [(ctypes.c_uint64.from_address(id(table) + offset), table) for table in tables]
-    return lambda: [cell.value for cell, _ in cells]
+    cells = [ctypes.c_uint64.from_address(id(table) + offset) for table in tables]
+    for cell, table in zip(cells, tables):
+        vars(cell)["owner"] = table
+    return functools.partial(b"".join, cells)
 
 
 @functools.cache

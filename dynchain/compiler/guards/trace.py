@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import functools
 import os
 import sys
 import types
@@ -16,7 +17,8 @@ from dynchain.compiler.changing import require_values
 from dynchain.compiler.guards import purity
 from dynchain.compiler.guards.branches import branching_lines
 from dynchain.compiler.guards.bytecode import uses_by_line
-from dynchain.compiler.guards.refusals import NotReplayable, Unforeseen
+from dynchain.compiler.guards.counts import noting_counts
+from dynchain.compiler.guards.refusals import Again, NotReplayable, Unforeseen
 from dynchain.compiler.user_code import collector_paused, is_standard, user_line
 
 Tracer = Callable[[types.FrameType, str, Any], Any]
@@ -32,10 +34,10 @@ class _Kind(enum.Enum):
     DRAWING = enum.auto()
     """dynchain's, and it may draw from NumPy's generator."""
     UNWATCHED = enum.auto()
-    """An import or an initialisation, which happen once; NVIDIA's code; or what CuPy calls when it allocates, which a
-    replay does not. What these call is not traced either."""
+    """An import, an initialisation or a rule's formula, which run once; NVIDIA's code; or what CuPy calls when it
+    allocates, which a replay does not. What these call is not traced either."""
     RULES = enum.auto()
-    """The same for a rule's numbers, which each replay asks for anew."""
+    """What asks a rule for its numbers, as each replay does anew. What it calls has a trace of its own."""
 
 
 _UNWATCHED_MODULES = "importlib._bootstrap", "_frozen_importlib", "cudnn.", "nvmath.", "cuda."
@@ -43,7 +45,7 @@ _SPELLING_PATHS = {
     (os.path.__name__, name) for name in ["abspath", "dirname", "isabs", "join", "normpath", "splitdrive", "_get_sep"]
 }
 """CuPy's compiled code calls these when it first builds a kernel, with no frame of its own to show for it."""
-_RULES_NUMBERS = {("dynchain.optimizers._formula_rule", name) for name in ("_launch", "_replayed_numbers")}
+_RULES_NUMBERS, _RULES_FORMULA = (("dynchain.optimizers._formula_rule", x) for x in ("_launch", "build_formula"))
 _kinds: dict[int, tuple[_Kind, str | None, types.CodeType]] = {}
 """By the id of a library's code object, which is kept alive here: its kind, and the habit or effect that it shows."""
 
@@ -55,9 +57,9 @@ chain's attribute as an item, read an array's values, and ask for a Variable's d
 def _classify(frame: types.FrameType) -> tuple[_Kind, str | None, types.CodeType]:
     module, code = frame.f_globals.get("__name__") or "", frame.f_code
     name, note, is_ours = code.co_name, None, module.startswith("dynchain.")
-    if module.startswith(_UNWATCHED_MODULES) or (module, name) == purity.INITIALISATION:
+    if module.startswith(_UNWATCHED_MODULES) or (module, name) in (purity.INITIALISATION, _RULES_FORMULA):
         kind = _Kind.UNWATCHED
-    elif (module, name) in _RULES_NUMBERS:
+    elif (module, name) == _RULES_NUMBERS:
         kind = _Kind.RULES
     elif is_standard(module):
         kind = _Kind.PURE if purity.is_trusted(module) or (module, name) in _SPELLING_PATHS else _Kind.STANDARD
@@ -115,8 +117,14 @@ class Trace:
         self.habits: dict[str, str] = {}
         """Each with the user's line where it first showed."""
 
+    @functools.cached_property
+    def of_rules(self) -> "Trace":
+        return Trace()
+
     def update(self, other: "Trace") -> None:
         self.habits = other.habits | self.habits
+        if other.of_rules.functions:
+            self.of_rules.update(other.of_rules)
         for key, ran in other.functions.items():
             own = self.functions.setdefault(key, Ran(ran.code, ran.scope))
             own.lines |= ran.lines
@@ -127,8 +135,10 @@ class Watch:
     """Adds what this thread runs to `trace`. One that `forbids` ends the step instead, before any line that `trace`
     lacks, and before any effect on the host. So nothing happens that the guards could not undo."""
 
-    def __init__(self, trace: Trace, forbids: bool = False, once_only: frozenset[int] = frozenset()) -> None:
-        self._trace, self._forbids, self._once_only = trace, forbids, once_only
+    def __init__(
+        self, trace: Trace, forbids: bool = False, once_only: frozenset[int] = frozenset(), notes_counts: bool = False
+    ) -> None:
+        self._trace, self._forbids, self._once_only, self._notes_counts = trace, forbids, once_only, notes_counts
         self.stop: BaseException | None = None
         """What was raised to end the step, which may have caught it."""
         self.error: BaseException | None = None
@@ -136,13 +146,13 @@ class Watch:
         self.effect: str | None = None
         self.host_draw: str | None = None
         self._is_paused = self.is_in_a_rule = self.met_a_type_error = False
-        self._tracers: dict[tuple[int, int], tuple[Ran, Tracer, bool]] = {}
+        self._tracers: dict[tuple[int, int, bool], tuple[Ran, Tracer, bool]] = {}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         earlier = sys.gettrace()
         _let_cupy_read_its_headers()
-        with collector_paused():
+        with collector_paused(), noting_counts(self._note_count) if self._notes_counts else contextlib.nullcontext():
             sys.settrace(self._on_call)
             try:
                 yield
@@ -158,23 +168,33 @@ class Watch:
         if self._forbids:
             self.end(Unforeseen(f"it takes another path in each call, such as {_place(frame)}"))
 
+    def _note_count(self, frame: types.FrameType) -> None:
+        if self._is_paused or self.is_in_a_rule or COUNTS in self._trace.habits or _is_for_a_library(frame):
+            return
+        self._trace.habits[COUNTS] = user_line()
+        if self._forbids:
+            self.end(Again())
+
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Tracer | None:
         if self._is_paused:
             return None
         kind, note, code = _kinds.get(id(frame.f_code)) or _classify(frame)
-        if note is not None and note not in self._trace.habits:
+        if note is not None and note not in (_HABITS if self.is_in_a_rule else self._trace.habits):
             self._note(frame, note)
-        if kind is _Kind.LIBRARY or kind is _Kind.PURE or (kind is _Kind.STANDARD and _works_for_a_library(frame)):
+        if kind is _Kind.LIBRARY or kind is _Kind.PURE or (kind is _Kind.STANDARD and _is_for_a_library(frame.f_back)):
             return None
         if kind is _Kind.DRAWING:
             frame.f_trace_lines = False
             return self._note_draw
-        if kind is _Kind.UNWATCHED or kind is _Kind.RULES:
-            self._is_paused, self.is_in_a_rule, frame.f_trace_lines = True, kind is _Kind.RULES, False
+        if kind is _Kind.UNWATCHED:
+            self._is_paused, frame.f_trace_lines = True, False
             return self._resume_on_return
+        if kind is _Kind.RULES:
+            self.is_in_a_rule, frame.f_trace_lines = True, False
+            return self._leave_the_rule
         if id(code) in self._once_only:
             self._note_new(frame)
-        key = id(code), id(frame.f_globals)
+        key = id(code), id(frame.f_globals), self.is_in_a_rule
         ran, tracer, has_self = self._tracers.get(key) or self._start(key, frame)
         if has_self and (owner := type(frame.f_locals.get("self"))) not in ran.owners:
             self._note_new(frame)
@@ -190,10 +210,11 @@ class Watch:
         else:
             self.effect = self.effect or f"{note} at {user_line()}"
 
-    def _start(self, key: tuple[int, int], frame: types.FrameType) -> tuple[Ran, Tracer, bool]:
-        if key not in self._trace.functions:
+    def _start(self, key: tuple[int, int, bool], frame: types.FrameType) -> tuple[Ran, Tracer, bool]:
+        functions = (self._trace.of_rules if self.is_in_a_rule else self._trace).functions
+        if key[:2] not in functions:
             self._note_new(frame)
-        ran = self._trace.functions.setdefault(key, Ran(code := frame.f_code, frame.f_globals))
+        ran = functions.setdefault(key[:2], Ran(code := frame.f_code, frame.f_globals))
         lines, branching = ran.lines, branching_lines(code)
         by_line = uses_by_line(code) if self._forbids and "type" in code.co_names else {}
         typed = {line: uses.typed_locals for line, uses in by_line.items() if uses.typed_locals}
@@ -225,16 +246,19 @@ class Watch:
 
     def _resume_on_return(self, frame: types.FrameType, event: str, argument: Any) -> Tracer:
         if event == "return":
-            self._is_paused = self.is_in_a_rule = False
+            self._is_paused = False
         return self._resume_on_return
+
+    def _leave_the_rule(self, frame: types.FrameType, event: str, argument: Any) -> Tracer:
+        self.is_in_a_rule &= event != "return"
+        return self._leave_the_rule
 
 
 def _place(frame: types.FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def _works_for_a_library(frame: types.FrameType) -> bool:
-    caller = frame.f_back
+def _is_for_a_library(caller: types.FrameType | None) -> bool:
     while caller is not None:
         kind = (_kinds.get(id(caller.f_code)) or _classify(caller))[0]
         if kind not in (_Kind.PURE, _Kind.STANDARD):

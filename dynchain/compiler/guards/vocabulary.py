@@ -15,7 +15,6 @@ from dynchain.compiler.guards.trace import RANKS, WAITS, Ran, Trace
 
 _FIELD = re.compile(r"\{[\w\[\]]*(\.|$)")
 """One that takes an attribute, or is to be completed while the step runs."""
-_COUNT = re.compile(r"\.t($|[}:!])")
 _TO_A_GRAPH = {"creator", "creator_node"}
 
 
@@ -77,8 +76,8 @@ class Vocabulary:
         self.asks_for_types |= uses.asks_for_types
         self.reads_values_at = self.reads_values_at or (line if uses.reads_values else None)
 
-    def reflect(self) -> None:
-        self.of_anything.loaded.add(ANY)
+    def reflect(self, name: str = ANY) -> None:
+        self.of_anything.loaded.add(name)
         self._by_class.clear()
 
     @property
@@ -90,9 +89,7 @@ class Vocabulary:
         return not (name in self.taken or ANY in self.taken or self.reflects)
 
     def note_string(self, text: str) -> None:
-        """One that the step has in hand may name an attribute, alone or as a field for `format`."""
-        if text == "t" or _COUNT.search(text):
-            self.strings.add("t")
+        """One that the step has in hand may name an attribute, as a field for `format`."""
         if "{" in text and not {"format", "format_map"}.isdisjoint(self.taken) and _FIELD.search(text):
             self.reflect()
 
