@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import dynchain
 import dynchain.functions as F
+from dynchain.backends import array_ops
 from dynchain.backends.cuda.runtime import hopper, kernel, tuning
 from dynchain.backends.ir.program import FusedMatmul
 from dynchain.compiler import pipeline, trials
@@ -18,7 +19,7 @@ from dynchain.compiler.executable import Executable
 from dynchain.compiler.passes import epilogues, thin_products
 from dynchain.utils._dtypes import accumulator
 from tests.compiler.drawn import DrawnEpilogue
-from tests.compiler.test_passes import Recorded, assert_same, double, expected_of
+from tests.compiler.test_passes import Recorded, assert_same, expected_of
 from tests.compiler.test_tilings import replayed
 from tests.functions.test_attention import uniform
 from tests.host import runner
@@ -177,12 +178,9 @@ def has_a_long_epilogue(seed, steps):
 @hypothesis.settings(max_examples=hypothesis.settings().max_examples // 2)
 @hypothesis.given(first=st.integers(0, 2**31), steps=st.integers(3, 8))
 def test_random_epilogues(at, first, steps):
-    def opaque(x):
-        double(x) if at.on_gpu else runner.run_or_defer(double, x)
-
     seed = next(seed for seed in itertools.count(first) if has_a_long_epilogue(seed, steps))
     with always_fused(at):
-        drawn = DrawnEpilogue(seed, at.send, opaque)
+        drawn = DrawnEpilogue(seed, at.send, lambda x: array_ops.multiply(x, 2, out=x))
 
         def work():
             results, drawn.arrays = drawn.run(steps), []
