@@ -16,9 +16,10 @@ from dynchain.backends import cuda
 
 MODEL = "llama1b"
 # Gradients and activations take turns in one block of memory, so there are two ways to read "half of the activations".
+# A limit that cannot be met is raised to the least that can.
 LIMITS = {
     "half beyond the gradients": lambda usual: (usual["step_bytes"] + usual["gradient_bytes"]) // 2,
-    "half of all": lambda usual: usual["step_bytes"] // 2,
+    "half of all, or the least": lambda usual: usual["step_bytes"] // 2,
 }
 # Relative differences of the first loss, and of its fall in the first update.
 TOLERANCES = {"first loss": 2e-3, "fall": 0.1}
@@ -63,7 +64,12 @@ def plan(options):
 
     def limited(usual):
         # No call of these is eager. On the CPU a step holds nothing, and a limit has no effect.
-        return [job("dynchain", "compiled", kind, 0.75, memory_limit=of(usual) or 1) for kind, of in LIMITS.items()]
+        return [within(kind, of(usual) or 1) for kind, of in LIMITS.items()]
+
+    def within(kind, limit):
+        step = job("dynchain", "compiled", kind, 0.75, memory_limit=limit)
+        step.sequels = lambda result: [within(kind, result["least"])] if "least" in result else []
+        return step
 
     precisions = "float8", "bfloat16"
     theirs = [job("torch", mode, kind, 0.875, precision=kind) for mode in options.torch_modes for kind in precisions]
@@ -117,6 +123,8 @@ def main(arguments=None):
     timed, failed = [], False
     try:
         for job, result in scheduling.run(plan(options), options.jobs, gib, options.limit):
+            if "least" in result:
+                continue
             framework, mode, kind = job.arguments["framework"], job.arguments["mode"], job.kind
             print(f"{framework} {mode}, {kind}: {describe(mode, result)}", flush=True)
             if "error" in result:

@@ -27,7 +27,13 @@ def work(report, model, framework, mode, device, small, seconds, profile, steps,
         return
     training = importlib.import_module(f"benchmarks.{framework}_training").Training(workload, mode, device)
     with training.settings():
-        result = measuring.warm_up(training) | {"warm_at": time.monotonic()}
+        try:
+            result = measuring.warm_up(training) | {"warm_at": time.monotonic()}
+        except MemoryError as error:
+            if not hasattr(error, "least"):
+                raise
+            report(done=True, least=error.least)
+            return
         if mode == "compiled" and workload.is_large:
             result |= training.memory() | {"explanation": training.train.explain()}
         profile = profile and (framework == "dynchain" or workload.is_large)

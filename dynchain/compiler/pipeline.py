@@ -18,6 +18,7 @@ from dynchain.compiler.passes.products import products
 from dynchain.compiler.passes.recompute import recompute
 from dynchain.compiler.passes.rolls import rolls
 from dynchain.compiler.passes.scatters import scatters
+from dynchain.compiler.passes.shared_heads import shared_heads
 from dynchain.compiler.passes.shifts import shifts
 from dynchain.compiler.passes.simplify import simplify
 from dynchain.compiler.passes.thin_products import thin_products
@@ -51,7 +52,7 @@ def passes(obstacles: Obstacles | None = None, in_chunks: bool = False, judge: J
 
     return (
         *[centres] * bool(judge),
-        *(thin_products, version, simplify, attention, orient, layout, products, rolls, shifts, pieces),
+        *(thin_products, version, shared_heads, simplify, attention, orient, layout, products, rolls, shifts, pieces),
         *(chunks if in_chunks else joins, scatters, group),
         # Each of these makes room for the other.
         *(fusing, recompute, fusing, recompute, fusing, vector_norms, note_obstacles),

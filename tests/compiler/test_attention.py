@@ -9,6 +9,9 @@ from dynchain.backends import array_ops
 from dynchain.backends.cudnn import _attention
 from dynchain.backends.ir.program import Call
 from dynchain.compiler.executable import Executable
+from dynchain.compiler.passes.attention import attention
+from dynchain.compiler.passes.layout import layout
+from dynchain.compiler.passes.simplify import simplify
 from tests.host import runner
 from tests.operations.harness import assert_close
 from tests.places import KERNEL_PLACES
@@ -38,13 +41,16 @@ def stand_in_for_cudnn(mocker):
             if names[uid] != "stats"
         }
         x = {name: array.astype(float) for name, array in arrays.items()}
+        x |= {name: x[name].repeat(q[1] // k[1], 1) for name in "kv"}
         weights = numpy.exp(problem.scale * x["q"] @ x["k"].mT + x.get("bias", 0))
         weights /= weights.sum(-1, keepdims=True)
         if "gy" not in x:
             arrays["y"][...] = weights @ x["v"]
             return
         gs = problem.scale * weights * (x["gy"] @ x["v"].mT - (x["gy"] * x["y"]).sum(-1, keepdims=True))
-        arrays["gq"][...], arrays["gk"][...], arrays["gv"][...] = gs @ x["k"], gs.mT @ x["q"], weights.mT @ x["gy"]
+        arrays["gq"][...] = gs @ x["k"]
+        for name, each in ("gk", gs.mT @ x["q"]), ("gv", weights.mT @ x["gy"]):
+            arrays[name][...] = each.reshape(*k[:2], -1, *each.shape[2:]).sum(2)
 
     mocker.patch.multiple(_attention, _declines=lambda *problem: None, _plan=lambda problem: (problem, 0))
     mocker.patch.object(_attention, "_launch", lambda *arguments: runner.run_or_defer(attend, *arguments[:2]))
@@ -143,3 +149,39 @@ def test_written_out_attention(place, attend):
     assert_close(list(map(place.fetch, results)), expected, 2e-2, "result")
     calls = [each.name for each in executable.emitted.program.instructions if isinstance(each, Call)]
     assert calls == ["attention", "attention_backward"] * (attend in FUSED)
+
+
+def repeated(x, count):
+    return F.repeat(x, count, 1)
+
+
+def broadcast(x, count):
+    shape = *x.shape[:2], count, *x.shape[2:]
+    return F.broadcast_to(x[:, :, None], shape).reshape(len(x), -1, *x.shape[2:])
+
+
+def tiled(x, count):
+    return F.tile(x, (1, count, 1, 1))
+
+
+@pytest.mark.parametrize(("spread", "key_heads"), [(repeated, 2), (repeated, 1), (broadcast, 2), (tiled, 2)])
+def test_repeated_keys_are_read_once(place, spread, key_heads):
+    rng, heads = numpy.random.RandomState(0), 6 * key_heads
+    arrays = [F.cast(rng.randn(BATCH, LENGTH, n, SIZE), "bfloat16").array for n in (heads, key_heads, key_heads, heads)]
+
+    def step(*arrays, attend=lambda *x: plain(*x, None)):
+        *inputs, gy = map(dynchain.Variable, arrays)
+        q, k, v = (F.swapaxes(x, 1, 2) for x in inputs)
+        y = attend(q, spread(k, 6), spread(v, 6))
+        return [x.array for x in (y, *dynchain.grad([F.swapaxes(y, 1, 2)], inputs, [gy]))]
+
+    expected = [place.fetch(x) for x in step(*[place.send(x.astype(float)) for x in arrays])]
+    arrays, executable = list(map(place.send, arrays)), Executable(keeps_bits=False)
+    with executable.recording():
+        executable.keep(step(*arrays, attend=F.scaled_dot_product_attention) if place.on_gpu else step(*arrays))
+    # With no card, only attention that is written out reaches the stand-in.
+    results = executable.build(lambda program: layout(simplify(attention(simplify(program)))))
+    executable.launch()
+    assert_close([place.fetch(x).astype(float) for x in results], expected, 3e-2, "result")
+    calls = [each for each in executable.emitted.program.instructions if isinstance(each, Call)]
+    assert [each.inputs[1].shape[1] for each in calls] == [heads if spread is tiled else key_heads] * 2

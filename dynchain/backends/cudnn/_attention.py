@@ -158,6 +158,9 @@ def _call(problem: _Problem, given: dict[str, View]) -> Call:
         uids = [_UIDS[name] for name in names]
         return Launcher(lambda *addresses: _launch(graph, dict(zip(uids, addresses)), addresses[-1]), max(size, 1))
 
+    def with_key_heads(*views: View) -> Call:
+        return _call(problem._replace(shapes=tuple([view.shape for view in views[:3]])), dict(zip(names, views)))
+
     (batch, heads, queries, size), keys = problem.shapes[0], problem.shapes[1][2]
     return Call(
         "attention_backward" if is_backward else "attention",
@@ -167,6 +170,7 @@ def _call(problem: _Problem, given: dict[str, View]) -> Call:
         any_rows=tuple([i for i, name in enumerate(names) if name in read or (is_backward and name in written)]),
         operations=(10 if is_backward else 4) * batch * heads * queries * keys * size,
         is_repeatable=not is_backward,
+        with_key_heads=with_key_heads,
     )
 
 

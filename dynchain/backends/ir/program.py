@@ -309,6 +309,8 @@ class Call(Instruction):
     """If set, all that it does is to fill its one output with these."""
     as_matmul: Callable[..., Matmul] | None = None
     """If set, it gives the product that does the same, from the inputs and outputs."""
+    with_key_heads: Callable[..., Call] | None = None
+    """For attention: gives the call for other inputs and outputs, in which keys and values may have fewer heads."""
     joining: Joining | None = None
 
     def __post_init__(self) -> None:
