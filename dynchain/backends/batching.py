@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dynchain.backends import array_ops
-from dynchain.backends.cuda.codegen import reduction
-from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.codegen import multi_tensor, reduction
+from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.devices import get_device_from_array, is_cupy_array
 from dynchain.backends.formulas import Formula
 from dynchain.backends.ir.recorder import scope
-from dynchain.backends.layout import empty
+from dynchain.backends.layout import axis_order
 from dynchain.utils._dtypes import Array, float32, float64
 
 
@@ -58,39 +58,36 @@ class Batch:
         self._claimed.clear()
 
 
-def total(term: Formula, arrays: Sequence[Array], scalars: Sequence[float]) -> Array:
-    """The sum of `term(out, x, scalar)` over all elements of arrays that each have a scalar.
+def totals(terms: Formula, arrays: Sequence[Array], scalars: Sequence[float]) -> list[Array]:
+    """The sum of each result of `terms(x, scalar)` over all elements of arrays that each have a scalar.
 
-    The result is a 0-d array on the first array's device. Nothing waits for it.
+    The sums are 0-d arrays on the first array's device. Nothing waits for them, and a GPU does not store the terms.
     """
     dtype = float64 if any(array.dtype == float64 for array in arrays) else float32
     by_device: dict[int, list[tuple[Array, float]]] = {}
     for array, scalar in zip(arrays, scalars):
         by_device.setdefault(device_number(array), []).append((array, scalar))
-    parts = [_total_on_one_device(term, pairs, dtype) for pairs in by_device.values()]
+    first, *others = [_totals_on_one_device(terms, pairs, dtype) for pairs in by_device.values()]
     device = get_device_from_array(arrays[0])
     with device.create_context():
-        for part in parts[1:]:
-            array_ops.add(parts[0], device.send(part), out=parts[0])
-    return parts[0]
+        for parts in others:
+            for total, part in zip(first, parts):
+                array_ops.add(total, device.send(part), out=total)
+    return first
 
 
-def _total_on_one_device(term: Formula, pairs: list[tuple[Array, float]], dtype: Any) -> Array:
+def _totals_on_one_device(terms: Formula, pairs: list[tuple[Array, float]], dtype: Any) -> list[Array]:
     first = pairs[0][0]
     with get_device_from_array(first).create_context():
-        if scope.fusing is not None:  # The terms are then never stored.
-            sums = array_ops.zeros(first, (len(pairs),), dtype)
-            for i, (array, scalar) in enumerate(pairs):
-                if array.size:
-                    terms = term(array, array, scalar, dtype=dtype)
-                    reduction.reduce(terms, "sum", tuple(range(array.ndim)), dtype, 1, sums[i, ...])
-            return array_ops.reduce(sums, "sum", (0,))
-        terms = empty(first, (sum(array.size for array, _ in pairs),), dtype)
-        by_scalar: dict[float, list[tuple[Array, Array]]] = {}
-        start = 0
-        for array, scalar in pairs:
-            by_scalar.setdefault(scalar, []).append((terms[start : start + array.size].reshape(array.shape), array))
-            start += array.size
-        for scalar, groups in by_scalar.items():
-            term.update_many(groups, (scalar,), (0,))
-        return array_ops.reduce(terms, "sum", (0,))
+        if on_gpu(first) and scope.fusing is None:
+            gapless = [(x if axis_order(x) is not None else array_ops.dense(x), scalar) for x, scalar in pairs]
+            sums = array_ops.reduce(multi_tensor.partial_sums(terms, gapless, dtype), "sum", (1,))
+            return [sums[j, ...] for j in terms.all_results]
+        parts = [array_ops.zeros(first, (len(pairs),), dtype) for _ in terms.results]
+        for i, (array, scalar) in enumerate(pairs):
+            for part, x in zip(parts, terms.evaluate((array, scalar), dtype) if array.size else ()):
+                if on_gpu(x):
+                    reduction.reduce(x, "sum", tuple(range(x.ndim)), dtype, 1, part[i, ...])
+                else:
+                    part[i] = x.sum()
+        return [array_ops.reduce(part, "sum", (0,)) for part in parts]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from dynchain.backends import array_ops
-from dynchain.backends.cuda.runtime.cupy_calls import on_gpu
 from dynchain.backends.devices import get_device_from_array
 from dynchain.backends.layout import empty
 from dynchain.core.parameter import Parameter
@@ -19,7 +18,7 @@ from dynchain.optimizer_hooks import GradientClipping
 from dynchain.optimizer_hooks._norms import _squared_norm
 from dynchain.optimizers import MovingAverage
 from dynchain.optimizers._parameters import gather_trained
-from dynchain.utils._dtypes import Array, accumulator, float32, float64, is_half
+from dynchain.utils._dtypes import Array, accumulator, float64, is_half
 
 
 def _piece(array: Array, place: Place, rank: int) -> Array:
@@ -147,11 +146,10 @@ class Shards(ShardedState):
         if not self._buckets:
             return
         params = [param for param in gather_trained(self.optimizer) if param._grad_var is not None]
-        grads, firsts = [param.grad for param in params], [bucket.params[0].array for bucket in self._buckets]
-        device = get_device_from_array(firsts[0])
+        grads, first = [param.grad for param in params], self._buckets[0].params[0].array
+        device = get_device_from_array(first)
         with device.create_context():
-            is_wide = not on_gpu(firsts[0]) or any(x.dtype == float64 for x in firsts)
-            own = array_ops.zeros(firsts[0], (), float64 if is_wide else float32)
+            own = array_ops.zeros(first, (), float64)
             if grads:
                 array_ops.copy_into(own, device.send(_squared_norm(grads, [param._loss_scale for param in params])))
         hook._clip(grads, self.comm._sum(own))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 
 from dynchain.backends import array_ops
-from dynchain.backends.batching import Batch, Launch, device_number, total
+from dynchain.backends.batching import Batch, Launch, device_number, totals
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu
 from dynchain.backends.devices import get_device_from_array
 from dynchain.backends.formulas import formula
@@ -15,24 +15,45 @@ from dynchain.backends.layout import empty_like
 from dynchain.core.parameter import Parameter
 from dynchain.functions._operands import as_number
 from dynchain.optimizers._parameters import gather_trained
-from dynchain.utils._dtypes import Array, accumulator, float64
+from dynchain.utils._dtypes import Array, accumulator, float32, float64
+
+_SHRINK = 2.0**-88
+"""After this factor, the squares of 2^40 float32 values of any size have a float32 sum."""
 
 
 @formula
-def _square(out: Any, x: Any, unscale: Any) -> Any:
-    return (x * unscale) ** 2
+def _squares(x: Any, unscale: Any) -> Any:
+    return (x * unscale) ** 2, (x * unscale * _SHRINK) ** 2
 
 
 @formula
-def _clipping_factor(squared_norm: Any, threshold: Any) -> Any:
+def _sum_that_fits(plain: Any, shrunk: Any) -> Any:
+    return where(plain < numpy.inf, plain, shrunk * _SHRINK**-2)
+
+
+def _unless_flushed(factor: Any, least: Any) -> Any:
+    """NaN for a factor that would be taken for zero, and so drop the gradient."""
+    return where((factor > 0) & (factor < least), numpy.nan, factor)
+
+
+def _factor_range(grads: Sequence[Array], squared_norm: Array) -> tuple[numpy.dtype, float]:
+    """The dtype of a factor for `grads`, and its least value. A GPU is slow in float64, and has no subnormals."""
+    if on_gpu(squared_norm) and all(grad.dtype != float64 for grad in grads):
+        return float32, 2.0**-126
+    return squared_norm.dtype, 0.0
+
+
+@formula
+def _clipping_factor(squared_norm: Any, threshold: Any, least: Any) -> Any:
     norm = sqrt(squared_norm)
-    return where(norm <= threshold, 1, threshold / unless_overflowed(norm)), norm
+    return where(norm <= threshold, 1, _unless_flushed(threshold / unless_overflowed(norm), least)), norm
 
 
 @formula
-def _lars_rate(param_square: Any, grad_square: Any, threshold: Any, decay: Any, eps: Any) -> Any:
+def _lars_rate(param_square: Any, grad_square: Any, threshold: Any, decay: Any, eps: Any, least: Any) -> Any:
     norm = sqrt(param_square)
-    return where(norm > threshold, norm / (eps + sqrt(unless_overflowed(grad_square)) + decay * norm), 1)
+    rate = norm / (eps + sqrt(unless_overflowed(grad_square)) + decay * norm)
+    return where(norm > threshold, _unless_flushed(rate, least), 1)
 
 
 @formula
@@ -44,7 +65,9 @@ def _squared_norm(arrays: Sequence[Array], loss_scales: Sequence[float | None]) 
     unscales = [1 / (scale or 1) for scale in loss_scales]
     with numpy.errstate(invalid="ignore", over="ignore"):
         if any(map(on_gpu, arrays)):
-            return total(_square, arrays, unscales)
+            sums = totals(_squares, arrays, unscales)
+            with get_device_from_array(*sums).create_context():
+                return _sum_that_fits(*sums, dtype=float64)
         flat = (array_ops.cast(array, accumulator(array.dtype)).ravel("K") for array in arrays)
         squares = sum(float(x @ x) * unscale**2 for x, unscale in zip(flat, unscales))
         squared_norm = numpy.asarray(squares, numpy.result_type(*{accumulator(array.dtype) for array in arrays}))
@@ -80,11 +103,12 @@ class GradientClipping:
 
     def _clip(self, grads: Sequence[Array], squared_norm: Array) -> None:
         with get_device_from_array(squared_norm).create_context(), numpy.errstate(divide="ignore", invalid="ignore"):
+            dtype, least = _factor_range(grads, squared_norm)
             # It is written in place, so that a compiled step has nothing to hand back.
             if self._norm is None or device_number(self._norm) != device_number(squared_norm):
-                self._norm = empty_like(squared_norm)
-            factor = empty_like(squared_norm)
-            _clipping_factor(squared_norm, as_number(self.threshold, float64), out=(factor, self._norm))
+                self._norm = empty_like(squared_norm, dtype)
+            factor = empty_like(squared_norm, dtype)
+            _clipping_factor(squared_norm, as_number(self.threshold, float64), least, out=(factor, self._norm))
         if not on_gpu(factor) and factor == 1:
             return
         batch = Batch()
@@ -117,5 +141,6 @@ class GradientLARS:
             return
         with param.device.create_context(), numpy.errstate(divide="ignore", invalid="ignore"):
             squares = _squared_norm([array], [None]), _squared_norm([grad], [scale])
-            rate = _lars_rate(*squares, self.threshold, self.weight_decay, self.eps)
+            dtype, least = _factor_range([grad], squares[1])
+            rate = _lars_rate(*squares, self.threshold, self.weight_decay, self.eps, least, dtype=dtype)
             _lars(grad, array, self.weight_decay * (scale or 1), rate, out=grad)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dynchain.backends import array_ops
-from dynchain.backends.batching import device_number, total
+from dynchain.backends.batching import device_number, totals
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.cuda.runtime.tuning import scope
 from dynchain.backends.devices import CPU
@@ -22,7 +22,7 @@ from dynchain.utils._dtypes import float32
 
 
 @formula
-def zero_if_finite(out: Any, x: Any, zero: Any) -> Any:
+def zero_if_finite(x: Any, zero: Any) -> Any:
     return x * zero
 
 
@@ -90,7 +90,7 @@ def _update(optimizer: Any, loss: Variable, params: Sequence[Parameter], foreign
     reached += [param for param, earlier in others if param._grad_var is not earlier]
     _unscaled.update_many([(param.grad,) for param in reached], (scale,), (0,))
     gradients = [param.grad for param in trained if param._grad_var is not None]
-    array_ops.copy_into(check, total(zero_if_finite, gradients, [0.0] * len(gradients)))
+    array_ops.copy_into(check, totals(zero_if_finite, gradients, [0.0] * len(gradients))[0])
     optimizer._update_between_hooks(trained, check)
     if not is_deferred and after() and state.tape is not None:
         state.tape.skipped_an_update = True

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy
 
-from dynchain.backends.batching import total
+from dynchain.backends.batching import totals
 from dynchain.backends.devices import CPU
 from dynchain.core.link import Link
 from dynchain.core.saved_state import is_loading, serialize_optional
@@ -27,7 +27,7 @@ def _all_finite(arrays: list[Array]) -> bool:
     if all(isinstance(array, numpy.ndarray) for array in arrays):
         return all(numpy.isfinite(array).all() for array in arrays)
     with numpy.errstate(invalid="ignore"):
-        return bool(CPU.send(total(zero_if_finite, arrays, [0.0] * len(arrays))) == 0)
+        return bool(CPU.send(totals(zero_if_finite, arrays, [0.0] * len(arrays))[0]) == 0)
 
 
 class Optimizer(Counting):

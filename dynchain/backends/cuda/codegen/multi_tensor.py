@@ -1,4 +1,4 @@
-"""Applies one formula in place to many dense arrays in a single launch, as an optimizer's step needs."""
+"""Applies one formula to many dense arrays in a single launch, in place or to sum its results, as optimizers need."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ from dynchain.utils._dtypes import Array, Shape
 
 # The table of addresses travels as a kernel argument, of at most 4 KiB, so that no copy to the device is needed.
 _TABLE_CELLS = 480
-_VECTORS_PER_THREAD = 2
+_VECTORS_PER_THREAD, _SUMMED_VECTORS_PER_THREAD = 2, 8
 _dtype_of, _shape_of, _size_of = map(operator.attrgetter, ("dtype", "shape", "size"))
 
 _TEMPLATE = """{function}
@@ -32,7 +32,7 @@ KERNEL {name}_many({parameters}int count, const Table table) {{
         if (table.entries[middle].first_block <= blockIdx.x) low = middle; else high = middle;
     }}
     Index start = (blockIdx.x - table.entries[low].first_block) * PER_BLOCK, size = table.entries[low].size;
-    {pointers}
+    {opening}
     if (start + PER_BLOCK <= size && ({addresses}) % 16 == 0) {{
         UNROLL for (int round = 0; round < {rounds}; round++) {{
             Index at = start + (round * {threads} + threadIdx.x) * VEC;
@@ -42,7 +42,7 @@ KERNEL {name}_many({parameters}int count, const Table table) {{
         for (Index at = start + threadIdx.x; at < start + PER_BLOCK && at < size; at += {threads}) {{
             {scalar_step}
         }}
-    }}
+    }}{closing}
 }}
 """
 
@@ -83,51 +83,88 @@ def _launch(
     kernel, capacity, per_block = _kernel(program, dtypes, scalar_dtypes, writes)
     for start in range(0, len(columns[0]), capacity):
         parts = [column[start : start + capacity] for column in columns]
-        sizes = [*map(_size_of, parts[0])]
-        firsts = [*itertools.accumulate([-(-size // per_block) for size in sizes], initial=0)]
-        entries = zip(firsts, sizes, *[map(runtime.pointer, part) for part in parts])
-        table = by_value([*itertools.chain.from_iterable(entries)], capacity * (len(dtypes) + 2))
-        if scope.in_compiled_step:
-            note_numbers(program.name, scalars)
-            table = addressing(table, [x for part in parts for x in part], [x for k in writes for x in parts[k]])
-        kernel(firsts[-1], THREADS, *scalars, len(sizes), table)
+        grid, table = _table(parts, capacity, per_block, writes)
+        note_numbers(program.name, scalars)
+        kernel(grid, THREADS, *scalars, len(parts[0]), table)
+
+
+def partial_sums(program: ScalarFunction, pairs: Sequence[tuple[Array, float]], dtype: numpy.dtype) -> Array:
+    """Rows that add up to the sums of the results of `program(x, number)` over all pairs. No x has gaps."""
+    alike: dict[tuple[numpy.dtype, float], list[Array]] = {}
+    for x, number in pairs:
+        alike.setdefault((x.dtype, number), []).append(x)
+    launches, width = [], 0
+    for (own, number), arrays in alike.items():
+        kernel, capacity, per_block = _kernel(program, (own,), (None,), (), dtype)
+        note_numbers(program.name, (number,))
+        for start in range(0, len(arrays), capacity):
+            grid, table = _table([part := arrays[start : start + capacity]], capacity, per_block, ())
+            launches.append((kernel, grid, number, width, len(part), table))
+            width += grid
+    sums = runtime.empty((len(program.results), width), dtype)
+    for kernel, grid, number, first, count, table in launches:
+        kernel(grid, THREADS, number, sums, first, width, count, table)
+    return sums
+
+
+def _table(
+    columns: Sequence[Sequence[Array]], capacity: int, per_block: int, writes: tuple[int, ...]
+) -> tuple[int, bytes]:
+    """The number of blocks, and the argument that shows them their arrays."""
+    sizes = [*map(_size_of, columns[0])]
+    firsts = [*itertools.accumulate([-(-size // per_block) for size in sizes], initial=0)]
+    entries = zip(firsts, sizes, *[map(runtime.pointer, column) for column in columns])
+    table = by_value([*itertools.chain.from_iterable(entries)], capacity * (len(columns) + 2))
+    if scope.in_compiled_step:
+        table = addressing(table, [x for column in columns for x in column], [x for k in writes for x in columns[k]])
+    return firsts[-1], table
 
 
 @functools.lru_cache(256)
 def _kernel(
-    program: ScalarFunction, dtypes: tuple[numpy.dtype, ...], scalar_dtypes: Dtypes, writes: tuple[int, ...]
+    program: ScalarFunction,
+    dtypes: tuple[numpy.dtype, ...],
+    scalar_dtypes: Dtypes,
+    writes: tuple[int, ...],
+    summed_in: numpy.dtype | None = None,
 ) -> tuple[Kernel, int, int]:
+    """With `summed_in`, each block stores its sum of each result."""
+    results = [dtypes[k] for k in writes] if summed_in is None else [summed_in] * len(program.results)
+    summed = () if summed_in is None else program.all_results
     width = 16 // max(dtype.itemsize for dtype in dtypes)
-    per_block = THREADS * width * _VECTORS_PER_THREAD
+    rounds = _SUMMED_VECTORS_PER_THREAD if summed else _VECTORS_PER_THREAD
+    per_block = THREADS * width * rounds
     capacity = _TABLE_CELLS // (len(dtypes) + 2)
     arrays = range(len(dtypes))
     arguments = [f"v{k}[i]" for k in arrays]
     arguments += [f"number{k}" if dtype is None else f"*number{k}" for k, dtype in enumerate(scalar_dtypes)]
-    arguments += [f"y{j}[i]" for j in range(len(writes))]
+    arguments += [f"y{j}[i]" for j in range(len(results))]
 
     def step(count: int) -> str:
         lines = [f"auto v{k} = load<{count}>(a{k} + at);" for k in arrays]
-        lines += [f"Pack<Acc<{c_type(dtypes[k])}>, {count}> y{j};" for j, k in enumerate(writes)]
+        lines += [f"Pack<Acc<{c_type(dtype)}>, {count}> y{j};" for j, dtype in enumerate(results)]
         lines.append(f"UNROLL for (int i = 0; i < {count}; i++) compute({', '.join(arguments)});")
         lines += [f"store(a{k} + at, y{j});" for j, k in enumerate(writes)]
+        lines += [f"UNROLL for (int i = 0; i < {count}; i++) sum{j} += y{j}[i];" for j in summed]
         return "\n            ".join(lines)
 
+    parameters = [f"T number{k}" if d is None else f"const {c_type(d)}* number{k}" for k, d in enumerate(scalar_dtypes)]
+    parameters += ["T* sums", "Index first", "Index width"] * bool(summed)
+    opening = [f"auto a{k} = static_cast<{c_type(dtypes[k])}*>(table.entries[low].arrays[{k}]);" for k in arrays]
+    closing = [f"sum{j} = lanes_reduce(sum{j}, {THREADS}, Sum());" for j in summed]
+    closing += [f"if (threadIdx.x == 0) sums[{j} * width + first + blockIdx.x] = sum{j};" for j in summed]
     source = _TEMPLATE.format(
-        function=device_function(program, dtypes + scalar_dtypes, [dtypes[k] for k in writes]),
+        function='#include "block.cuh"\n' * bool(summed) + device_function(program, dtypes + scalar_dtypes, results),
         name=program.name,
         width=width,
         per_block=per_block,
-        rounds=_VECTORS_PER_THREAD,
+        rounds=rounds,
         threads=THREADS,
         arrays=len(dtypes),
         capacity=capacity,
-        parameters="".join(
-            f"T number{k}, " if dtype is None else f"const {c_type(dtype)}* number{k}, "
-            for k, dtype in enumerate(scalar_dtypes)
-        ),
-        pointers="\n    ".join(
-            f"auto a{k} = static_cast<{c_type(dtypes[k])}*>(table.entries[low].arrays[{k}]);" for k in arrays
-        ),
+        parameters="".join(f"{each}, " for each in parameters),
+        opening="\n    ".join(opening + [f"T sum{j} = 0;" for j in summed]),
+        closing="".join(f"\n    {line}" for line in closing),
         addresses=" | ".join(f"Index(a{k})" for k in arrays),
         vector_step=step(width),
         scalar_step=step(1),
