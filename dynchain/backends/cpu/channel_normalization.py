@@ -126,7 +126,8 @@ def batch_normalization_forward_training(
     cells = _Cells(x, channel_axis)
     y, mean, inv_std, var = _forward(cells, x, gamma, beta, eps)
     if running_mean is not None:
-        for running, new in ((running_mean, mean), (running_var, var * (cells.count / max(cells.count - 1, 1)))):
+        unbiased = var * (cells.count / max(cells.count - 1, 1)) + 0 * inv_std  # NaN if the squares have overflowed.
+        for running, new in ((running_mean, mean), (running_var, unbiased)):
             running[...] = (decay * _row(running) + (1 - decay) * new).reshape(running.shape)
     return y, mean, inv_std
 

@@ -26,11 +26,14 @@ from dynchain.backends.cudnn._tensors import (
     tensor_declines,
     tensor_descriptor,
 )
+from dynchain.backends.formulas import formula
+from dynchain.backends.ir.scalar import unless_overflowed
 from dynchain.utils._dtypes import Array, Shape, accumulator, float16
 
 _MAX_TRAINING_BATCH = 880_801
 _MAX_INFERENCE_BATCH = 65_535
 _UNFUSED = libcudnn.CUDNN_BATCHNORM_OPS_BN
+_unless_overflowed = formula(unless_overflowed)
 
 
 def _as_image(shape: Shape, order: Shape | None, channel_axis: int) -> tuple[Shape, bool]:
@@ -135,7 +138,7 @@ def batch_normalization_forward_training_ex(
     )  # fmt: skip
     if plan.repair:
         kernel, outer, inner = plan.repair
-        kernel(plan.channels, THREADS, x, gamma, beta, y, mean, inv_std, outer, inner, eps)
+        kernel(plan.channels, THREADS, x, gamma, beta, y, mean, inv_std, new_var, outer, inner, eps)
     if new_mean is not running_mean:
         copy_into(running_mean, new_mean)
     if new_var is not running_var:
@@ -166,6 +169,8 @@ def batch_normalization_forward_inference(
     """Normalize x by the given mean and variance. The result has the layout of x."""
     plan = _plan(x.shape, x.strides, x.dtype, channel_axis, runtime.device_id())
     x, y = plan.layout.of(x), plan.layout.empty()
+    if var.dtype != plan.wide:  # This is its cast. Given infinity, cuDNN gives beta.
+        var = _unless_overflowed(var, dtype=plan.wide)
     gamma, beta, mean, var = map(plan.vector, (gamma, beta, mean, var))
     libcudnn.batchNormalizationForwardInference(
         get_handle(), libcudnn.CUDNN_BATCHNORM_SPATIAL, plan.one, plan.zero,

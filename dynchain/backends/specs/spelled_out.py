@@ -130,7 +130,7 @@ def _shift(rest: Any, scale: Any, beta: Any) -> Any:
 
 @formula
 def _moving_average(old: Any, new: Any, decay: Any, share: Any) -> Any:
-    return decay * old + share * new
+    return decay * old + share * (new + 0 * new)  # An overflow is stored as NaN.
 
 
 @formula

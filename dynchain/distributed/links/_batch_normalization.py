@@ -5,7 +5,7 @@ from typing import Any
 
 from dynchain.backends import array_ops
 from dynchain.backends.formulas import formula
-from dynchain.backends.ir.scalar import where
+from dynchain.backends.ir.scalar import unless_overflowed, where
 from dynchain.backends.layout import empty
 from dynchain.configuration import config
 from dynchain.core.function_node import FunctionNode, Gradients, Indexes
@@ -49,7 +49,7 @@ def _mean_and_share(total: Any, count: Any) -> Any:
 @formula
 def _advanced(old_mean: Any, old_var: Any, centre: Any, rest: Any, var: Any, count: Any, decay: Any) -> Any:
     weight = where(count > 0, 1 - decay, 0)
-    unbiased = var * count / where(count > 1, count - 1, 1)
+    unbiased = unless_overflowed(var) * count / where(count > 1, count - 1, 1)
     return (1 - weight) * old_mean + weight * (centre + rest), (1 - weight) * old_var + weight * unbiased
 
 

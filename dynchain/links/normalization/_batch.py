@@ -8,6 +8,8 @@ import numpy
 
 from dynchain.backends import array_ops
 from dynchain.backends.devices import get_device_from_array
+from dynchain.backends.formulas import formula
+from dynchain.backends.ir.scalar import unless_overflowed
 from dynchain.backends.masters import refresh_master, rounding_error
 from dynchain.configuration import config, get_dtype
 from dynchain.core.link import Link
@@ -26,6 +28,8 @@ from dynchain.initializers import generate_array
 from dynchain.initializers._generate import with_dtype
 from dynchain.links.normalization._parameters import initialize_missing, initializer_of
 from dynchain.utils._dtypes import Array, Shape, float32, is_half
+
+_unless_overflowed = formula(unless_overflowed)
 
 
 class RunningStatistics(Link):
@@ -135,11 +139,22 @@ class BatchNormalization(RunningStatistics):
         for name in ("avg_mean", "avg_var") if was_lazy else ():
             if (loaded := getattr(self, name)) is not None:
                 setattr(self, name, loaded.astype(self._dtype, copy=False))
+        if is_loading(serializer):
+            self._mark_overflow()
 
     def _cast_own_values(self, dtype: numpy.dtype, cast: Callable[[Any], Any]) -> None:
+        before = self.avg_var
         super()._cast_own_values(dtype, cast)
         mean, var = (with_dtype(initializer, dtype) for initializer in self._initial_averages)
         self._dtype, self._initial_averages = dtype, (mean, var)
+        if self.avg_var is not before:
+            self._mark_overflow()
+
+    def _mark_overflow(self) -> None:
+        """An infinite variance, as a float16 link may leave, becomes NaN. Given it in float32, cuDNN gives beta."""
+        if (var := self.avg_var) is not None and not is_half(var.dtype):
+            with get_device_from_array(var).create_context():
+                _unless_overflowed(var, out=var)
 
     @property
     def printable_specs(self) -> Iterator[tuple[str, Any]]:

@@ -119,7 +119,7 @@ def test_repair_of_channels_with_large_offsets():
     y, ones, (means, inv_stds) = numpy.zeros_like(x), numpy.ones(2, "f"), numpy.float32([[0, 255.301], [1, 150]])
     with kernels_on_host():
         module = kernel.load("layers/channel_repair.cu", T=float32)
-        module.repair(2, 64, x, ones, 0 * ones, y, means, inv_stds, 50, 7, 1e-5)
+        module.repair(2, 64, x, ones, 0 * ones, y, means, inv_stds, None, 50, 7, 1e-5)
     assert_close([y], [exact * [[0], [1]]], 1e-6, "result")
 
 
@@ -127,12 +127,12 @@ def test_repair_of_channels_with_large_offsets():
 @pytest.mark.parametrize(("dtype", "wide"), [("bfloat16", "f"), ("float64", "d")])
 def test_repair_of_channels_whose_squares_overflow(dtype, wide):
     x, y = numpy.ones((2, 5, 2, 3), dtype := as_dtype(dtype))
-    ones, means, inv_stds = numpy.array([[1, 1], [9, 9], [0, 200]], wide)
+    ones, means, inv_stds, running = numpy.array([[1, 1], [9, 9], [0, 200], [numpy.inf, 3]], wide)
     with kernels_on_host():
         module = kernel.load("layers/channel_repair.cu", T=dtype)
-        module.repair(2, 64, x, ones, ones, y, means, inv_stds, 5, 3, 1e-5)
+        module.repair(2, 64, x, ones, ones, y, means, inv_stds, running, 5, 3, 1e-5)
     assert numpy.isnan(y[:, 0].astype("d")).all() and (y[:, 1] == 1).all()
-    numpy.testing.assert_equal(inv_stds, [numpy.nan, 200])
+    numpy.testing.assert_equal([inv_stds, running], [[numpy.nan, 200], [numpy.nan, 3]])
 
 
 def test_channels_last_survives(place):

@@ -215,7 +215,7 @@ KERNEL __launch_bounds__(THREADS, 2) forward(
     if (writes && running_mean) {
         Running kept = decay, taken = 1 - decay, count = t.outer * t.inner;
         running_mean[me.channel] = S(Acc<S>(kept * old_mean + taken * (Running(found.centre) + found.rest)));
-        running_var[me.channel] = S(Acc<S>(kept * old_var + taken * found.variance * (count / maximum(count - 1, Running(1)))));
+        running_var[me.channel] = S(Acc<S>(kept * old_var + taken * (found.variance + 0 * found.variance) * (count / maximum(count - 1, Running(1)))));
     }
 
     Own affine[3];

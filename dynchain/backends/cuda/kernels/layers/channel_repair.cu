@@ -1,10 +1,11 @@
 // cuDNN's float32 mean is off by several roundings, which shows in a channel whose offset dwarfs its spread.
 // A block normalizes such a channel of the dense (outer, channels, inner) array again, in double. In any dtype, a channel
-// whose squares overflow becomes NaN, where cuDNN gives beta.
+// whose squares overflow becomes NaN, where cuDNN gives beta, and so does its running variance, if there is one.
 #include "block.cuh"
 
-KERNEL repair(const T* x, const Acc<T>* gamma, const Acc<T>* beta, T* y, Acc<T>* means, Acc<T>* inv_stds, Index outer, Index inner, double eps) {
+KERNEL repair(const T* x, const Acc<T>* gamma, const Acc<T>* beta, T* y, Acc<T>* means, Acc<T>* inv_stds, Acc<T>* running_var, Index outer, Index inner, double eps) {
     double centre = means[blockIdx.x], first = 0, second = 0;
+    if (threadIdx.x == 0 && running_var && running_var[blockIdx.x] == INF) running_var[blockIdx.x] = NOT_A_NUMBER;
     if (inv_stds[blockIdx.x] == 0) centre = NOT_A_NUMBER;  // The squares have overflowed.
     else if (sizeof(T) != 4 || !(magnitude(centre) * inv_stds[blockIdx.x] > 512)) return;
     auto at = [&](Index cell) { return (cell / inner * gridDim.x + blockIdx.x) * inner + cell % inner; };
