@@ -11,7 +11,7 @@ from dynchain.backends.cuda.codegen import epilogue
 from dynchain.backends.cuda.codegen.fused import generate
 from dynchain.backends.cuda.runtime import blas, graphs
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import Kernel, building, generated, load
+from dynchain.backends.cuda.runtime.kernel import Kernel, generated, load
 from dynchain.backends.ir.program import (
     Batch,
     Call,
@@ -37,6 +37,7 @@ class _Prepared(NamedTuple):
 
     bind: Callable[[Address, Buffer | None], Callable[[], Any]]
     workspace: int = 0
+    kernel: Any = None
 
 
 class Emitted:
@@ -113,8 +114,8 @@ def workspace_of(instruction: Instruction) -> int:
     return _called(instruction).workspace
 
 
-def start_building(instruction: Any, start: Callable[[Kernel], None]) -> None:
-    _generated(instruction, start)
+def kernel_of(instruction: Generated) -> Kernel:
+    return _generated(instruction).kernel
 
 
 def bound_to(instructions: Sequence[Instruction], address: Address) -> list[Callable[[], Any]]:
@@ -125,16 +126,18 @@ def bound_to(instructions: Sequence[Instruction], address: Address) -> list[Call
 
 
 def _prepare_all(instructions: Sequence[Instruction]) -> list[_Prepared]:
-    """Kernels are compiled on other threads, while this one has the libraries make their plans."""
-    with building() as start:
-        prepared: dict[Instruction, _Prepared]
-        prepared = {each: _generated(each, start) for each in instructions if isinstance(each, Generated)}
-        prepared |= {each: _called(each, start) for each in instructions if isinstance(each, Call)}
-    # Products may be timed, so they wait until nothing else is going on.
-    return [prepared.get(each) or _called(each) for each in instructions]
+    """Kernels are compiled on other threads, while this one has the libraries make their plans and times those."""
+    prepared: dict[Instruction, _Prepared] = {}
+    for each in sorted(instructions, key=lambda each: not isinstance(each, Generated)):
+        prepared[each] = _generated(each) if isinstance(each, Generated) else _called(each)
+        if kernel := prepared[each].kernel:
+            kernel.start_building()
+    for kernel in filter(None, [each.kernel for each in prepared.values()]):
+        kernel.build()
+    return [prepared[each] for each in instructions]
 
 
-def _generated(instruction: Generated, start: Callable[[Kernel], None]) -> _Prepared:
+def _generated(instruction: Generated) -> _Prepared:
     if isinstance(instruction, FusedMatmul):
         parts = [epilogue.generate(instruction)]
     else:
@@ -142,7 +145,6 @@ def _generated(instruction: Generated, start: Callable[[Kernel], None]) -> _Prep
         parts = [generate(group, group.tiling, len(groups) > 1) for group in groups]
     first, grid = parts[0], sum(part.grid for part in parts)
     kernel = getattr(generated(first.source, first.shared_bytes), first.name)
-    start(kernel)
 
     def bind(address: Address, workspace: Buffer | None) -> Callable[[], Any]:
         jobs = b"".join([part.job(address) for part in parts])
@@ -152,10 +154,10 @@ def _generated(instruction: Generated, start: Callable[[Kernel], None]) -> _Prep
         tables = numpy.frombuffer(jobs, numpy.int64), numpy.concatenate(places).astype(numpy.int32)
         return functools.partial(kernel, grid, first.threads, *map(runtime.xp.array, tables))
 
-    return _Prepared(bind)
+    return _Prepared(bind, 0, kernel)
 
 
-def _called(instruction: Instruction, start: Callable[[Kernel], None] = lambda kernel: None) -> _Prepared:
+def _called(instruction: Instruction) -> _Prepared:
     if isinstance(instruction, Matmul):
         launcher = blas.launcher(instruction)
         views = tuple(filter(None, (instruction.a, instruction.b, instruction.bias, instruction.result)))
@@ -163,11 +165,9 @@ def _called(instruction: Instruction, start: Callable[[Kernel], None] = lambda k
         launcher = instruction.prepare(views := instruction.inputs + instruction.outputs)
     else:
         launcher, views = Launcher(lambda: None), ()
-    if launcher.kernel is not None:
-        start(launcher.kernel)
 
     def bind(address: Address, workspace: Buffer | None) -> Callable[[], Any]:
         scratch = [View(workspace, 0, (), (), numpy.dtype("u1"))] if workspace else []
         return functools.partial(launcher.launch, *map(address, itertools.chain(views, scratch)))
 
-    return _Prepared(bind, launcher.workspace)
+    return _Prepared(bind, launcher.workspace, launcher.kernel)

@@ -1,49 +1,49 @@
 """Times a product and a group, apart and as one kernel, on memory of their own."""
 
 import collections
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from dynchain.backends.cuda.codegen import epilogue
-from dynchain.backends.cuda.runtime import tuning
+from dynchain.backends.cuda.runtime import blas, tuning
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import Kernel, building
-from dynchain.backends.ir.program import Instruction, Program
+from dynchain.backends.ir.program import Instruction, Matmul, Program
 from dynchain.backends.ir.views import Buffer, View
 from dynchain.compiler import emit
 from dynchain.compiler.passes.epilogues import Choice
 from dynchain.compiler.passes.tile import tile
 
 
-def faster_together(choices: Sequence[Choice]) -> list[bool]:
+def faster_together(choices: Sequence[Choice], program: Program) -> list[bool]:
     """Choices that differ only in their arrays are timed once, and the outcome is kept on disk."""
     jobs = [_job(choice) for choice in choices]
     ways = {job: [_tiled(each.together), _tiled(each.apart)] for job, each in dict(zip(jobs, choices)).items()}
-    with contextlib.suppress(Exception), building() as start:  # A failure comes again, to the job that it belongs to.
-        for job, (together, apart) in ways.items():
-            for each in {None: together + apart[1:], 0: together[:1], 1: ()}[tuning.known(job, 2)]:
-                emit.start_building(each, start)
+    for job, (together, apart) in ways.items():
+        for each in {None: together + apart[1:], 0: together[:1], 1: ()}[tuning.known(job, 2)]:
+            emit.kernel_of(each).start_building()
+    for each in program.instructions if ways else ():  # Their candidates are timed meanwhile.
+        if type(each) is Matmul:
+            blas.launcher(each)
     outcomes = {job: _first_wins(job, each) for job, each in ways.items()}
     return [outcomes[job] for job in jobs]
 
 
-def _first_wins(job: tuple[Any, ...], ways: Sequence[Sequence[Instruction]]) -> bool:
+def _first_wins(job: tuple[Any, ...], ways: Sequence[Sequence[Any]]) -> bool:
     """It wins a tie, and it does use less power."""
     fused = ways[0][0]
     try:
         if tuning.fastest(job, 2, functools.partial(_trial, ways), MemoryError, rounds=2) != 0:
             return False
-        emit.start_building(fused, Kernel.build)  # An outcome on disk may be from another compiler.
+        emit.kernel_of(fused).build()  # An outcome on disk may be from another compiler.
     except Exception as error:
         warnings.warn(f"{fused.name} at {fused.line} stays apart, after {error!r:.500}", RuntimeWarning, stacklevel=1)
         return False
     return True
 
 
-def _tiled(instructions: tuple[Instruction, ...]) -> tuple[Instruction, ...]:
+def _tiled(instructions: tuple[Instruction, ...]) -> tuple[Any, ...]:
     return tile(Program(instructions, tuple([view for each in instructions[1:] for view in each.writes]))).instructions
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy
 
 from dynchain.backends.devices import copyto
+from dynchain.initializers import _gaussian
 from dynchain.initializers._base import Initializer, fill_from_host, get_fans
 from dynchain.utils._checks import require_choice
 from dynchain.utils._dtypes import Array, Shape
@@ -32,6 +33,8 @@ class _Random(Initializer):
         return on_host
 
     def _normal(self, shape: Shape, gain: int = 1, fan: int = 1) -> numpy.ndarray:
+        if self.rng is None:
+            return _gaussian.normal(self._spread(gain, fan), math.prod(shape)).reshape(shape)
         return self._sample("normal", 0.0, self._spread(gain, fan), size=shape)
 
     def _uniform(self, shape: Shape, gain: int = 1, fan: int = 1) -> numpy.ndarray:

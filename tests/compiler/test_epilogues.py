@@ -33,7 +33,7 @@ def always_fused(at):
     with at.active(), mock.patch.object(epilogues, "LEAST_CELLS", 0):
         if not hopper.is_present():
             pytest.skip("the kernel is for Hopper")
-        with mock.patch.object(trials, "faster_together", lambda choices: [True] * len(choices)):
+        with mock.patch.object(trials, "faster_together", lambda choices, program: [True] * len(choices)):
             yield
 
 

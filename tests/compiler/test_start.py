@@ -15,7 +15,7 @@ from dynchain.compiler.versions import as_in_a_graph
 
 @contextlib.contextmanager
 def from_cold():
-    """No kernel counts as built at first. Gives those that have been asked for since."""
+    """No kernel counts as built at first."""
     built, build = set(), Kernel.build
 
     def noted(kernel):
@@ -23,7 +23,7 @@ def from_cold():
         built.add(kernel)
 
     with mock.patch.multiple(Kernel, build=noted, is_built=lambda kernel: kernel in built):
-        yield built
+        yield
 
 
 @contextlib.contextmanager
@@ -56,12 +56,13 @@ def test_one_kernel_serves_a_formula_in_all_layouts(place):
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), channels_last(4)])
-def test_forward_builds_the_kernels_of_a_depthwise_gradient(place, order):
+def test_forward_builds_the_kernels_of_a_depthwise_gradient(place, order, mocker):
     image = place.send(numpy.ones((2, 8, 8, 8), "f")).transpose(numpy.argsort(order))
     x, W = dynchain.Variable(image), dynchain.Variable(place.send(numpy.ones((8, 1, 3, 3), "f")))
-    with from_cold() as built, as_in_a_graph(tunes=True), dynchain.using_config("use_cudnn", "never"):
+    started = mocker.patch.object(Kernel, "start_building", autospec=True)
+    with as_in_a_graph(tunes=True), dynchain.using_config("use_cudnn", "never"):
         y = F.convolution_2d(x, W, stride=2, pad=1, groups=8)
-        ahead, y.grad = set(built), y.array
+        ahead, y.grad = {call.args[0] for call in started.call_args_list}, y.array
         with launched() as kernels:
             y.backward()
     needed = {kernel for kernel in kernels if kernel._name.startswith("depthwise")}

@@ -21,8 +21,8 @@ from unittest import mock
 import numpy
 
 from dynchain.backends import faults
-from dynchain.backends.cuda.runtime import blas, graphs, hopper, kernel, overflow, philox, scaled_blas
-from dynchain.backends.cuda.runtime.cupy_calls import COMPILER_OPTIONS, runtime
+from dynchain.backends.cuda.runtime import binaries, blas, graphs, hopper, kernel, overflow, philox, scaled_blas
+from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.compiler import trials, user_code
 from dynchain.configuration import using_config
 from tests.host import nvrtc
@@ -48,8 +48,8 @@ def compile_with_nvrtc(source):
     # Going on from PTX to machine code doubles the time, and checks only assembly and the size of shared memory.
     needs_machine_code = re.search(r"\basm\b|__shared__", source.removeprefix(kernel.Module("").source))
     target = "-arch=sm_90" if needs_machine_code else "-arch=compute_90"
-    options = hopper.OPTIONS if "wgmma" in source else (*COMPILER_OPTIONS, "--Ofast-compile=max", target)
-    if (log := nvrtc.errors(source, [*options, "--minimal"])) is not None:
+    options = [binaries.HOPPER_ALONE] if "wgmma" in source else ["--Ofast-compile=max", target]
+    if (log := nvrtc.errors(source, [*binaries.OPTIONS, *options, "--minimal"])) is not None:
         raise KernelError(f"NVRTC refused the kernel:\n{log}")
 
 
@@ -314,16 +314,15 @@ def kernels_on_host():
     }
     with (
         mock.patch.dict(vars(runtime), replaced),
-        mock.patch(
-            "dynchain.backends.cuda.runtime.kernel.Module.launcher", lambda self, name: _cached(self.source)(name)
-        ),
+        mock.patch.object(kernel.Module, "launcher", lambda self, name: _cached(self.source)(name)),
+        mock.patch.object(kernel.Module, "start_building", lambda self, name: None),
         mock.patch.multiple(blas, _plan=_Product, _library=object, unavailable_reason=lambda: None),
         mock.patch.object(scaled_blas, "_plan", _ScaledProduct),
         mock.patch.multiple(graphs, Capture=_Capture, PrivateMemory=_PrivateMemory, placing=_placing, view=_view),
         mock.patch.object(graphs, "ordinary_work", lambda: _ordinary),
         mock.patch.object(overflow, "onto_the_host", lambda on_spill: contextlib.nullcontext()),
         mock.patch.object(hopper, "tensor_map", lambda *cells: struct.pack("4q96x", *cells)),
-        mock.patch.object(trials, "faster_together", lambda choices: [True] * len(choices)),
+        mock.patch.object(trials, "faster_together", lambda choices, program: [True] * len(choices)),
         mock.patch.object(philox, "_generators", _generators),
         mock.patch.multiple(faults, _mailboxes=_mailboxes, _devices=set(), _wait_for_devices=lambda: None),
         mock.patch.object(user_code, "_LIBRARIES", {*user_code._LIBRARIES, __name__, nvrtc.__name__}),

@@ -101,7 +101,7 @@ class View(NamedTuple):
             return False
         if self.offset == other.offset:
             return True
-        return _overlap(View(POSITIONS, 0, *self[2:]), View(POSITIONS, other.offset - self.offset, *other[2:]))
+        return _overlap(self[2:], other.offset - self.offset, other[2:])
 
 
 def view_of(buffer: Buffer, offset: int, shape: Shape, strides: Shape, dtype: numpy.dtype) -> View:
@@ -139,7 +139,8 @@ def _extent(shape: Shape, strides: Shape) -> tuple[int, int, int, bool]:
 
 
 @functools.lru_cache(1 << 14)
-def _overlap(a: View, b: View) -> bool:
+def _overlap(layout: tuple[Shape, Shape, numpy.dtype], distance: int, other: tuple[Shape, Shape, numpy.dtype]) -> bool:
+    a, b = View(POSITIONS, 0, *layout), View(POSITIONS, distance, *other)
     (low, high), (other_low, other_high) = a.span, b.span
     if high <= other_low or other_high <= low:
         return False

@@ -24,7 +24,7 @@ class Choice(NamedTuple):
     together: tuple[Any, ...]
 
 
-Judge = Callable[[Sequence[Choice]], Sequence[bool]]
+Judge = Callable[[Sequence[Choice], Program], Sequence[bool]]
 """Says of each whether it is faster together."""
 
 
@@ -53,7 +53,7 @@ def epilogues(program: Program, judge: Judge) -> Program:
                 taken.add(user)
                 break
     finishing: dict[Instruction, Sequence[Instruction]] = {}
-    for (nodes, (_, (fused, *rest))), is_faster in zip(choices.items(), judge(list(choices.values()))):
+    for (nodes, (_, (fused, *rest))), is_faster in zip(choices.items(), judge(list(choices.values()), program)):
         if is_faster and not isinstance(plan := graph.plan_merge(*nodes), str):
             graph.merge(*nodes, fused, plan)
             finishing[fused] = rest

@@ -4,8 +4,7 @@ import pytest
 
 import dynchain
 from dynchain._cli import _check
-from dynchain.backends.cuda.runtime import kernel
-from dynchain.backends.cuda.runtime.cupy_calls import COMPILER_OPTIONS
+from dynchain.backends.cuda.runtime import binaries, kernel
 from tests.host import nvrtc
 from tests.host.runner import kernels_on_host
 
@@ -22,7 +21,7 @@ def sources_of(family, dtype, mocker):
 
 
 def errors_on_the_oldest_card(source):
-    return nvrtc.errors(source, [*COMPILER_OPTIONS, "--minimal", "-arch=sm_{oldest}"])
+    return nvrtc.errors(source, [*binaries.OPTIONS, "--minimal", "-arch=sm_{oldest}"])
 
 
 @pytest.mark.parametrize("family", ["activation", "pooling", "layer norm", "cross entropy"])

@@ -6,6 +6,7 @@ has a single entry there, and is computed once.
 """
 
 import collections
+import functools
 import itertools
 import math
 import re
@@ -111,12 +112,17 @@ def kernel_name(text: str) -> str:
     return re.sub(r"\W+", "_", text, flags=re.ASCII)[:66].strip("_")
 
 
+@functools.lru_cache(2048)
+def _work(group: Group, tiling: Tiling) -> tuple[str, Job]:
+    return Writer(group, tiling).work("I block")
+
+
 def generate(group: Group, tiling: Tiling, batched: bool = False) -> Generated:
-    (work, job), threads = (writer := Writer(group, tiling)).work("I block"), tiling.lanes * tiling.rows
+    (work, job), threads = _work(group, tiling), tiling.lanes * tiling.rows
     name = kernel_name(f"fused {group.name}")
     bounds = f"THREADS, {tiling.resident}" if tiling.resident > 1 else "THREADS"
     kernel = (_BATCHED if batched else _ALONE).format(name=name, bounds=bounds)
-    grid = tiling.tiles * tiling.chunks * writer._size(tiling.outer)
+    grid = tiling.tiles * tiling.chunks * math.prod(group.shape[axis] for axis in tiling.outer)
     return Generated(name, f"constexpr int THREADS = {bound(threads)};\n{work}{kernel}", grid, threads, job)
 
 
@@ -338,7 +344,7 @@ class Writer:
 
     def _map(self, member: Map, *stored: bool) -> None:
         dtypes = tuple([x.dtype if type(x) is View else None for x in member.operands])
-        results = [view.dtype for view in member.writes]
+        results = tuple([view.dtype for view in member.writes])
         function = self.functions.setdefault(
             device_function(member.formula, dtypes, results), f"m{len(self.functions)}"
         )

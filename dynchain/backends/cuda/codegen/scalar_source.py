@@ -1,7 +1,7 @@
 """Turns a formula into a CUDA device function."""
 
+import functools
 import math
-from collections.abc import Sequence
 
 import numpy
 
@@ -13,7 +13,8 @@ from dynchain.utils._dtypes import float32, is_floating, is_half
 _HALF_MATH = ("half_math::exp", "half_math::normcdf", "half_math::sigmoid")
 
 
-def device_function(program: ScalarFunction, dtypes: Dtypes, results: Sequence[numpy.dtype]) -> str:
+@functools.lru_cache(2048)
+def device_function(program: ScalarFunction, dtypes: Dtypes, results: tuple[numpy.dtype, ...]) -> str:
     """Source that defines the compute type `T` and `compute(operands..., results&...)` for one element."""
     compute = compute_dtype(dtypes, results)
     names = {operand: f"x{i}" for i, operand in enumerate(program.operands)}

@@ -9,17 +9,7 @@ from typing import Any, NamedTuple
 
 from dynchain.backends.array_ops import copy_into, dense
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import (
-    THREADS,
-    Kernel,
-    Module,
-    blocks,
-    build_together,
-    by_value,
-    ceil_power_of_two,
-    is_first_training_call,
-    load,
-)
+from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, Module, blocks, by_value, ceil_power_of_two, load
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ir.scalar import inverse_deviation
@@ -148,8 +138,6 @@ def _forward(
         return y, None, None
     mean, inv_std = runtime.empty(tiling.statistics, float64), runtime.empty(tiling.statistics, float64)
     args = x, gamma, beta, y, mean, inv_std, *running, eps, decay
-    if is_first_training_call():
-        build_together(module.forward, module.backward)
     _sum_and_apply(module.forward, module.fold_moments, tiling, *args)
     return y, mean, inv_std
 

@@ -8,7 +8,7 @@ import numpy
 
 from dynchain.backends.array_ops import converted
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import Module, blocks, build_together, by_value, is_first_training_call, load
+from dynchain.backends.cuda.runtime.kernel import Module, blocks, by_value, is_first_call, load
 from dynchain.backends.layout import channels_last, dense_strides, empty
 from dynchain.utils._dtypes import Array, Shape, accumulator
 from dynchain.utils._geometry import Window
@@ -81,9 +81,9 @@ def _filtered(makes: str, image: Array, W: Array, window: Window, size: Shape) -
     result = empty(image, (*image.shape[:2], *size), image.dtype, order)
     if result.size:
         plan = _plan(makes, window, image, result, runtime.pointer(W))
-        if makes == "y" and is_first_training_call():
-            plans = plan, *_gradient_plans(window, image, result, order)
-            build_together(*[getattr(each.module, each.kernel) for each in plans])
+        if makes == "y" and is_first_call():
+            for each in _gradient_plans(window, image, result, order):
+                getattr(each.module, each.kernel).start_building()
         getattr(plan.module, plan.kernel)(plan.grid, _THREADS, image, W, result, *plan.arguments)
     return result
 

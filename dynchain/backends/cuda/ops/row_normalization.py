@@ -7,16 +7,7 @@ import numpy
 
 from dynchain.backends.array_ops import dense
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import (
-    THREADS,
-    Module,
-    blocks,
-    build_together,
-    ceil_power_of_two,
-    is_first_training_call,
-    load,
-    vector_width,
-)
+from dynchain.backends.cuda.runtime.kernel import THREADS, Module, blocks, ceil_power_of_two, load, vector_width
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.specs import spelled_out
 from dynchain.utils._dtypes import Array, accumulator
@@ -60,8 +51,6 @@ def row_normalization_forward(x: Array, gamma: Array, beta: Array, eps: float, c
     module, threads, rows_to_a_block = _plan(length, vector_width(length, *given), x.dtype, given[-1].dtype, centred)
     rows = x.size // length
     y, statistics = runtime.empty(x.shape, x.dtype), runtime.empty(2 * rows, accumulator(x.dtype))
-    if is_first_training_call():
-        build_together(module.forward, module.backward)
     module.forward(blocks(rows, rows_to_a_block), threads, x, gamma, beta, y, statistics, rows, length, eps)
     return y, statistics
 

@@ -9,15 +9,7 @@ import numpy
 from dynchain.backends import array_ops, faults
 from dynchain.backends.cuda.ops.scatter import constant
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import (
-    THREADS,
-    Module,
-    blocks,
-    build_together,
-    ceil_power_of_two,
-    is_first_training_call,
-    load,
-)
+from dynchain.backends.cuda.runtime.kernel import THREADS, Module, blocks, ceil_power_of_two, load
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ir.scalar import maximum, not_equal, where
@@ -128,8 +120,6 @@ def _whole(
         grid, block, geometry = blocks(lines), THREADS, (*geometry[:3], 1)
     rows = runtime.empty((5, lines), wide)
     fault = faults.mailbox("softmax_cross_entropy", "label")
-    if is_first_training_call():
-        build_together(module.cross_entropy_rows, module.cross_entropy_backward)
     if divisor is None:
         module.cross_entropy_rows(grid, block, x, t, weights, rows, normalized, ignore, fault, 0, None, None, *geometry)
         losses = array_ops.copy_into(runtime.empty(t.shape, dtype), rows[0].reshape(t.shape))

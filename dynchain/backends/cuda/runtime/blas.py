@@ -1,5 +1,6 @@
 """Matrix products through cuBLASLt, which unlike CuPy's own works in bfloat16 and while a graph is being captured."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -174,7 +175,7 @@ class Plan:
         return count.value
 
     def run(self, a: int, b: int, y: int, bias: int, accumulate: bool) -> None:
-        if self.untimed:
+        if self.untimed and not scope.prepares_a_graph:  # A graph times the products that it is left with.
             self._time(a, b, y, bias, accumulate)
         workspace = scratch(self.workspace_size)
         self.launch(a, b, y, bias, accumulate, workspace.ptr)
@@ -193,9 +194,10 @@ class Plan:
     def tune(self, accumulate: bool) -> None:
         """Time the candidates on memory of its own."""
         if self.untimed:
-            spares = [_spare(*matrix) for matrix in self.job[0]]
-            a, b, y = map(runtime.pointer, spares)
-            self._time(a, b, y, b if self.job[2] else 0, accumulate)
+            with contextlib.suppress(MemoryError):
+                spares = [_spare(*matrix) for matrix in self.job[0]]
+                a, b, y = map(runtime.pointer, spares)
+                self._time(a, b, y, b if self.job[2] else 0, accumulate)
 
     def _time(self, a: int, b: int, y: int, bias: int, accumulate: bool) -> None:
         if accumulate:  # Trials must leave y as it is.

@@ -11,8 +11,6 @@ import numpy
 
 from dynchain.utils._dtypes import Array
 
-COMPILER_OPTIONS = ("--std=c++17",)
-
 
 @functools.cache
 def unavailable_reason() -> str | None:
@@ -55,7 +53,7 @@ def cache_folder() -> Path:
 
 
 class Runtime:
-    """Allocation, addresses and compilation. Kernel code reaches CuPy only through here, which lets the tests run
+    """Allocation, addresses and launches. Kernel code reaches CuPy only through here, which lets the tests run
     the same kernels on host memory."""
 
     host_types: Any = (numpy.ndarray, numpy.generic)
@@ -112,14 +110,14 @@ class Runtime:
     pointer: Any = operator.attrgetter("data.ptr")
     is_contiguous: Any = operator.attrgetter("_c_contiguous")
 
-    @functools.cached_property
-    def _options(self) -> tuple[str, ...]:
-        """`--minimal` spares the parsing of built-ins that no kernel here uses, such as textures."""
-        return COMPILER_OPTIONS + ("--minimal",) * (self.xp.cuda.nvrtc.getVersion() >= (12, 4))
+    def load(self, code: bytes, name: str) -> Any:
+        """A kernel, on the current device."""
+        module = self.xp.cuda.Module()
+        module.load(code)
+        return module.get_function(name)
 
-    def compile(self, source: str, name: str) -> Any:
-        """The launcher of a kernel on the current device. It takes the rest of cuLaunchKernel's arguments."""
-        function = self.xp.RawModule(code=source, options=self._options).get_function(name).kernel
+    def launcher(self, function: Any) -> Any:
+        """It takes the rest of cuLaunchKernel's arguments."""
         launch: Any = functools.partial(self.xp.cuda.driver.launchKernel, function.ptr)
         launch.function = function  # Its code is unloaded with it.
         return launch

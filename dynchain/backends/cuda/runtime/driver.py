@@ -7,7 +7,7 @@ import sys
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
-KERNEL_NODE, _COPY_NODE, _FILL_NODE = range(3)
+KERNEL_NODE, _COPY_NODE, FILL_NODE = range(3)
 _RELAXED, _SPOILT = 2, 901
 _CAPTURING, _SET_DEPENDENCIES, _DEVICE_MEMORY = 1, 1, 2
 # Cells of CUDA_KERNEL_NODE_PARAMS and of CUDA_MEMCPY3D, eight bytes each.
@@ -21,7 +21,7 @@ def library() -> Any:
     return ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-def _check(status: int) -> None:
+def check(status: int) -> None:
     if status == _SPOILT:
         raise RuntimeError("the capture has been spoilt by a call that cannot be captured")
     if status:
@@ -48,7 +48,7 @@ def _beginning(stream: int) -> Any:
 
 
 def begin_capture(stream: int) -> None:
-    _check(*_alone(_beginning(stream)))
+    check(*_alone(_beginning(stream)))
 
 
 def end_capture(stream: int, begins_anew: bool = False) -> int:
@@ -56,14 +56,14 @@ def end_capture(stream: int, begins_anew: bool = False) -> int:
     graph = c_void_p()
     ending = functools.partial(library().cuStreamEndCapture, c_void_p(stream), byref(graph))
     for status in _alone(ending, *[_beginning(stream)] * begins_anew):
-        _check(status)
+        check(status)
     return graph.value or 0
 
 
 def capture_state(stream: int) -> tuple[int, c_void_p, c_size_t]:
     """The graph that is being built, and the nodes that the next one will follow, with their number."""
     status, graph, latest, count = c_int(), c_void_p(), c_void_p(), c_size_t()
-    _check(
+    check(
         library().cuStreamGetCaptureInfo_v2(c_void_p(stream), byref(status), None, *map(byref, (graph, latest, count)))
     )
     if status.value != _CAPTURING or graph.value is None:
@@ -74,23 +74,23 @@ def capture_state(stream: int) -> tuple[int, c_void_p, c_size_t]:
 def append_child(stream: int, child: int) -> None:
     """Make a copy of the graph `child` the next work of a stream that is being captured."""
     (graph, latest, count), node = capture_state(stream), c_void_p()
-    _check(library().cuGraphAddChildGraphNode(byref(node), c_void_p(graph), latest, count, c_void_p(child)))
-    _check(library().cuStreamUpdateCaptureDependencies(c_void_p(stream), byref(node), c_size_t(1), _SET_DEPENDENCIES))
+    check(library().cuGraphAddChildGraphNode(byref(node), c_void_p(graph), latest, count, c_void_p(child)))
+    check(library().cuStreamUpdateCaptureDependencies(c_void_p(stream), byref(node), c_size_t(1), _SET_DEPENDENCIES))
 
 
 def nodes_of(graph: int) -> list[c_void_p]:
     count = c_size_t()
-    _check(library().cuGraphGetNodes(c_void_p(graph), None, byref(count)))
+    check(library().cuGraphGetNodes(c_void_p(graph), None, byref(count)))
     if not count.value:
         return []
     nodes = (c_void_p * count.value)()
-    _check(library().cuGraphGetNodes(c_void_p(graph), nodes, byref(count)))
+    check(library().cuGraphGetNodes(c_void_p(graph), nodes, byref(count)))
     return list(map(c_void_p, nodes))
 
 
 def kind_of(node: c_void_p) -> int:
     kind = c_int()
-    _check(library().cuGraphNodeGetType(node, byref(kind)))
+    check(library().cuGraphNodeGetType(node, byref(kind)))
     return kind.value
 
 
@@ -103,7 +103,7 @@ def addresses_in(graph: int) -> list[int] | None:
             if (arguments := _arguments(node)) is None:
                 return None
             found += arguments
-        elif kind == _FILL_NODE and not driver.cuGraphMemsetNodeGetParams(node, cells):
+        elif kind == FILL_NODE and not driver.cuGraphMemsetNodeGetParams(node, cells):
             found += cells
         elif kind == _COPY_NODE and not driver.cuGraphMemcpyNodeGetParams(node, cells):
             if {cells[_SOURCE_KIND] & 0xFF, cells[_TARGET_KIND] & 0xFF} != {_DEVICE_MEMORY}:

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
-from dynchain.backends.cuda.runtime import driver, reserved
+from dynchain.backends.cuda.runtime import driver, reserved, seams
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.utils._dtypes import Array, Shape
 
@@ -173,6 +173,7 @@ class Capture:
                 finally:
                     self.graph = Graph(driver.end_capture(main.ptr))
                 if kind is None and len(self._streams) > 1:
+                    seams.tighten(self.graph.graph)
                     self.graph.instantiate()
         finally:
             main.__exit__(kind, *error)

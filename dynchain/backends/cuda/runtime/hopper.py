@@ -1,16 +1,11 @@
-"""What kernels with Hopper's own instructions need, and CuPy does not offer: the target sm_90a, and tensor maps."""
+"""What kernels with Hopper's own instructions need, and CuPy does not offer: launches and tensor maps."""
 
-import contextlib
 import ctypes
-import hashlib
-import os
-import threading
 from typing import Any
 
 from dynchain.backends.cuda.runtime import driver
-from dynchain.backends.cuda.runtime.cupy_calls import COMPILER_OPTIONS, cache_folder, runtime
+from dynchain.backends.cuda.runtime.cupy_calls import runtime
 
-OPTIONS = (*COMPILER_OPTIONS, "-arch=sm_90a", "-ftz=true", "--device-as-default-execution-space")
 BOX = 64
 _SIXTEEN_BITS, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES, _MOST_DYNAMIC_SHARED_BYTES = 1, 3, 2, 8
 
@@ -19,37 +14,9 @@ def is_present() -> bool:
     return runtime.compute_capability() == 90
 
 
-def _binary(source: str) -> bytes:
-    nvrtc = runtime.xp.cuda.nvrtc
-    options = OPTIONS + ("--minimal",) * (nvrtc.getVersion() >= (12, 4))
-    path = cache_folder() / f"{hashlib.sha256(f'{nvrtc.getVersion()}{options}{source}'.encode()).hexdigest()}.cubin"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            return stored[32:]
-    program = nvrtc.createProgram(source, "kernel.cu", (), ())
-    try:
-        nvrtc.compileProgram(program, options)
-        binary = nvrtc.getCUBIN(program)
-    except nvrtc.NVRTCError as error:
-        raise RuntimeError(f"NVRTC refused a kernel: {nvrtc.getProgramLog(program)}") from error
-    finally:
-        nvrtc.destroyProgram(program)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        (partial := path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")).write_bytes(
-            hashlib.sha256(binary).digest() + binary
-        )
-        partial.replace(path)
-    return binary
-
-
-def compile(source: str, name: str, shared_bytes: int) -> Any:
-    """As `Runtime.compile`, for a kernel that has one parameter."""
+def launcher(function: Any, shared_bytes: int) -> Any:
+    """As `Runtime.launcher`, for a kernel that has one parameter."""
     cuda = runtime.xp.cuda
-    module = cuda.Module()
-    module.load(_binary(source))
-    function = module.get_function(name)
     cuda.driver.funcSetAttribute(function.ptr, _MOST_DYNAMIC_SHARED_BYTES, shared_bytes)
 
     def launch(*arguments: int) -> None:
@@ -57,6 +24,7 @@ def compile(source: str, name: str, shared_bytes: int) -> Any:
         *sizes, _, stream, _, table = arguments
         cuda.driver.launchKernel(function.ptr, *sizes, shared_bytes, stream, table + 8, 0)
 
+    launch.function = function  # type: ignore[attr-defined]
     return launch
 
 

@@ -1,24 +1,21 @@
 """Builds and launches kernels. Each source is assembled once, and each kernel compiled once for each device."""
 
-import concurrent.futures
-import contextlib
 import ctypes
 import functools
-import os
 import re
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
 import numpy
 
-from dynchain.backends.cuda.runtime import hopper
+from dynchain.backends.cuda.runtime import binaries, hopper
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Launcher
 from dynchain.backends.ir.recorder import scope
-from dynchain.configuration import config
 from dynchain.utils._dtypes import Array
 
 THREADS = 256
@@ -42,8 +39,15 @@ _C_TYPES = {
 # The dtype of a number that is passed as each C type. Its `char` is also the code that `struct` knows it by.
 _NUMBERS = {text: numpy.dtype(name) for name, text in _C_TYPES.items() if "float16" not in name}
 _POINTER = "P"
-_SIGNATURE = re.compile(r"^KERNEL (?P<head>(?:__launch_bounds__\(.*?\) )?(?P<name>\w+)\((?P<parameters>[^)]*)\))", re.M)
+_SIGNATURE = re.compile(
+    r"^KERNEL (?P<head>(?:__launch_bounds__\(.*?\) )?(?P<name>\w+)\((?P<parameters>[^)]*)\) \{)", re.M
+)
 _MAX_ARGUMENT_BYTES = 4096
+_MAY_LOAD_EARLY = re.compile(r"__restrict__|__ldg")  # The compiler may move such loads above a wait.
+_WAIT = "wait_for_the_kernel_before();"
+
+waiting_kernels = weakref.WeakValueDictionary[int, "Kernel"]()
+"""By their addresses, those that touch no memory before the kernel before them has ended, however early they start."""
 
 
 @functools.cache
@@ -113,6 +117,8 @@ class Module:
         self.shared_bytes = shared_bytes
         self.source = _read("prelude.cuh") + (own := _resolve_includes(source))
         self.is_repeatable = "atomic" not in own
+        self.waits = not _MAY_LOAD_EARLY.search(self.source)
+        self._started: dict[tuple[str, str], binaries.Binary] = {}
 
     def __getattr__(self, name: str) -> "Kernel":
         signature = next((each for each in _SIGNATURE.finditer(self.source) if each["name"] == name), None)
@@ -143,12 +149,21 @@ class Module:
     def source_of(self, name: str) -> str:
         """The source with the other kernels made templates, which are never built. Few programs use them all."""
         unused = "template <int UNUSED> __global__ void "
-        return _SIGNATURE.sub(lambda each: each[0] if each["name"] == name else unused + each["head"], self.source)
+        wait = _WAIT * self.waits
+        return _SIGNATURE.sub(lambda x: x[0] + wait if x["name"] == name else unused + x["head"], self.source)
+
+    def _target(self) -> str:
+        return binaries.HOPPER_ALONE if self.shared_bytes else binaries.target(runtime.compute_capability())
+
+    def start_building(self, name: str) -> None:
+        if (key := (name, self._target())) not in self._started:
+            self._started[key] = binary = binaries.Binary(self.source_of(name), key[1])
+            binary.start()
 
     def launcher(self, name: str) -> Any:
-        if self.shared_bytes:
-            return hopper.compile(self.source_of(name), name, self.shared_bytes)
-        return runtime.compile(self.source_of(name), name)
+        binary = self._started.get((name, self._target())) or binaries.Binary(self.source_of(name), self._target())
+        function = runtime.load(binary.code(), name)
+        return hopper.launcher(function, self.shared_bytes) if self.shared_bytes else runtime.launcher(function)
 
 
 class _Launches(threading.local):
@@ -232,6 +247,7 @@ class Kernel:
         def prepare(views: Any) -> Launcher:
             return Launcher(launch, 0, self)
 
+        self.start_building()
         arrays = [entry[0] for entry in reads], [entry[0] for entry in writes] + effects
         recorder.call(self._name, prepare, *arrays, is_repeatable=self._module.is_repeatable)
         return True
@@ -239,10 +255,25 @@ class Kernel:
     def is_built(self) -> bool:
         return runtime.device_id() in self._built
 
-    def build(self) -> None:
-        """Compile it now."""
+    def start_building(self) -> None:
+        """On another thread."""
         if not self.is_built():
-            self._built.setdefault(runtime.device_id(), self._module.launcher(self._name))
+            self._module.start_building(self._name)
+
+    def build(self) -> None:
+        """Compile it now. In a step's first call its siblings are started too, as its gradients are among them."""
+        if not self.is_built():
+            for each in _SIGNATURE.finditer(self._module.source) if is_first_call() else ():
+                if each["name"] != self._name:
+                    getattr(self._module, each["name"]).start_building()
+            launch = self._built.setdefault(runtime.device_id(), self._module.launcher(self._name))
+            if self._module.waits and hasattr(launch, "function"):
+                waiting_kernels[launch.function.ptr] = self
+
+    def address(self) -> int:
+        """Its CUfunction on the current device."""
+        self.build()
+        return self._built[runtime.device_id()].function.ptr
 
     def _prepare(self, args: Sequence[Any]) -> tuple[Any, Any, int]:
         """The first call tells the structs' sizes. They are aligned to 8 bytes, and numbers as in C."""
@@ -258,38 +289,9 @@ class Kernel:
         return [x if code in (None, _POINTER) else numpy.dtype(code).type(x) for code, x in pairs]
 
 
-@contextlib.contextmanager
-def building() -> Iterator[Callable[[Kernel], None]]:
-    """Gives a function that starts to build a kernel on another thread. The block's end waits for them all."""
-    device_id, builds = runtime.device_id(), dict[Kernel, Any]()
-
-    def build(kernel: Kernel) -> None:
-        with runtime.using_device(device_id):
-            runtime.bind_thread()
-            kernel.build()
-
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-
-        def start(kernel: Kernel) -> None:
-            if kernel not in builds and not kernel.is_built():
-                builds[kernel] = pool.submit(build, kernel)
-
-        yield start
-    for each in builds.values():
-        each.result()
-
-
-def is_first_training_call() -> bool:
-    """Whether a compiled step is running eagerly, and the kernels of its gradients will soon be needed too."""
-    return scope.prepares_a_graph and scope.recorder is None and config.train and config.enable_backprop
-
-
-def build_together(*kernels: Kernel) -> None:
-    """Build them side by side. None is left to the background, where loading it would upset a timing or a capture."""
-    if not all(kernel.is_built() for kernel in kernels):
-        with building() as start:
-            for kernel in kernels:
-                start(kernel)
+def is_first_call() -> bool:
+    """Whether a compiled step is running eagerly, and the kernels of its gradients may soon be needed too."""
+    return scope.prepares_a_graph and scope.recorder is None
 
 
 @functools.lru_cache(2048)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import math
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,7 +17,7 @@ Launch = Callable[[], None]
 
 _MARGIN = 0.98  # The library's own first choice stands unless another beats it by more than noise.
 _CLOSE = 1.4
-_LONG_MS, _REPEATS, _LONGEST_PAUSE_NS = 0.2, 8, 2_000_000
+_LONG_MS, _REPEATS, _LONGEST_PAUSE_NS = 0.2, 8, 5_000_000
 _MAX_REMEMBERED = 1 << 16
 
 
@@ -76,29 +75,30 @@ def _name(job: tuple, count: int) -> str:
     return hashlib.sha256(f"{_card(runtime.device_id())} {count} {job}".encode()).hexdigest()[:24]
 
 
-def _elapsed(lead_in: Launch, launch: Launch, repeats: int = 1) -> tuple[float, int]:
-    """The card's milliseconds and the host's nanoseconds for a launch. `lead_in` keeps the card busy meanwhile."""
-    cuda = runtime.xp.cuda
+def _elapsed(launch: Launch, repeats: int = 1) -> float:
+    """The card's milliseconds for a launch. It waits until all are queued, so the host's speed does not count.
+
+    A graph would do the same, but any other thread that synchronized the device during its capture would fail.
+    """
+    cuda, is_queued = runtime.xp.cuda, runtime.shared_with_host(1)
     start, stop = cuda.Event(), cuda.Event()
-    lead_in()
-    began = time.perf_counter_ns()
-    start.record()
-    for _ in range(repeats):
-        launch()
-    queued = time.perf_counter_ns()
-    stop.record()
-    stop.synchronize()
-    return cuda.get_elapsed_time(start, stop) / repeats, (queued - began) // repeats
+    load("arrays/clock.cu").pause_until(1, 1, is_queued.ctypes.data, _LONGEST_PAUSE_NS)
+    try:
+        launch()  # This one fills the caches.
+        start.record()
+        for _ in range(repeats):
+            launch()
+    finally:
+        stop.record()
+        is_queued[0] = 1
+        stop.synchronize()
+    return cuda.get_elapsed_time(start, stop) / repeats
 
 
 def _milliseconds(launch: Launch) -> float:
-    taken, on_host = _elapsed(launch, launch)  # The first launch also loads the kernel.
-    if taken > _LONG_MS:
-        return min(taken, _elapsed(launch, launch)[0]) if taken < 20 * _LONG_MS else taken
-    # The host takes longer over a small launch than the card does, so the card waits until all are queued. A graph
-    # would do the same, but any other thread that synchronized the device during its capture would fail.
-    pause = functools.partial(load("arrays/pause.cu").pause_for, 1, 1, min((_REPEATS + 2) * on_host, _LONGEST_PAUSE_NS))
-    return min(_elapsed(pause, launch, _REPEATS)[0] for _ in range(2))
+    launch()  # This loads the kernel, which would wait for the pause to end.
+    taken = _elapsed(launch)
+    return taken if taken > _LONG_MS else _elapsed(launch, _REPEATS)
 
 
 @functools.cache

@@ -1,8 +1,15 @@
-// Notes the time, in nanoseconds.
-KERNEL note_time(Index* at) {
+// Times are in nanoseconds.
+__device__ inline Index now() {
+    Index time = 0;
 #ifdef __CUDACC__
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(*at));
-#else
-    *at = 0;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
 #endif
+    return time;
+}
+
+KERNEL note_time(Index* at) { *at = now(); }
+
+// Holds its stream up until the host sets a flag, or the time is over.
+KERNEL pause_until(const volatile Index* flag, Index longest) {
+    for (Index start = now(), passed = 0; !*flag && passed >= 0 && passed < longest;) passed = now() - start;
 }

@@ -97,6 +97,13 @@ template <int N, class T, class V> __device__ inline void store(T* to, const Pac
     *reinterpret_cast<decltype(raw.word)*>(to) = raw.word;
 }
 
+// Opens a kernel, which a graph may then launch while the one before still runs. See runtime/seams.py.
+__device__ inline void wait_for_the_kernel_before() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 __device__ inline Index thread_index() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 // Unlike fmax and fmin, these pass NaN on.

@@ -1,0 +1,71 @@
+"""From source to machine code, by NVRTC, and kept on disk. Unlike CuPy's, this can be done ahead on other threads."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import threading
+
+from dynchain.backends.cuda.runtime.cupy_calls import cache_folder, runtime
+
+OPTIONS = "--std=c++17", "-ftz=true", "--device-as-default-execution-space"
+HOPPER_ALONE = "-arch=sm_90a"
+_LATER_OPTIONS = {"--minimal": (12, 4), "--no-cache": (12, 9)}
+"""Each with the NVRTC that brought it. They spare the parsing of unused built-ins, and a second cache with its lock."""
+_cores = threading.Semaphore(os.cpu_count() or 1)
+
+
+@functools.cache
+def target(capability: int) -> str:
+    """For a card that is newer than NVRTC, the driver finishes the job."""
+    newest = max(runtime.xp.cuda.nvrtc.getSupportedArchs())
+    return f"-arch=sm_{capability}" if capability <= newest else f"-arch=compute_{newest}"
+
+
+class Binary:
+    """Making one touches no GPU, so it upsets neither a timing nor a capture."""
+
+    def __init__(self, source: str, target: str) -> None:
+        self._source, self._target = source, target
+        self._code, self._lock = b"", threading.Lock()
+
+    def start(self) -> None:
+        threading.Thread(target=self._make_ahead, name="dynchain build").start()
+
+    def _make_ahead(self) -> None:
+        with _cores, contextlib.suppress(RuntimeError):  # Whoever needs it meets the failure again.
+            self.code()
+
+    def code(self) -> bytes:
+        with self._lock:
+            self._code = self._code or _kept_on_disk(self._source, self._target)
+            return self._code
+
+
+def _kept_on_disk(source: str, target: str) -> bytes:
+    version = runtime.xp.cuda.nvrtc.getVersion()
+    options = (*OPTIONS, target, *[option for option, since in _LATER_OPTIONS.items() if version >= since])
+    path = cache_folder() / f"{hashlib.sha256(f'{version}{options}{source}'.encode()).hexdigest()}.cubin"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            return stored[32:]
+    code = _compiled(source, options, "compute" in target)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
+        partial.write_bytes(hashlib.sha256(code).digest() + code)
+        partial.replace(path)
+    return code
+
+
+def _compiled(source: str, options: tuple[str, ...], to_ptx: bool) -> bytes:
+    nvrtc = runtime.xp.cuda.nvrtc
+    program = nvrtc.createProgram(source, "kernel.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, options)
+        return nvrtc.getPTX(program) if to_ptx else nvrtc.getCUBIN(program)
+    except nvrtc.NVRTCError as error:
+        raise RuntimeError(f"NVRTC refused a kernel: {nvrtc.getProgramLog(program)}") from error
+    finally:
+        nvrtc.destroyProgram(program)

@@ -1,0 +1,84 @@
+"""Shortens the waits between the nodes of a captured graph."""
+
+import ctypes
+from ctypes import byref, c_int64, c_size_t, c_uint, c_void_p
+
+from dynchain.backends.cuda.runtime import driver
+from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.driver import FILL_NODE, KERNEL_NODE, check
+from dynchain.backends.cuda.runtime.kernel import THREADS, blocks, load, waiting_kernels
+
+_WHOLE_WORD = {1: 0x01010101, 2: 0x00010001, 4: 1}
+_PROGRAMMATIC = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # CUgraphEdgeData: from that port, and of that type.
+FILLS = EARLY = True
+
+
+class _Fill(ctypes.Structure):
+    _fields_ = (
+        *[("address", c_size_t), ("pitch", c_size_t), ("value", c_uint), ("itemsize", c_uint)],
+        *[("width", c_size_t), ("height", c_size_t)],
+    )
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = ("function", c_size_t), ("sizes", c_uint * 7), ("arguments", c_void_p), ("unused", c_void_p * 3)
+
+
+def tighten(graph: int) -> None:
+    for node in driver.nodes_of(graph):
+        if FILLS and driver.kind_of(node) == FILL_NODE:
+            _replace_fill(c_void_p(graph), node)
+    if (
+        EARLY and runtime.compute_capability() >= 90 and hasattr(driver.library(), "cuGraphAddDependencies_v2")
+    ):  # CUDA 12.3.
+        for node in driver.nodes_of(graph):
+            _let_start_early(c_void_p(graph), node)
+
+
+def _neighbours(node: c_void_p, later: bool) -> list[c_void_p] | None:
+    """None if some edge is not of the plain kind."""
+    library, count = driver.library(), c_size_t()
+    find = library.cuGraphNodeGetDependentNodes if later else library.cuGraphNodeGetDependencies
+    if find(node, None, byref(count)):
+        return None
+    nodes = (c_void_p * count.value)()
+    return None if count.value and find(node, nodes, byref(count)) else list(map(c_void_p, nodes))
+
+
+def _replace_fill(graph: c_void_p, node: c_void_p) -> None:
+    """Libraries clear a few counters before many of their kernels. A memset there costs as much as five launches."""
+    library, fill = driver.library(), _Fill()
+    check(library.cuGraphMemsetNodeGetParams(node, byref(fill)))
+    earlier, later = _neighbours(node, False), _neighbours(node, True)
+    if fill.height != 1 or earlier is None or later is None:
+        return
+    size, pattern = fill.width * fill.itemsize, fill.value % 256**fill.itemsize * _WHOLE_WORD[fill.itemsize]
+    values = [c_int64(value) for value in (fill.address, size, pattern)]
+    arguments = (c_void_p * 3)(*map(ctypes.addressof, values))
+    sizes = blocks(size + fill.address % 16, 16 * THREADS), 1, 1, THREADS, 1, 1, 0
+    launch, new = _Launch(_fill_kernel(), sizes, ctypes.addressof(arguments)), c_void_p()
+    after = (c_void_p * len(earlier))(*earlier)
+    check(library.cuGraphAddKernelNode_v2(byref(new), graph, after, c_size_t(len(earlier)), byref(launch)))
+    check(library.cuGraphDestroyNode(node))
+    for each in later:
+        check(library.cuGraphAddDependencies(graph, byref(new), byref(each), c_size_t(1)))
+
+
+_kept = set()
+
+
+def _fill_kernel() -> int:
+    _kept.add(kernel := load("arrays/fill.cu").fill)  # Graphs do not keep it loaded.
+    return kernel.address()
+
+
+def _let_start_early(graph: c_void_p, node: c_void_p) -> None:
+    """A kernel whose first act is to wait for the one before may be launched while that still runs."""
+    library, launch = driver.library(), _Launch()
+    if driver.kind_of(node) != KERNEL_NODE or library.cuGraphKernelNodeGetParams_v2(node, byref(launch)):
+        return
+    earlier = _neighbours(node, False) if launch.function in waiting_kernels else None
+    if earlier and len(earlier) == 1 and driver.kind_of(earlier[0]) == KERNEL_NODE:
+        edge = graph, byref(earlier[0]), byref(node)
+        check(library.cuGraphRemoveDependencies(*edge, c_size_t(1)))
+        check(library.cuGraphAddDependencies_v2(*edge, _PROGRAMMATIC, c_size_t(1)))

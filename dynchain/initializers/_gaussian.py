@@ -1,0 +1,49 @@
+"""NumPy's legacy normal draws on several cores. For a large model they are much of the start.
+
+Each attempt at a pair of them takes four words of the generator, and some attempts fail. So the words can be dealt out
+in stretches, which is quick, although nobody knows beforehand how many values a stretch holds.
+"""
+
+import concurrent.futures
+import os
+import threading
+from typing import Any
+
+import numpy
+
+_ATTEMPTS, _THREADS = 1 << 15, 6
+_YIELD = 1.6  # A little over the mean number of values to an attempt.
+
+
+def normal(scale: float, size: int) -> numpy.ndarray:
+    """`numpy.random.normal(0, scale, size)`, to the bit, which also leaves the generator in the same state."""
+    words, count = numpy.random.get_bit_generator(), int(size / (_YIELD * _ATTEMPTS))
+    if count < 4 or (os.cpu_count() or 1) < 4 or type(words) is not numpy.random.MT19937:
+        return numpy.random.normal(0.0, scale, size)
+    values, own = numpy.empty(size), threading.local()
+
+    def stretch(start: Any) -> numpy.ndarray:
+        generator = own.generator = getattr(own, "generator", None) or numpy.random.RandomState(0)
+        generator.set_state(start)
+        squares = numpy.square(generator.uniform(-1, 1, 2 * _ATTEMPTS))
+        radii = squares[::2] + squares[1::2]
+        generator.set_state(start)
+        return generator.normal(0.0, scale, 2 * numpy.count_nonzero((radii < 1) & (radii > 0)))
+
+    filled = numpy.random.get_state()[3]  # The second of an earlier pair.
+    values[:filled] = numpy.random.normal(0.0, scale, filled)
+    with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+        stretches = []
+        for _ in range(count):
+            stretches.append((start := numpy.random.get_state(), pool.submit(stretch, start)))
+            words.random_raw(4 * _ATTEMPTS, output=False)
+        stretches.reverse()
+        while stretches:
+            start, drawing = stretches.pop()
+            if len(drawn := drawing.result()) > size - filled:
+                numpy.random.set_state(start)
+                break
+            values[filled : filled + len(drawn)] = drawn
+            filled += len(drawn)
+    values[filled:] = numpy.random.normal(0.0, scale, size - filled)
+    return values

@@ -1,0 +1,23 @@
+"""Draws on several cores are NumPy's own."""
+
+from unittest import mock
+
+import hypothesis
+import numpy
+from hypothesis import strategies as st
+
+from dynchain import initializers
+from dynchain.initializers import _gaussian
+
+
+@hypothesis.given(
+    seed=st.integers(0, 2**31), before=st.integers(0, 3), size=st.integers(0, 3000), guess=st.sampled_from([1.2, 1.6])
+)
+def test_the_values_and_the_state_are_those_of_one_call(seed, before, size, guess):
+    numpy.random.seed(seed)
+    numpy.random.normal(size=before)
+    with mock.patch.multiple(_gaussian, _ATTEMPTS=32, _YIELD=guess), mock.patch("os.cpu_count", lambda: 8):
+        initializers.Normal(0.3)(array := numpy.empty(size))
+    reference = numpy.random.RandomState(seed)
+    numpy.testing.assert_array_equal(array, reference.normal(0, 0.3, before + size)[before:])
+    numpy.testing.assert_array_equal(numpy.random.normal(size=3), reference.normal(size=3))
