@@ -17,7 +17,8 @@ _YIELD = 1.6  # A little over the mean number of values to an attempt.
 
 def normal(scale: float, size: int) -> numpy.ndarray:
     """`numpy.random.normal(0, scale, size)`, to the bit, which also leaves the generator in the same state."""
-    words, count = numpy.random.get_bit_generator(), int(size / (_YIELD * _ATTEMPTS))
+    words = numpy.random.get_bit_generator()  # type: ignore[attr-defined]
+    count = int(size / (_YIELD * _ATTEMPTS))
     if count < 4 or (os.cpu_count() or 1) < 4 or type(words) is not numpy.random.MT19937:
         return numpy.random.normal(0.0, scale, size)
     values, own = numpy.empty(size), threading.local()
@@ -30,7 +31,7 @@ def normal(scale: float, size: int) -> numpy.ndarray:
         generator.set_state(start)
         return generator.normal(0.0, scale, 2 * numpy.count_nonzero((radii < 1) & (radii > 0)))
 
-    filled = numpy.random.get_state()[3]  # The second of an earlier pair.
+    filled = numpy.random.get_state(legacy=False)["has_gauss"]  # The second of an earlier pair.
     values[:filled] = numpy.random.normal(0.0, scale, filled)
     with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
         stretches = []

@@ -154,7 +154,8 @@ def _kernel(
     closing = [f"sum{j} = lanes_reduce(sum{j}, {THREADS}, Sum());" for j in summed]
     closing += [f"if (threadIdx.x == 0) sums[{j} * width + first + blockIdx.x] = sum{j};" for j in summed]
     source = _TEMPLATE.format(
-        function='#include "block.cuh"\n' * bool(summed) + device_function(program, dtypes + scalar_dtypes, results),
+        function='#include "block.cuh"\n' * bool(summed)
+        + device_function(program, dtypes + scalar_dtypes, (*results,)),
         name=program.name,
         width=width,
         per_block=per_block,

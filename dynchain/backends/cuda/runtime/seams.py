@@ -64,7 +64,7 @@ def _replace_fill(graph: c_void_p, node: c_void_p) -> None:
         check(library.cuGraphAddDependencies(graph, byref(new), byref(each), c_size_t(1)))
 
 
-_kept = set()
+_kept = set[object]()
 
 
 def _fill_kernel() -> int:
