@@ -8,6 +8,7 @@ import json
 import os
 import pickle
 import random
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -43,6 +44,8 @@ def _load_seeded(
         # Both are Mersenne Twisters, so that the same key would give both the same numbers.
         numpy.random.seed(numpy.frombuffer(digest[:16], "<u4"))
         random.seed(int.from_bytes(digest[16:]))
+        if (of_torch := getattr(sys.modules.get("torch"), "default_generator", None)) is not None:
+            of_torch.manual_seed(int.from_bytes(digest[:8]))  # torchvision's transforms draw from it.
         for number, generator in enumerate(generators):
             reseed(generator, number << 256 | int.from_bytes(digest))
         try:
@@ -105,9 +108,9 @@ class _ProcessWorker:
 class MultiprocessIterator(PrefetchIterator):
     """`SerialIterator` whose next `n_prefetch` batches are loaded by `n_processes` processes (default: one per core).
 
-    `numpy.random`, `random` and the dataset's own generators are seeded anew for each example, from the state of
-    `numpy.random` when the iterator was made. So random augmentation does not depend on the number of workers, and
-    survives a snapshot.
+    `numpy.random`, `random`, PyTorch's CPU generator and the dataset's own are seeded anew for each example, from the
+    state of `numpy.random` when the iterator was made. So random augmentation does not depend on the number of
+    workers, and survives a snapshot. Workers keep the copy of the dataset that they started with.
 
     A wait of `dataset_timeout` seconds gives a `TimeoutWarning`. A worker is replaced after `maxtasksperchild` shares
     of a batch. `shared_mem` has no effect: examples of any size arrive without it.

@@ -1,7 +1,9 @@
 """A child process that answers requests, and that neither hangs its parent nor outlives it."""
 
 import contextlib
+import functools
 import gc
+import io
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -17,7 +19,11 @@ from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from dynchain.iterators._reachable import reachable
+
 _POLL_SECONDS = 0.2
+Offsets = dict[int, tuple[int, int]]
+"""By descriptor, a file's offset and the flags that open it again."""
 
 # A child forked while another's socket is half set up would hold it open, and hide that other's death.
 _starting = threading.Lock()
@@ -69,7 +75,7 @@ class WorkerProcess:
 
     def __init__(self, handler: Callable[..., Any], description: str, context: Any = None) -> None:
         self._description, context = description, context or process_context()
-        offsets = _offsets_of_open_files() if context.get_start_method() == "fork" else {}
+        offsets = _offsets_of_open_files(handler) if context.get_start_method() == "fork" else {}
         with _starting:
             self._socket, theirs = socket.socketpair()
             with theirs:
@@ -129,25 +135,36 @@ def tie_to_parent() -> None:
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
 
 
-def _offsets_of_open_files() -> dict[int, int]:
-    """By descriptor, for the regular files that are open for reading alone."""
+def _descriptors_of(handler: Any) -> set[int]:
+    found = set()
+    for file in reachable(handler, io.IOBase):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # It has none, or is closed.
+            found.add(file.fileno())
+    return found - {1, 2}
+
+
+def _offsets_of_open_files(handler: Any) -> Offsets:
+    """For the regular files that are open for reading. Of those that are open for writing too, only the handler's own
+    count: any other may be a log, whose writers must share a position."""
     import fcntl
 
-    offsets = {}
+    offsets, own = {}, functools.cache(lambda: _descriptors_of(handler))
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):  # The listing's own is closed by now.
-            is_read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-            if is_read_only and stat.S_ISREG(os.fstat(descriptor).st_mode):
-                offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            mode = flags & os.O_ACCMODE
+            is_readable = mode != os.O_WRONLY and stat.S_ISREG(os.fstat(descriptor).st_mode)
+            if is_readable and (mode == os.O_RDONLY or descriptor in own()):
+                offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR), flags & (os.O_ACCMODE | os.O_APPEND)
     return offsets
 
 
-def _reopen(offsets: dict[int, int]) -> None:
+def _reopen(offsets: Offsets) -> None:
     """Forked processes share each file's offset, so that one would read where another has just sought."""
-    for descriptor, offset in offsets.items():
+    for descriptor, (offset, flags) in offsets.items():
         with contextlib.suppress(OSError):
             if stat.S_ISREG(os.fstat(descriptor).st_mode):  # Another thread may have closed it before the fork.
-                with open(f"/proc/self/fd/{descriptor}", "rb", buffering=0) as own:
+                with open(os.open(f"/proc/self/fd/{descriptor}", flags), "rb", buffering=0) as own:
                     own.seek(offset)
                     os.dup2(own.fileno(), descriptor, inheritable=False)
 
@@ -158,7 +175,7 @@ def _receive(channel: socket.socket) -> Any:
         return pickle.load(stream)
 
 
-def _serve(handler: Callable[..., Any], channel: socket.socket, offsets: dict[int, int]) -> None:
+def _serve(handler: Callable[..., Any], channel: socket.socket, offsets: Offsets) -> None:
     tie_to_parent()
     _reopen(offsets)
     channel.setblocking(True)

@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 
 import numpy
 import pytest
@@ -37,7 +38,14 @@ def from_a_closure():
     return lambda _: uniform()
 
 
+def from_pytorch():
+    import torch
+
+    return lambda _: torch.rand(()).item()
+
+
 TRANSFORMS = {
+    "PyTorch": from_pytorch,
     "global": lambda: lambda _: draw(_)[0],
     "Generator": lambda: Noisy(numpy.random.default_rng(0)),
     "RandomState": lambda: Noisy(numpy.random.RandomState(0)),
@@ -149,3 +157,16 @@ elif __name__ == "__main__":
 @pytest.mark.parametrize("method", [(), ("spawn",)])
 def test_a_local_function_reaches_the_workers(tmp_path, method):
     assert run_script(tmp_path, LOCAL, *method) == [b"0", b"2", b"4"]
+
+
+@pytest.mark.parametrize("mode", ["w+b", "a+b"])
+def test_workers_have_their_own_positions_in_a_file_that_is_open_for_writing_too(tmp_path, mode):
+    def read(index):
+        file.seek(index)
+        time.sleep(0.001)
+        return file.read(1)[0]
+
+    with open(tmp_path / "cache", mode, buffering=0) as file:
+        file.write(bytes(range(100)))
+        with MultiprocessIterator(TransformDataset(range(100), read), 100, False, False, 2) as iterator:
+            assert next(iterator) == list(range(100))
