@@ -6,7 +6,7 @@ import numpy
 
 
 class DatasetMixin:
-    """Base of datasets: define `__len__` and `get_example`, and get indexing by slices, lists and arrays."""
+    """Base of datasets: define `__len__` and `get_example`, and get indexing by slices, lists, arrays and masks."""
 
     def __getitem__(self, index: Any) -> Any:
         index = by_position(index)
@@ -14,6 +14,10 @@ class DatasetMixin:
             index = range(*index.indices(len(self)))
         elif not (isinstance(index, list) or (isinstance(index, numpy.ndarray) and index.ndim)):
             return self.get_example(index)
+        elif is_mask(index):
+            if len(index) != len(self):
+                raise IndexError(f"a mask of {len(index)} booleans does not fit a dataset of {len(self)} examples")
+            index = numpy.flatnonzero(index).tolist()
         return [self.get_example(i) for i in index]
 
     def __len__(self) -> int:
@@ -22,6 +26,11 @@ class DatasetMixin:
     def get_example(self, i: Any) -> Any:
         """The example at index `i`."""
         raise NotImplementedError(f"{type(self).__name__} must define get_example")
+
+
+def is_mask(indices: Any) -> bool:
+    """Whether they are booleans, which as indices would all mean the first two examples."""
+    return len(indices) > 0 and isinstance(indices[0], bool | numpy.bool_)
 
 
 def from_front(index: int, length: int) -> int:

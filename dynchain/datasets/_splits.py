@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy
 
-from dynchain.dataset._interfaces import DatasetMixin, by_position, from_front
+from dynchain.dataset._interfaces import DatasetMixin, by_position, from_front, is_mask
 from dynchain.utils._checks import as_integer
 
 T = TypeVar("T")
@@ -43,6 +43,8 @@ class SubDataset(DatasetMixin):
             raise ValueError(f"SubDataset: {start} to {finish} is no range within {len(dataset)} examples")
         if order is not None and len(order) != len(dataset):
             raise ValueError(f"SubDataset: order has {len(order)} indices, and the dataset {len(dataset)} examples")
+        if order is not None and is_mask(by_position(order)):
+            raise TypeError("SubDataset: order must be indices, got booleans; numpy.argsort makes indices of a mask")
         self._dataset, self._start, self._finish, self._order = by_position(dataset), start, finish, by_position(order)
         self._size = finish - start
 

@@ -113,3 +113,13 @@ def test_splits_made_in_other_ways_are_noticed():
     for make in (lambda order: datasets.TupleDataset(order[:30] / 3), lambda order: [(x, 1) for x in order[:30]]):
         with pytest.warns(UserWarning, match="not that of the saved run"):
             resume(make)
+
+
+@pytest.mark.parametrize("kind", [list, numpy.array, pandas.Series])
+def test_booleans_are_a_mask_and_never_the_indices_0_and_1(kind):
+    data, mask = datasets.SubDataset("abcd", 0, 4), kind([False, False, True, True])
+    assert data[mask] == ["c", "d"] and data[[]] == []
+    with pytest.raises(IndexError, match="3 booleans"):
+        data[mask[:3]]
+    with pytest.raises(TypeError, match="booleans"):
+        datasets.split_dataset(data, 2, mask)
