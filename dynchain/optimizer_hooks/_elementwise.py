@@ -102,6 +102,8 @@ class GradientHardClipping(_FormulaHook):
     _reads_param = False
 
     def __init__(self, lower_bound: float | None, upper_bound: float | None) -> None:
+        if lower_bound is not None and upper_bound is not None and lower_bound > upper_bound:
+            raise ValueError(f"GradientHardClipping: lower_bound {lower_bound!r} is above upper_bound {upper_bound!r}")
         self.lower_bound = lower_bound
         self.upper_bound = upper_bound
 

@@ -84,6 +84,8 @@ class GradientClipping:
     _norm: Array = None
 
     def __init__(self, threshold: float) -> None:
+        if threshold < 0:
+            raise ValueError(f"GradientClipping: threshold must not be negative, got {threshold!r}")
         self.threshold = threshold
 
     @property

@@ -48,6 +48,7 @@ class GradientMethod(Optimizer):
     groups: tuple[Hyperparameter, ...] = ()
     """What `add_group` has returned."""
 
+    _grouped_links: tuple[tuple[Link, Hyperparameter], ...] = ()
     _use_fp32_update = True
     _use_cleargrads = True
     _history: Any = None
@@ -62,7 +63,7 @@ class GradientMethod(Optimizer):
     def setup(self, link: Link) -> Self:
         """Give every parameter of `link` a new rule, as will any that joins it later. Returns the optimizer."""
         super().setup(link)
-        self._history, self.groups = History(self.hyperparam), ()
+        self._history, self.groups, self._grouped_links = History(self.hyperparam), (), ()
         self._known_params = tuple(link.params())
         self._known_rules = tuple(map(self._give_rule, self._known_params))
         return self
@@ -84,6 +85,7 @@ class GradientMethod(Optimizer):
     def _find_rules(self, params: Sequence[Parameter]) -> tuple[Any, ...]:
         known = dict(zip(map(id, self._known_params), self._known_rules))
         taken = {id(known[id(param)]) for param in params if id(param) in known}
+        groups = {id(param): group for link, group in self._grouped_links for param in link.params()}
         rules = []
         for param in params:
             rule = param.update_rule
@@ -93,6 +95,8 @@ class GradientMethod(Optimizer):
                     rule = known[id(param)]
             elif rule is None or (maker is not None and (maker is not self._history or id(rule) in taken)):
                 rule = self._give_rule(param, is_late=True)
+                if rule is not None and id(param) in groups:
+                    rule._join_group(groups[id(param)])
             taken.add(id(rule))
             rules.append(rule)
         return tuple(rules)
@@ -129,7 +133,7 @@ class GradientMethod(Optimizer):
         """Give these parameters, or those of these links, other hyperparameters: `add_group(model.head, lr=0.1)`.
 
         The rest still follow the optimizer's. Returns the group's `Hyperparameter`, to read, set or schedule. A
-        parameter belongs to the last group that names it.
+        parameter belongs to the last group that names it, or a link that it joins later.
         """
         self._require_setup()
         if unknown := sorted(hyperparameters.keys() - self.hyperparam.get_dict().keys()):
@@ -146,6 +150,7 @@ class GradientMethod(Optimizer):
             for param in members:
                 param.update_rule._join_group(group)
         self.groups += (group,)
+        self._grouped_links += tuple((each, group) for each in given if isinstance(each, Link))
         return group
 
     def update(self, lossfun: Any = None, *args: Any, **kwds: Any) -> None:

@@ -110,6 +110,26 @@ def test_muon_leaves_a_group_to_adam_and_can_iterate_in_half_precision():
     assert_allclose(actual[1], muon(0.1, 0.3)[1], atol=0.02)
 
 
+def test_a_layer_that_joins_a_link_joins_its_group():
+    def layer():
+        return L.Linear(1, 1, nobias=True, initialW=1.0)
+
+    model = dynchain.Sequential(dynchain.Sequential(layer()))
+    optimizer = optimizers.SGD(0.5).setup(model)
+    optimizer.add_group(model[0], lr=0.25)
+    model[0].append(layer())
+    model.append(layer())
+    optimizer.update(lambda: model(numpy.ones((1, 1), "f")))
+    assert [param.item() for param in model.params()] == [0.75, 0.75, 0.5]
+
+
+def test_clipping_refuses_bounds_that_would_turn_gradients_round():
+    with pytest.raises(ValueError, match="-1"):
+        optimizer_hooks.GradientClipping(-1)
+    with pytest.raises(ValueError, match="5 is above upper_bound -5"):
+        optimizer_hooks.GradientHardClipping(5, -5)
+
+
 def test_a_group_overrides_some_hyperparameters_and_follows_the_rest(place):
     def start():
         optimizer = optimizers.AdamW(0.1, weight_decay=1).setup(pair().to_device(place.device))
