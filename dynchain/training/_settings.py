@@ -2,27 +2,46 @@
 
 import functools
 import warnings
+import zlib
 from typing import Any
 
 import numpy
 
+from dynchain.backends.devices import CPU, get_device_from_array, is_array
 from dynchain.core.saved_state import is_loading, serialize_json
 from dynchain.core.serializer import undo_on_failure
 
-_KEY = "_settings"
+_KEY, _UNSAVED_KEY = "_settings", "_unsaved"
+_SAMPLED = 4096
 _FRACTIONS = (float, numpy.floating)
 _NUMBERS = (int, numpy.integer, *_FRACTIONS)
 
 
-def _numbers(optimizers: dict[str, Any]) -> dict[str, tuple[Any, str]]:
-    """The links' public attributes that are numbers, and that they do not save themselves."""
+def _attributes(optimizers: dict[str, Any]) -> dict[str, tuple[Any, str]]:
+    """The links' public attributes that are not persistent."""
     return {
         f"{name}{path}:{attribute}": (link, attribute)
         for name, optimizer in optimizers.items()
         for path, link in optimizer.target.namedlinks()
-        for attribute, value in vars(link).items()
-        if isinstance(value, _NUMBERS) and not attribute.startswith("_") and attribute not in link._persistent
+        for attribute in vars(link)
+        if not attribute.startswith("_") and attribute not in link._persistent
     }
+
+
+def _numbers(optimizers: dict[str, Any]) -> dict[str, tuple[Any, str]]:
+    return {key: place for key, place in _attributes(optimizers).items() if isinstance(getattr(*place), _NUMBERS)}
+
+
+def _unsaved(optimizers: dict[str, Any]) -> dict[str, int]:
+    """Each count and flag, and a checksum of some elements of each array."""
+    found = {}
+    for key, place in _attributes(optimizers).items():
+        if isinstance(value := getattr(*place), int | numpy.integer):
+            found[key] = int(value)
+        elif is_array(value) and not value.dtype.hasobject:
+            with get_device_from_array(value).create_context():
+                found[key] = zlib.crc32(CPU.send(value.ravel()[:: (value.size // _SAMPLED) | 1]).tobytes())
+    return found
 
 
 def _parts(optimizers: dict[str, Any]) -> dict[str, tuple[Any, str]]:
@@ -49,9 +68,11 @@ class Settings:
     def __init__(self) -> None:
         self._starts: dict[str, Any] = {}
         self._first_parts: set[str] | None = None
+        self._first_unsaved: dict[str, int] = {}
 
     def start(self, optimizers: dict[str, Any]) -> None:
         self._starts = {key: getattr(*place) for key, place in _numbers(optimizers).items()} | self._starts
+        self._first_unsaved = _unsaved(optimizers)
         if self._first_parts is None:
             self._first_parts = set(_parts(optimizers))
 
@@ -71,6 +92,19 @@ class Settings:
             }
             if any(changes.values()):
                 serialize_json(serializer, _KEY, changes)
+
+    def serialize_unsaved(self, serializer: Any, optimizers: dict[str, Any]) -> None:
+        """Note what else the run has changed in its links. A load warns of what they have not restored by now."""
+        now, first = _unsaved(optimizers), self._first_unsaved
+        if not is_loading(serializer):
+            if changed := {key: value for key, value in now.items() if first.get(key, value) != value}:
+                serialize_json(serializer, _UNSAVED_KEY, changed)
+            return
+        saved = serialize_json(serializer, _UNSAVED_KEY, {})
+        if lost := [key.replace(":", ".") for key, value in now.items() if saved.get(key, value) != value]:
+            some = " and ".join(lost[:3]) + " and more" * (len(lost) > 3)
+            message = f"The saved run changed {some} as it went, which a snapshot does not hold."
+            warnings.warn(f"{message} If that must outlast a resume, use the link's add_persistent.", stacklevel=2)
 
     def _load(self, serializer: Any, numbers: dict[str, Any], parts: dict[str, Any]) -> None:
         changes = serialize_json(serializer, _KEY, {})

@@ -233,6 +233,7 @@ class Trainer:
         self._freezing.serialize(serializer, self.updater.get_all_optimizers())
         self._settings.serialize(serializer, self.updater.get_all_optimizers())
         self._serialize_updater(serializer["updater"])
+        self._settings.serialize_unsaved(serializer, self.updater.get_all_optimizers())
         if hasattr(self.stop_trigger, "serialize"):
             self.stop_trigger.serialize(serializer["stop_trigger"])
         for name, entry in self._extensions.items():

@@ -1,5 +1,6 @@
 """Which snapshot a run resumes from, which it deletes, and what it saves when it fails."""
 
+import contextlib
 import functools
 import os
 import threading
@@ -160,6 +161,27 @@ def test_a_hook_that_the_saved_run_added_is_missed_aloud(tmp_path):
     first.run()
     with pytest.warns(UserWarning, match="added the hook GradientClipping"):
         second.run()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("way", ["attribute", "persistent", "constant"])
+@pytest.mark.parametrize("kind", ["count", "flag", "array", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_an_attribute_that_a_resume_loses_is_named(tmp_path, kind, way):
+    def start(stop):
+        trainer = make_trainer(dynchain, tmp_path, (stop, "iteration"))
+        link = model_of(trainer).predictor
+        zeros = dynchain.get_device(0 if kind == "gpu" else -1).xp.zeros((100, 100))
+        link.seen = first = {"count": 0, "flag": False}.get(kind, zeros)
+        if way == "persistent":
+            link.register_persistent("seen")
+        if way != "constant":
+            trainer.extend(lambda _: setattr(link, "seen", first is False or first + 1))
+        trainer.extend(extensions.snapshot(autoload=True), trigger=EVERY_STEP)
+        return trainer
+
+    start(1).run()
+    with pytest.warns(UserWarning, match="main/predictor.seen") if way == "attribute" else contextlib.nullcontext():
+        start(2).run()
 
 
 def test_a_run_that_goes_back_leaves_the_later_snapshots_and_is_the_one_resumed(tmp_path):
