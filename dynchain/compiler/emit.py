@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from dynchain.backends.cuda.codegen import epilogue
 from dynchain.backends.cuda.codegen.fused import generate
 from dynchain.backends.cuda.runtime import blas, graphs
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
@@ -139,7 +138,7 @@ def _prepare_all(instructions: Sequence[Instruction]) -> list[_Prepared]:
 
 def _generated(instruction: Generated) -> _Prepared:
     if isinstance(instruction, FusedMatmul):
-        parts = [epilogue.generate(instruction)]
+        parts = [instruction.template.generate(instruction)]
     else:
         groups = instruction.groups if isinstance(instruction, Batch) else (instruction,)
         parts = [generate(group, group.tiling, len(groups) > 1) for group in groups]

@@ -52,7 +52,8 @@ def passes(obstacles: Obstacles | None = None, in_chunks: bool = False, judge: J
 
     return (
         *[centres] * bool(judge),
-        *(thin_products, version, shared_heads, simplify, attention, orient, layout, products, rolls, shifts, pieces),
+        functools.wraps(thin_products)(functools.partial(thin_products, has_epilogues=bool(judge))),
+        *(version, shared_heads, simplify, attention, orient, layout, products, rolls, shifts, pieces),
         *(chunks if in_chunks else joins, scatters, group),
         # Each of these makes room for the other.
         *(fusing, recompute, fusing, recompute, fusing, vector_norms, note_obstacles),

@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dynchain.backends.cuda.codegen import epilogue
 from dynchain.backends.cuda.runtime import blas, tuning
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Instruction, Matmul, Program
 from dynchain.backends.ir.views import Buffer, View
 from dynchain.compiler import emit
 from dynchain.compiler.passes.epilogues import Choice
+from dynchain.compiler.passes.fuse import fuse
 from dynchain.compiler.passes.tile import tile
 
 
@@ -44,12 +44,17 @@ def _first_wins(job: tuple[Any, ...], ways: Sequence[Sequence[Any]]) -> bool:
 
 
 def _tiled(instructions: tuple[Instruction, ...]) -> tuple[Any, ...]:
-    return tile(Program(instructions, tuple([view for each in instructions[1:] for view in each.writes]))).instructions
+    outputs = tuple([view for each in instructions[1:] for view in each.writes])
+    return tile(fuse(Program(instructions, outputs))).instructions
 
 
 def _job(choice: Choice) -> tuple[Any, ...]:
     fused = choice.together[0]
-    return choice.apart[0].name, epilogue.generate(fused).source, *[view[2:] for view in fused.reads + fused.writes]
+    return (
+        choice.apart[0].name,
+        fused.template.generate(fused).source,
+        *[view[2:] for view in fused.reads + fused.writes],
+    )
 
 
 def _trial(ways: Sequence[Sequence[Instruction]], number: int) -> Callable[[], None]:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import dynchain
 import dynchain.functions as F
 from dynchain.backends import array_ops
+from dynchain.backends.cuda.codegen import epilogue
 from dynchain.backends.cuda.runtime import hopper, kernel, tuning
 from dynchain.backends.ir.program import FusedMatmul
 from dynchain.compiler import pipeline, trials
@@ -29,17 +30,20 @@ PLACES = KERNEL_PLACES[:2]
 
 
 @contextlib.contextmanager
-def always_fused(at):
-    with at.active(), mock.patch.object(epilogues, "LEAST_CELLS", 0):
+def always_fused(at, template=epilogue):
+    def judge(choices, program):
+        return [each.together[0].template is template for each in choices]
+
+    with at.active(), mock.patch.object(epilogues, "LEAST_CELLS", 0 if template is epilogue else 1 << 60):
         if not hopper.is_present():
             pytest.skip("the kernel is for Hopper")
-        with mock.patch.object(trials, "faster_together", lambda choices, program: [True] * len(choices)):
+        with mock.patch.object(trials, "faster_together", judge):
             yield
 
 
-def compiled(at, function, *arrays):
+def compiled(at, function, *arrays, template=epilogue):
     """Its results in float64, and how many products were fused."""
-    with always_fused(at), dynchain.no_backprop_mode():
+    with always_fused(at, template), dynchain.no_backprop_mode():
         arrays, executable = list(map(at.send, arrays)), Executable(keeps_bits=False)
         with executable.recording():
             executable.keep([each.array for each in function(*map(dynchain.Variable, arrays))])
@@ -167,8 +171,8 @@ def test_pointwise_convolutions_and_their_gradients(at, channels, filters):
         numpy.testing.assert_array_equal(a, b.astype(x.dtype).astype(float))
 
 
-def has_a_long_epilogue(seed, steps):
-    with runner.kernels_on_host(), mock.patch.object(epilogues, "LEAST_CELLS", 0):
+def has_a_long_epilogue(seed, steps, template):
+    with always_fused(PLACES[0].values[0], template):
         passes = pipeline.passes(judge=trials.faster_together)
         program = pipeline.run(Recorded(seed, steps, DrawnEpilogue).program, passes)
     return any(type(each) is FusedMatmul and len(each.group.members) > 3 for each in program.instructions)
@@ -178,8 +182,12 @@ def has_a_long_epilogue(seed, steps):
 @hypothesis.settings(max_examples=hypothesis.settings().max_examples // 2)
 @hypothesis.given(first=st.integers(0, 2**31), steps=st.integers(3, 8))
 def test_random_epilogues(at, first, steps):
-    seed = next(seed for seed in itertools.count(first) if has_a_long_epilogue(seed, steps))
-    with always_fused(at):
+    assert_a_random_epilogue_is_exact(at, first, steps, epilogue)
+
+
+def assert_a_random_epilogue_is_exact(at, first, steps, template):
+    seed = next(seed for seed in itertools.count(first) if has_a_long_epilogue(seed, steps, template))
+    with always_fused(at, template):
         drawn = DrawnEpilogue(seed, at.send, lambda x: array_ops.multiply(x, 2, out=x))
 
         def work():

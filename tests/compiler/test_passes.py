@@ -106,7 +106,16 @@ def test_every_pass_keeps_the_results(seed, steps):
 @hypothesis.given(st.integers(0, 2**31), st.integers(2, 12))
 def test_every_pass_keeps_the_results_of_epilogues(seed, steps):
     with mock.patch.object(epilogues, "LEAST_CELLS", 0):
-        check_every_pass(seed, steps, DrawnEpilogue, lambda choices: [n % 4 < 3 for n in range(len(choices))])
+        check_every_pass(seed, steps, DrawnEpilogue, _most)
+
+
+@hypothesis.given(st.integers(0, 2**31), st.integers(2, 12))
+def test_every_pass_keeps_the_results_of_small_products(seed, steps):
+    check_every_pass(seed, steps, DrawnEpilogue, _most)
+
+
+def _most(choices, program):
+    return [n % 4 < 3 for n in range(len(choices))]
 
 
 def check_every_pass(seed, steps, kind=Drawn, judge=None):

@@ -21,6 +21,7 @@ from unittest import mock
 import numpy
 
 from dynchain.backends import faults
+from dynchain.backends.cuda.codegen import epilogue
 from dynchain.backends.cuda.runtime import binaries, blas, graphs, hopper, kernel, overflow, philox, scaled_blas
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.compiler import trials, user_code
@@ -48,7 +49,7 @@ def compile_with_nvrtc(source):
     # Going on from PTX to machine code doubles the time, and checks only assembly and the size of shared memory.
     needs_machine_code = re.search(r"\basm\b|__shared__", source.removeprefix(kernel.Module("").source))
     target = "-arch=sm_90" if needs_machine_code else "-arch=compute_90"
-    options = [binaries.HOPPER_ALONE] if "wgmma" in source else ["--Ofast-compile=max", target]
+    options = [binaries.HOPPER_ALONE] if "cp.async" in source else ["--Ofast-compile=max", target]
     if (log := nvrtc.errors(source, [*binaries.OPTIONS, *options, "--minimal"])) is not None:
         raise KernelError(f"NVRTC refused the kernel:\n{log}")
 
@@ -288,6 +289,11 @@ class _ScaledProduct(_Product):
         y[...] = a.astype("f") @ b.astype("f") * a_scale * b_scale
 
 
+def _all_large_ones(choices, program):
+    """Small products are left to the tests of their own kernel, whose tensor cores are slow to emulate."""
+    return [each.together[0].template is epilogue for each in choices]
+
+
 _generators = philox._Generators()
 _mailboxes = {}
 _HOST_DEVICE = 100  # No real GPU has this number, so launchers built here never meet one's.
@@ -322,7 +328,7 @@ def kernels_on_host():
         mock.patch.object(graphs, "ordinary_work", lambda: _ordinary),
         mock.patch.object(overflow, "onto_the_host", lambda on_spill: contextlib.nullcontext()),
         mock.patch.object(hopper, "tensor_map", lambda *cells: struct.pack("4q96x", *cells)),
-        mock.patch.object(trials, "faster_together", lambda choices, program: [True] * len(choices)),
+        mock.patch.object(trials, "faster_together", _all_large_ones),
         mock.patch.object(philox, "_generators", _generators),
         mock.patch.multiple(faults, _mailboxes=_mailboxes, _devices=set(), _wait_for_devices=lambda: None),
         mock.patch.object(user_code, "_LIBRARIES", {*user_code._LIBRARIES, __name__, nvrtc.__name__}),

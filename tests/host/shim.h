@@ -104,3 +104,17 @@ template <class... A> inline const int* layout_of(void (*)(A...)) {
 #define EXPORT(name) \
     extern "C" void name##_call(void** args) { call_with(name, args); } \
     extern "C" const int* name##_layout() { return layout_of(name); }
+
+// mma.sync, with all of float32's digits. In each group of four threads, the words of a row or a column go round twice.
+template <class W> inline void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+    struct Cells { W at[8 / sizeof(W)]; };
+    using Words = unsigned long long;
+    int lane = threadIdx.x % 32;
+    auto of = [](unsigned low, unsigned high, int from) { return bits_as<Cells>(exchange_in_warp(Words(high) << 32 | low, from)); };
+    for (int member = 0; member < 4; member++) {
+        Cells rows[] = {of(a0, a2, lane / 4 * 4 + member), of(a1, a3, lane / 4 * 4 + member)};
+        Cells columns[] = {of(b0, b1, lane % 4 * 8 + member), of(b0, b1, lane % 4 * 8 + 4 + member)};
+        for (int i = 0; i < 4; i++)
+            for (int k = 0; k < 8 / sizeof(W); k++) c[i] += float(rows[i / 2].at[k]) * float(columns[i % 2].at[k]);
+    }
+}

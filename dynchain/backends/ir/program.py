@@ -247,11 +247,15 @@ class Matmul(Instruction):
 
 @instruction
 class FusedMatmul(Instruction):
-    """A product whose result goes straight to `group`, which reads equal `pieces` of its columns as registers."""
+    """A product whose result goes straight to `group`, which reads equal `pieces` of its columns as registers.
+
+    `template` is the module that generates its kernel.
+    """
 
     product: Matmul
     group: Group
     pieces: tuple[View, ...]
+    template: Any
 
     def __post_init__(self) -> None:
         self._set(name=f"matmul+{self.group.name}", line=self.product.line)
@@ -262,7 +266,9 @@ class FusedMatmul(Instruction):
         return self.product.operations
 
     def with_views(self, read: Change, written: Change | None = None) -> FusedMatmul:
-        return FusedMatmul(self.product.with_views(read), self.group.with_views(read, written), self.pieces)
+        return dataclasses.replace(
+            self, product=self.product.with_views(read), group=self.group.with_views(read, written)
+        )
 
 
 class Launcher(NamedTuple):

@@ -1,4 +1,4 @@
-"""Norms, softmax and dropout as formulas and reductions.
+"""Norms, softmax, cross entropy and dropout as formulas and reductions.
 
 A recorded step uses these in place of the tuned kernels, so that the compiler can fuse them with their neighbours. A
 norm that a user writes out is then the same work to it. The results have the tuned kernels' layouts.
@@ -9,10 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from dynchain.backends.array_ops import multiply, reduce
+from dynchain.backends.array_ops import COPY, multiply, reduce
 from dynchain.backends.formulas import Formula, formula
 from dynchain.backends.ir.recorder import scope
-from dynchain.backends.ir.scalar import Primitive, exp, inverse_deviation, log, maximum, minimum, where
+from dynchain.backends.ir.scalar import (
+    Primitive,
+    equal,
+    exp,
+    inverse_deviation,
+    log,
+    maximum,
+    minimum,
+    not_equal,
+    where,
+)
 from dynchain.backends.layout import empty
 from dynchain.backends.specs.channels import ChannelView
 from dynchain.utils._dtypes import Array, accumulator
@@ -235,6 +245,53 @@ def softmax_backward(y: Array, gy: Array, axis: int, logarithm: bool) -> Array:
     if logarithm:
         return _log_softmax_gradient(y, gy, _sum(gy, (axis,)))
     return softmax_gradient(y, gy, _sum(multiply(y, gy, dtype=accumulator(y.dtype)), (axis,)))
+
+
+class Classified(NamedTuple):
+    """What a cross entropy's gradient needs. All broadcast to the scores."""
+
+    scores: Array
+    classes: Array
+    labels: Array
+    weight: Array
+    peak: Array
+    log_total: Array
+
+
+@formula
+def _label_weight(counts: Any, label: Any, classes: Any) -> Any:
+    return where(counts, where((label >= 0) & (label < classes), 1, numpy.nan), 0)
+
+
+@formula
+def _at_label(x: Any, position: Any, label: Any) -> Any:
+    return where(equal(position, label), x, 0)
+
+
+@formula
+def _cross_entropy(picked: Any, weight: Any, peak: Any, log_total: Any) -> Any:
+    return where(not_equal(weight, 0), weight * (log_total - (picked - peak)), 0)
+
+
+@formula
+def _cross_entropy_gradient(x: Any, position: Any, label: Any, weight: Any, peak: Any, log_total: Any, g: Any) -> Any:
+    return where(not_equal(weight, 0), weight * g * (exp(x - peak - log_total) - equal(position, label)), 0)
+
+
+def cross_entropy_forward(x: Array, labels: Array, counts: Array) -> tuple[Array, Classified]:
+    """Each line's loss. Like it, `labels` and whether each `counts` have an axis of length 1 for the classes."""
+    recorder: Any = scope.fusing
+    wide, classes = accumulator(x.dtype), empty(x, (x.shape[1], *[1] * (x.ndim - 2)), numpy.dtype("int32"))
+    recorder.map(COPY, (recorder.positions(classes),), (classes,))
+    peak = reduce(x, "max", (1,), True)
+    log_total = _logarithm(_sum(exponential(x, peak, dtype=wide), (1,)))
+    weight = _label_weight(counts, labels, x.shape[1], dtype=wide)
+    losses = _cross_entropy(_sum(_at_label(x, classes, labels), (1,)), weight, peak, log_total, dtype=wide)
+    return losses, Classified(x, classes, labels, weight, peak, log_total)
+
+
+def cross_entropy_backward(saved: Classified, g: Array) -> Array:
+    return _cross_entropy_gradient(*saved, g)
 
 
 @functools.lru_cache(64)

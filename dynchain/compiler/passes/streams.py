@@ -9,7 +9,7 @@ from dynchain.compiler.analysis.order import dependencies
 LANES = 2
 """For computing; a third gained nothing. One more is for sums between ranks."""
 _FILLS_THE_CARD = 24 * LAUNCH
-_CROSSING = LAUNCH
+_CROSSING = float(LAUNCH)
 """What waiting for another lane costs."""
 
 
@@ -17,6 +17,21 @@ class Place(NamedTuple):
     lane: int
     after: tuple[int, ...]
     """The instructions on other lanes that it has to wait for."""
+
+
+SLACK = 1
+
+
+def _slack(needs: list[set[int]], durations: list[float]) -> list[float]:
+    """For how long each could be put off at no cost, if there were lanes for all."""
+    starts: list[float] = []
+    for earlier in needs:
+        starts.append(max([starts[i] + durations[i] for i in earlier], default=0))
+    ends = [max(map(sum, zip(starts, durations)), default=0)] * len(needs)
+    for at in reversed(range(len(needs))):
+        for i in needs[at]:
+            ends[i] = min(ends[i], ends[at] - durations[at])
+    return [end - duration - start for start, duration, end in zip(starts, durations, ends)]
 
 
 def plan_lanes(program: Program, waits: list[set[int]], lanes: int = LANES) -> list[Place]:
@@ -27,9 +42,10 @@ def plan_lanes(program: Program, waits: list[set[int]], lanes: int = LANES) -> l
     # For each lane and instruction: the latest instruction on every lane that is known to be done by then.
     lane_knows = [[-1] * (lanes + 1) for _ in free]
     knows: list[list[int]] = []
-    for at, (each, earlier) in enumerate(zip(program.instructions, dependencies(program.instructions))):
-        earlier |= waits[at]
-        duration = cost(each)
+    needs = [earlier | waits[at] for at, earlier in enumerate(dependencies(program.instructions))]
+    durations = list(map(cost, program.instructions))
+    slack = _slack(needs, durations)
+    for at, (each, earlier, duration) in enumerate(zip(program.instructions, needs, durations)):
         if isinstance(each, Call) and each.communicates:
             options = [lanes]
         else:
@@ -38,10 +54,9 @@ def plan_lanes(program: Program, waits: list[set[int]], lanes: int = LANES) -> l
             lane: max([free[lane], *[finished[i] + _CROSSING * (places[i].lane != lane) for i in earlier]])
             for lane in options
         }
-        lane = min(
-            options,
-            key=lambda lane: starts[lane] + _CROSSING * (lane > 0 and not any(places[i].lane == lane for i in earlier)),
-        )
+        prices = {lane: _CROSSING * (lane > 0 and not any(places[i].lane == lane for i in earlier)) for lane in options}
+        prices[0] = SLACK * min(duration + _CROSSING, slack[at])  # It would stand in the way of what cannot wait.
+        lane = min(options, key=lambda lane: starts[lane] + prices[lane])
         known, after = lane_knows[lane], []
         for i in sorted(earlier, reverse=True):
             if known[places[i].lane] < i:

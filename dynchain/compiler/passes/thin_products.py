@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from dynchain.backends.array_ops import COPY, multiply
+from dynchain.backends.cuda.codegen import small_product
 from dynchain.backends.formulas import Formula
 from dynchain.backends.ir import scalar
 from dynchain.backends.ir.program import Instruction, Map, Matmul, Program, Reduce
@@ -17,9 +18,9 @@ _NARROW, _SMALL_VOLUME, _FEW = 12, 1 << 21, 6
 """In a product so small that its time is latency, such as a classifier's last, a longer side counts as short."""
 
 
-def thin_products(program: Program) -> Program:
+def thin_products(program: Program, has_epilogues: bool = False) -> Program:
     products = [each for each in program.instructions if type(each) is Matmul]
-    narrow = [each for each in products if _is_narrow(each)]
+    narrow = [each for each in products if _is_narrow(each) and not (has_epilogues and small_product.suits(each))]
     # Many are the steps of a recurrence, and gain more from being joined.
     chosen = {each for each in products if min(_sides(each)) <= _SHORT}.union(narrow * (len(narrow) <= _FEW))
     return program.with_instructions(
@@ -38,10 +39,12 @@ def _is_narrow(product: Matmul) -> bool:
 
 
 @functools.cache
-def _sum_of_products(pairs: int, others: int) -> Formula:
+def sum_of_products(pairs: int, others: int) -> Formula:
     operands = tuple([scalar.operand(f"x{i}") for i in range(2 * pairs + others)])
     terms = [operands[2 * i] * operands[2 * i + 1] for i in range(pairs)] + [*operands[2 * pairs :]]
-    return Formula("product", operands, (functools.reduce(scalar.add, terms),))
+    return Formula(
+        "product" if pairs else "add" if others > 1 else "copy", operands, (functools.reduce(scalar.add, terms),)
+    )
 
 
 def _spelled_out(product: Any) -> list[Instruction]:
@@ -58,7 +61,7 @@ def _spelled_out(product: Any) -> list[Instruction]:
     added += [result] * product.accumulates
     if shape[3] <= _SHORT or shape[3] == min(shape[1:]):
         pairs = [view.narrowed(3, i, i + 1) for i in range(shape[3]) for view in (a, b)]
-        return [Map(_sum_of_products(shape[3], len(added)), (*pairs, *added), (result,), line)]
+        return [Map(sum_of_products(shape[3], len(added)), (*pairs, *added), (result,), line)]
 
     short, wide = 1 if rows < columns else 2, accumulator(a.dtype)
     large = b if short == 1 else a
@@ -68,7 +71,7 @@ def _spelled_out(product: Any) -> list[Instruction]:
         x, y, part, *others = (view.narrowed(short, i, i + 1) for view in (a, b, result, *added))
         terms = new_view(x.shape, dense_strides(x.shape, order), wide)
         total = new_view(part.shape, dense_strides(part.shape, order), wide)
-        finishing = _sum_of_products(0, 1 + len(others)) if others else COPY
+        finishing = sum_of_products(0, 1 + len(others)) if others else COPY
         instructions += [
             Map(multiply, (x, y), (terms,), line),
             Reduce("sum", terms, total._replace(shape=x.shape), 1, line),

@@ -42,7 +42,7 @@ KERNEL __launch_bounds__(ALL_THREADS, 1) {name}(const __grid_constant__ Argument
 """
 
 
-def _stored(matrix: View, inner: int) -> tuple[bool, int, int, int]:
+def as_stored(matrix: View, inner: int) -> tuple[bool, int, int, int]:
     """Whether it is dense along its `inner` axis; and its width, height and step as it lies."""
     dense = matrix.strides.index(1)
     return dense == inner, matrix.shape[dense], matrix.shape[1 - dense], matrix.strides[1 - dense]
@@ -63,8 +63,6 @@ def tiling_for(product: Matmul, group: Group, across: Shape, down: Shape, pieces
     columns, rows = (math.prod(group.shape[axis] for axis in axes) for axes in (across, down))
     if pieces not in (1, 2, 4) or not across or group.shape[across[-1]] % _VECTOR:
         raise Unfit("the product's columns do not suit tiles")
-    if any(each.axes not in (frozenset(across), frozenset(down)) for each in group.reductions):
-        raise Unfit("a reduction is neither along the product's rows nor down its columns")
     # A narrower tile loads more for each of its products, but leaves registers for twice the threads to finish it.
     widest = max(128 if _waits_for_memory(product, group) else 256, pieces * BOX)
     widths = [width for width in (256, 128, 64) if pieces * BOX <= width <= widest]
@@ -144,7 +142,7 @@ class _EpilogueWriter(Writer):
 def generate(instruction: FusedMatmul) -> Generated:
     product, tiling, pieces = instruction.product, instruction.group.tiling, len(instruction.pieces)
     writer, width, kind = _EpilogueWriter(instruction), tiling.lanes * _VECTOR * pieces, product.a.dtype
-    (a_along_k, *a), (b_along_k, *b) = _stored(product.a, 1), _stored(product.b, 0)
+    (a_along_k, *a), (b_along_k, *b) = as_stored(product.a, 1), as_stored(product.b, 0)
     count, ptx_type = width // 2, "bf16" if kind.name == "bfloat16" else "f16"
     sums = ", ".join(f"%{i}" for i in range(count))
     operands = f"{{{sums}}}, %{count}, %{count + 1}, p, 1, 1, {not a_along_k:d}, {not b_along_k:d}"

@@ -137,6 +137,7 @@ class Writer:
         self.before_the_loop: list[str] = []
         self.loads: list[str] = []
         self.at_once: list[str] = []
+        self.after_loading: list[str] = []
         self.nests: dict[tuple[int, int, Level], _Nest] = collections.defaultdict(_Nest)
         self.at_the_end: list[str] = []
         self.places = {axis: f"x{axis}[{{k}}]" for axis in tiling.across}
@@ -154,7 +155,7 @@ class Writer:
                 type(member)
             ]
             write(member, *stored)
-        inside = [*self.loads]
+        inside = self.loads + self.after_loading
         if self.at_once:  # The assembler cannot know that this loop has one turn, so it moves nothing in or out.
             again = f"}} while (--left > {self._integer('none', 0)});"
             inside += ['int left = 1; _Pragma("unroll 1") do {', *indented([*self.at_once, "__syncwarp();"]), again]

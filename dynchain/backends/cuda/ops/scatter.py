@@ -32,7 +32,7 @@ _MOST_CONSTANT_LAUNCHES = 16
 MOST_SLICE_AXES = 8
 
 
-class _Lookup:
+class Lookup:
     """The kernels' `Lookup`. It keeps a converted copy of the indices alive until they are launched."""
 
     def __init__(self, indices: Array, limit: int, names: Names, ignore: int | None, wrap: bool) -> None:
@@ -43,10 +43,13 @@ class _Lookup:
         self.argument = addressing(by_value(fields), [indices])
         self._rules = limit, ignored, wrap
 
-    def record(self, recorder: Any, kind: type, table: Array, listed: Array) -> None:
-        """The move itself can be fused. The check is a launch of its own, which nothing but an update waits for."""
+    def record_check(self, recorder: Any) -> None:
+        """A launch of its own, which nothing but an update waits for. What uses the indices can then be fused."""
         load("arrays/indices.cu").check_indices(blocks(self.indices.size), THREADS, self.argument)
         recorder.amend(only_checks=self._rules)
+
+    def record(self, recorder: Any, kind: type, table: Array, listed: Array) -> None:
+        self.record_check(recorder)
         recorder.indexed(kind, table, self.indices.reshape(-1), listed, *self._rules[1:])
 
 
@@ -60,7 +63,7 @@ def take(x: Array, indices: Array, axis: int, names: Names, ignore: int | None, 
     x, before, after = array_ops.dense(x), x.shape[:axis], x.shape[axis + 1 :]
     y = runtime.empty(before + indices.shape + after, x.dtype)
     rows, width = math.prod(before) * indices.size, math.prod(after)
-    lookup, vec = _Lookup(indices, x.shape[axis], names, ignore, wrap), vector_width(width, x, y)
+    lookup, vec = Lookup(indices, x.shape[axis], names, ignore, wrap), vector_width(width, x, y)
     if scope.fusing is not None and x.size and y.size:
         lookup.record(scope.fusing, Gather, x.reshape(-1, x.shape[axis], width), y.reshape(-1, indices.size, width))
         return y
@@ -83,12 +86,12 @@ def add(
         and (limit <= 2 * count or not is_half(dtype))
     ):
         y = array_ops.zeros(rows, (outer, limit, width), accumulator(dtype))
-        _Lookup(indices, limit, names, ignore, wrap).record(scope.fusing, Scatter, y, rows)
+        Lookup(indices, limit, names, ignore, wrap).record(scope.fusing, Scatter, y, rows)
         return array_ops.cast(y, dtype)
     y = array_ops.zeros(rows, (outer, limit, width), dtype)
     if not rows.size:
         return y
-    lookup, vec = _Lookup(indices, limit, names, ignore, wrap), vector_width(width, rows, y)
+    lookup, vec = Lookup(indices, limit, names, ignore, wrap), vector_width(width, rows, y)
     vec = vec if vec * dtype.itemsize <= 32 else 1
     module = load("arrays/scatter.cu", T=rows.dtype, Out=dtype, VEC=vec, CHUNK=_CHUNK)
     # A half-precision result would need a float32 copy for atomics to add into, which costs more than sorting.
@@ -106,7 +109,7 @@ def add(
     return y
 
 
-def _sorted_keys(lookup: _Lookup, count: int) -> Array:
+def _sorted_keys(lookup: Lookup, count: int) -> Array:
     """`row * count + position` for each index, ascending."""
     module = load("arrays/indices.cu")
     keys, spare = runtime.empty(count, _INT64), runtime.empty(count, _INT64)
@@ -125,7 +128,7 @@ def flat_indices(indices: Sequence[Array], lengths: Shape, names: Names) -> Arra
     for index, length in zip(indices, lengths):
         if index is not None:
             index = index if index.shape == shape else runtime.xp.broadcast_to(index, shape)
-            lookup = _Lookup(index, length, names, None, True)
+            lookup = Lookup(index, length, names, None, True)
             load("arrays/indices.cu").append_index(
                 blocks(flat.size), THREADS, lookup.argument, so_far, indices[0] is None, flat
             )

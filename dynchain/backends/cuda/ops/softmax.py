@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from dynchain.backends import array_ops, faults
-from dynchain.backends.cuda.ops.scatter import constant
+from dynchain.backends.cuda.ops.scatter import Lookup
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import THREADS, Module, blocks, ceil_power_of_two, load
 from dynchain.backends.formulas import formula
@@ -22,6 +22,9 @@ _INT32, _INT64 = numpy.dtype("int32"), numpy.dtype("int64")
 # One block sums this many losses faster than a second launch would.
 _ONE_BLOCK_LIMIT = 1 << 16
 _CACHED_BYTES, _LONG_LINE, _AT_ONCE_THREADS = 32 << 20, 24_000, 384
+_FEW_CLASSES = 1024
+"""With more, the tuned kernels are as quick as formulas that are fused with their neighbours."""
+_LABELS = "softmax_cross_entropy", "label"
 
 
 class _Launch(NamedTuple):
@@ -31,6 +34,22 @@ class _Launch(NamedTuple):
     geometry: tuple[int, int, int, int]
     """Lines, their length, the step along them, and the threads that share one."""
     width: int
+
+
+class _Saved(NamedTuple):
+    x: Array
+    order: Shape
+    t: Array
+    parts: list[tuple[slice, _Launch, Array]]
+    """Chunks of rows, each with the statistics of its lines."""
+    scale: Array = None
+    joinable: tuple[Array, int, int] | None = None
+    """The weights, the ignored label and the divisor, if the gradient may share the loss's pass over the scores."""
+
+
+class _SavedByFormulas(NamedTuple):
+    lines: spelled_out.Classified
+    scale: Array = None
 
 
 @functools.lru_cache(1024)
@@ -100,6 +119,15 @@ def cross_entropy_forward(
     t, weights = array_ops.dense(t), None if weights is None else array_ops.dense(weights)
     if scope.saves_memory and order == (0, 1) and len(chunks := row_chunks(len(x), x.nbytes)) > 1:
         return _in_chunks(chunks, x, t, weights, ignore, divisor, dtype, normalized)
+    if (
+        scope.fusing is not None
+        and x.size
+        and order[-1] == 1
+        and x.shape[1] <= _FEW_CLASSES
+        and weights is None
+        and not normalized
+    ):
+        return _by_formulas(x, t, ignore, divisor, dtype)
     loss, saved = _whole(x, order, t, weights, ignore, divisor, dtype, normalized)
     is_large_mean = (
         x.nbytes > _CACHED_BYTES
@@ -108,22 +136,42 @@ def cross_entropy_forward(
         and divisor is not None
         and not normalized
     )
-    return loss, (*saved, (weights, ignore, divisor)) if is_large_mean and scope.fusing is not None else saved
+    joinable: Any = (weights, ignore, divisor) if is_large_mean and scope.fusing is not None else None
+    return loss, saved._replace(joinable=joinable)
+
+
+def _by_formulas(x: Array, t: Array, ignore: int, divisor: int | None, dtype: Any) -> tuple[Array, _SavedByFormulas]:
+    lookup, scale = Lookup(t, x.shape[1], _LABELS, ignore, False), None
+    if (
+        divisor == 0 and t.size <= _ONE_BLOCK_LIMIT // 8
+    ):  # As formulas, the count would be fused with the loss, and wait.
+        threads = min(max(ceil_power_of_two(t.size), 32), 1024)
+        load("arrays/indices.cu").check_and_count(1, threads, lookup.argument, count := runtime.empty((), _INT64))
+        scale = _share(count, dtype=accumulator(x.dtype))
+    else:
+        lookup.record_check(scope.fusing)
+    labels = array_ops.cast(t, _INT64).reshape(len(x), 1, *x.shape[2:])
+    losses, lines = spelled_out.cross_entropy_forward(x, labels, _counts(labels, ignore))
+    if divisor is None:
+        return array_ops.cast(losses.reshape(t.shape), dtype), _SavedByFormulas(lines)
+    scale = _scale_from_labels(t, ignore, divisor, losses.dtype) if scale is None else scale
+    total = array_ops.reduce(losses, "sum", tuple(range(x.ndim)))
+    return array_ops.multiply(total, scale, dtype=dtype), _SavedByFormulas(lines, scale)
 
 
 def _whole(
     x: Array, order: Shape, t: Array, weights: Array, ignore: int, divisor: int | None, dtype: Any, normalized: bool
-) -> tuple[Array, tuple]:
+) -> tuple[Array, _Saved]:
     launch = module, grid, block, geometry, _ = _launch(x, order, 1, x, t.dtype)
     lines, wide = geometry[0], accumulator(x.dtype)
     if normalized:
         grid, block, geometry = blocks(lines), THREADS, (*geometry[:3], 1)
     rows = runtime.empty((5, lines), wide)
-    fault = faults.mailbox("softmax_cross_entropy", "label")
+    fault = faults.mailbox(*_LABELS)
     if divisor is None:
         module.cross_entropy_rows(grid, block, x, t, weights, rows, normalized, ignore, fault, 0, None, None, *geometry)
         losses = array_ops.copy_into(runtime.empty(t.shape, dtype), rows[0].reshape(t.shape))
-        return losses, (x, order, [(slice(None), launch, rows)], t, None)
+        return losses, _Saved(x, order, t, [(slice(None), launch, rows)])
     loss, scale = mean = runtime.empty((), wide), runtime.empty((), wide)
     if is_one_block := 0 < lines * geometry[3] <= 1024:
         grid, block = 1, max(ceil_power_of_two(lines * geometry[3]), 32)
@@ -131,7 +179,7 @@ def _whole(
     module.cross_entropy_rows(grid, block, x, t, weights, rows, normalized, ignore, fault, divisor, *at_once, *geometry)
     if not is_one_block:
         _write_mean(module, rows, divisor, *mean)
-    return array_ops.cast(loss, dtype), (x, order, [(slice(None), launch, rows)], t, scale)
+    return array_ops.cast(loss, dtype), _Saved(x, order, t, [(slice(None), launch, rows)], scale)
 
 
 def _write_mean(module: Module, rows: Array, divisor: int, loss: Array, scale: Array) -> None:
@@ -146,20 +194,24 @@ def _in_chunks(
     """A launch for each chunk of rows, so that the compiler need not hold all the scores at once."""
     sums, parts = runtime.empty((2, len(x)), wide := accumulator(x.dtype)), []
     for chunk in chunks:
-        ((_, launch, rows),) = _whole(x[chunk], (0, 1), t[chunk], weights, ignore, None, wide, is_log)[1][2]
+        ((_, launch, rows),) = _whole(x[chunk], (0, 1), t[chunk], weights, ignore, None, wide, is_log)[1].parts
         array_ops.copy_into(sums[:, chunk], rows[:2])
         parts.append((chunk, launch, rows))
     if divisor is None:
-        return array_ops.copy_into(runtime.empty(t.shape, dtype), sums[0]), (x, (0, 1), parts, t, None)
+        return array_ops.copy_into(runtime.empty(t.shape, dtype), sums[0]), _Saved(x, (0, 1), t, parts)
     _write_mean(launch.module, sums, divisor, loss := runtime.empty((), wide), scale := runtime.empty((), wide))
-    return array_ops.cast(loss, dtype), (x, (0, 1), parts, t, scale)
+    return array_ops.cast(loss, dtype), _Saved(x, (0, 1), t, parts, scale)
 
 
-def cross_entropy_backward(saved: tuple, gy: Array) -> Array:
-    x, order, parts, t, scale, *large_mean = saved
+def cross_entropy_backward(saved: Any, gy: Array) -> Array:
+    if type(saved) is _SavedByFormulas:
+        lines, scale = saved
+        g = array_ops.reshape(gy, lines.labels.shape) if scale is None else array_ops.multiply(scale, gy)
+        return spelled_out.cross_entropy_backward(lines, g)
+    x, order, t, parts, scale, joinable = saved
     gx, gy = empty(x, x.shape, x.dtype, order), array_ops.dense(array_ops.cast(gy, accumulator(x.dtype)))
-    if recorder := scope.fusing if large_mean else None:
-        ((weights, ignore, divisor),) = large_mean
+    if recorder := scope.fusing if joinable else None:
+        weights, ignore, divisor = joinable
         scale = _scale_from_labels(t, ignore, divisor, gy.dtype)
     for chunk, (module, grid, block, geometry, _), rows in parts:
         scores, labels, g, result = x, t, gy, gx
@@ -170,7 +222,7 @@ def cross_entropy_backward(saved: tuple, gy: Array) -> Array:
             scope.recorder.allow_overwriting(scores, result)
     if recorder:
         module = load("layers/cross_entropy_at_once.cu", T=x.dtype, VEC=parts[0][1].width, Label=t.dtype)
-        arguments = x, t, weights, gy, scale, rows, gx, ignore, faults.mailbox("softmax_cross_entropy", "label")
+        arguments = x, t, weights, gy, scale, rows, gx, ignore, faults.mailbox(*_LABELS)
         module.cross_entropy_at_once(t.size, _AT_ONCE_THREADS, *arguments, x.shape[1])
         recorder.allow_overwriting(x, gx)
         recorder.offer_as_joined(rows)
@@ -189,6 +241,7 @@ def _share(count: Any) -> Any:
 
 def _scale_from_labels(t: Array, ignore: int, divisor: int, dtype: numpy.dtype) -> Array:
     """That of `cross_entropy_mean`, without waiting for the scores."""
+    if divisor:
+        return array_ops.fill(runtime.empty((), dtype), 1 / divisor)
     counts = _counts(array_ops.cast(t, _INT64).reshape(-1), ignore)
-    count = constant(numpy.array(divisor)) if divisor else array_ops.reduce(counts, "sum", (0,))
-    return _share(count, dtype=dtype)
+    return _share(array_ops.reduce(counts, "sum", (0,)), dtype=dtype)

@@ -1,9 +1,18 @@
 // Work on index arrays themselves.
+#include "block.cuh"
 #include "lookup.cuh"
 
 // Reports an index that is out of range.
 KERNEL check_indices(Lookup lookup) {
     if (Index i = thread_index(); i < lookup.count) lookup(i);
+}
+
+// The same in one block, which also counts those that are not ignored.
+KERNEL __launch_bounds__(1024) check_and_count(Lookup lookup, Index* count) {
+    int own = 0;
+    for (Index i = threadIdx.x; i < lookup.count; i += blockDim.x) own += lookup(i) != IGNORED;
+    own = lanes_reduce(own, blockDim.x, Sum());
+    if (threadIdx.x == 0) *count = own;
 }
 
 // Keys are distinct, and ascend by row and then by position. An invalid index goes to row 0, an ignored one last.

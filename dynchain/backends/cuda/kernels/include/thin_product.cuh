@@ -1,31 +1,8 @@
 // A block's product of 16 rows of weights with TILES * 8 rows of x, on tensor cores. float32 is rounded to TF32.
 // Parameters: W, the type of both; WARPS, which share the rows' length out between them; TILES.
+#include "mma.cuh"
 
 constexpr int SPAN = 16 / sizeof(W), COLUMNS = TILES * 8;
-
-#if __CUDA_ARCH__ >= 800
-// The order of a sum's terms is free, so a thread's neighbouring cells may stand for the ones that `mma` assigns it.
-__device__ inline void multiply(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
-#define MMA(kind) \
-    asm("mma.sync.aligned." kind ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
-    if constexpr (sizeof(W) == 4) MMA("m16n8k8.row.col.f32.tf32.tf32");
-    else if constexpr (IS_BFLOAT16<W>) MMA("m16n8k16.row.col.f32.bf16.bf16");
-    else MMA("m16n8k16.row.col.f32.f16.f16");
-}
-
-__device__ inline uint4 rounded(uint4 cells) {
-    unsigned* words = &cells.x;
-    UNROLL for (int i = 0; i < 4 && sizeof(W) == 4; i++) {
-#if __CUDA_ARCH__ >= 900
-        asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(words[i]) : "f"(__uint_as_float(words[i])));
-#else
-        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(words[i]) : "f"(__uint_as_float(words[i])));
-#endif
-    }
-    return cells;
-}
-#endif
 
 // weights_of(row) and x_of(column) give aligned rows of `length` cells, or null. Leaves each warp's share in `sums`.
 template <class Weights, class X>
@@ -37,18 +14,17 @@ __device__ inline void thin_product(float (&sums)[WARPS][COLUMNS][17], Weights w
     const W* rows[ROWS];
     UNROLL for (int r = 0; r < ROWS; r++) rows[r] = r < 2 ? weights_of(r * 8 + group) : x_of((r - 2) * 8 + group);
     for (int start = warp * 4 * SPAN; start < length; start += AHEAD * STEP) {
-        uint4 held[AHEAD][ROWS];
+        PackBits<unsigned, 4> held[AHEAD][ROWS];
         UNROLL for (int k = 0; k < AHEAD; k++) {
             int at = start + k * STEP + member * SPAN;
             UNROLL for (int r = 0; r < ROWS; r++)
-                held[k][r] = rows[r] && at < length ? *reinterpret_cast<const uint4*>(rows[r] + at) : uint4{};
+                held[k][r].word = rows[r] && at < length ? *reinterpret_cast<const uint4*>(rows[r] + at) : uint4{};
         }
         UNROLL for (int k = 0; k < AHEAD; k++) {
-            uint4 low = rounded(held[k][0]), high = rounded(held[k][1]);
+            Run low = rounded_for_mma<W>(held[k][0].pack), high = rounded_for_mma<W>(held[k][1].pack);
             UNROLL for (int tile = 0; tile < TILES; tile++) {
-                uint4 x = rounded(held[k][2 + tile]);
-                multiply(c[tile], low.x, high.x, low.y, high.y, x.x, x.y);
-                multiply(c[tile], low.z, high.z, low.w, high.w, x.z, x.w);
+                Run x = rounded_for_mma<W>(held[k][2 + tile].pack);
+                UNROLL for (int i = 0; i < 4; i += 2) mma<W>(c[tile], low[i], high[i], low[i + 1], high[i + 1], x[i], x[i + 1]);
             }
         }
     }

@@ -1,0 +1,127 @@
+"""Generates the kernel of a small matrix product together with the group that uses it. See `small_product.cuh`."""
+
+import math
+import struct
+from collections.abc import Callable
+
+from dynchain.backends.cuda.codegen import fused
+from dynchain.backends.cuda.codegen.epilogue import as_stored
+from dynchain.backends.cuda.codegen.fused import Generated, Value, Writer
+from dynchain.backends.cuda.codegen.reduction import combined_in
+from dynchain.backends.cuda.codegen.tiling import Tiling, Unfit
+from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.kernel import THREADS, blocks, c_type, ceil_power_of_two
+from dynchain.backends.ir.program import FusedMatmul, Group, Matmul
+from dynchain.backends.ir.views import View
+from dynchain.utils._dtypes import Shape, float32, is_half
+
+_SIDE, _WARPS, _STEP_BYTES = 32, 8, 64
+_MOST_OPERATIONS, _LONGEST_ROW_BYTES = 5e9, 12 << 10
+"""Beyond these, a library's larger tiles and split sums win."""
+_HELD_CELLS, _SUMS_BYTES = 64, 16 << 10
+"""What a thread may keep of the group's operands meanwhile; and the shared memory that the product leaves."""
+_SQUARES = (1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (1, 8)
+X = dict[str, int]()
+
+_HEADER = """using H = {type};
+constexpr int DOWN = {down}, ACROSS = {across}, PIECES = {pieces}, STAGES = {stages}, THREADS = {threads};
+constexpr bool A_ALONG_K = {0:d}, A_IS_ALIGNED = {1:d}, B_ALONG_K = {2:d}, B_IS_ALIGNED = {3:d};
+#include "small_product.cuh"
+"""
+_KERNEL = """struct Arguments {{ Matrices matrices; Job job; }};
+KERNEL __launch_bounds__(THREADS, {resident}) {name}(const Arguments all) {{
+    work(all.job, all.matrices, blockIdx.x);
+}}
+"""
+
+
+def suits(product: Matmul) -> bool:
+    a, b, result = product.a, product.b, product.result
+    uses_tensor_cores = is_half(a.dtype) or (a.dtype == float32 and bool(product.settings and product.settings[0]))
+    if not uses_tensor_cores or result.strides[1:] != (1,) or product.operations > _MOST_OPERATIONS:
+        return False
+    if any(len(x.shape) != 2 or min(x.strides) != 1 or x.span[1] - x.offset >= 1 << 30 for x in (a, b)):
+        return False
+    return a.shape[1] * a.dtype.itemsize <= _LONGEST_ROW_BYTES and max(*a.strides, *b.strides) < 1 << 19
+
+
+def tiling_for(product: Matmul, group: Group, across: Shape, down: Shape, pieces: int) -> Tiling:
+    """As `epilogue.tiling_for`."""
+    columns, rows = (math.prod(group.shape[axis] for axis in axes) for axes in (across, down))
+    if pieces > 4 or not across:
+        raise Unfit("the product's columns do not suit tiles")
+    vector, used = math.gcd(4, group.shape[across[-1]]), {view for member in group.members for view in member.reads}
+    kinds = {(x.name, combined_in(x.source.dtype, x.result.dtype)) for x in group.reductions if x.axes == set(down)}
+    if THREADS * vector * sum(dtype.itemsize for _, dtype in kinds) > _SUMS_BYTES:
+        raise Unfit("the reductions down its columns have no room beside the tile")
+    held = vector * (pieces + sum(view.size == group.size for view in group.reads))
+    needs_whole_rows, able = any(each.result in used for each in group.reductions), []
+    for high, wide in _SQUARES:
+        width = wide * _SIDE // ceil_power_of_two(pieces)
+        threads_down = min(THREADS * vector // width, high * _SIDE)
+        deep, tiles, chunks = high * _SIDE // threads_down, blocks(columns, width), blocks(rows, high * _SIDE)
+        if (deep == 1 or deep * held <= _HELD_CELLS) and (tiles == 1 or not needs_whole_rows):
+            able.append(Tiling(across, down, (), vector, 1, deep, width // vector, threads_down, tiles, chunks))
+    if not able:
+        raise Unfit("a row is too long for a tile")
+    if X.get("S"):
+        return next((x for x in able if _squares(x, pieces) == divmod(X["S"], 10)), able[0])
+
+    def cost(tiling: Tiling) -> float:
+        """What a multiprocessor loads, in squares' rows, and as much again as a short one's for each block."""
+        each = sum(_squares(tiling, pieces)) * product.a.shape[1] + 4 * _SIDE
+        return blocks(tiling.tiles * tiling.chunks, runtime.multiprocessors()) * each
+
+    return min(able, key=cost)
+
+
+def _squares(tiling: Tiling, pieces: int) -> tuple[int, int]:
+    return tiling.rows * tiling.deep // _SIDE, tiling.lanes * tiling.vector * ceil_power_of_two(pieces) // _SIDE
+
+
+class _EndingWriter(Writer):
+    """The group's own operands are on their way while the product is made."""
+
+    def __init__(self, instruction: FusedMatmul) -> None:
+        super().__init__(instruction.group, instruction.group.tiling)
+        self.pieces = instruction.pieces
+        self.before_the_loop.append("SmallProduct started(matrices, chunk, tile);")
+        self.after_loading += ["Tile product = started.multiply();", "if (row >= rows) return;"]
+
+    def _load(self, view: View) -> Value:
+        if view not in self.pieces:
+            return super()._load(view)
+        name, column = next(self.names), f"{self.pieces.index(view)} * PIECE + lane * VEC"
+        self.after_loading += [
+            f"Pack<float, VEC> {name}[DEEP];",
+            f"EACH(j, DEEP) {name}[j] = product.cells<VEC>(j * rows + row, {column});",
+        ]
+        return Value(name + "[{j}][{i}]", fused.FULL)
+
+
+def _layout(matrix: View, inner: int, pieces: int) -> tuple[bool, bool, int]:
+    """Whether it is dense along its `inner` axis; whether all its runs are aligned and whole; and its step."""
+    along_k, width, _, step = as_stored(matrix, inner)
+    length = width if along_k else width // pieces
+    return along_k, not ((step | length) * matrix.dtype.itemsize | matrix.start) % 16, step
+
+
+def generate(instruction: FusedMatmul) -> Generated:
+    product, tiling, pieces = instruction.product, instruction.group.tiling, len(instruction.pieces)
+    (*a, a_step), (*b, b_step) = _layout(product.a, 1, 1), _layout(product.b, 0, pieces)
+    (down, across), grid = _squares(tiling, pieces), tiling.tiles * tiling.chunks
+    depth = _STEP_BYTES * _WARPS // (down * across)
+    steps, stage = blocks(product.a.shape[1] * product.a.dtype.itemsize, depth), (down + across) * _SIDE * depth
+    resident = X.get("R") or (1 if grid <= runtime.multiprocessors() else 2)
+    stages = min(ceil_power_of_two(steps), (X.get("A") or 96) * 1024 // stage)
+    header = _HEADER.format(
+        *a, *b, type=c_type(product.a.dtype), down=down, across=across, pieces=pieces, stages=stages, threads=THREADS
+    )
+    work, job = _EndingWriter(instruction).work("const Matrices& matrices, I block")
+    name, sizes = fused.kernel_name(instruction.name), (*product.a.shape, product.b.shape[1] // pieces)
+
+    def arguments(address: Callable[[View], int]) -> bytes:
+        return struct.pack("2Q5q", address(product.a), address(product.b), a_step, b_step, *sizes) + job(address)
+
+    source = header + work + _KERNEL.format(name=name, resident=resident)
+    return Generated(name, source, grid, THREADS, arguments, max(stages * stage, _WARPS * _SIDE * _SIDE * 4))
