@@ -9,6 +9,8 @@ is above 0.
 """
 
 import functools
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -17,7 +19,7 @@ from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.tuning import is_capturing
 from dynchain.backends.cuda.runtime.workspace import scratch
 from dynchain.backends.cudnn._availability import planning_declines, version
-from dynchain.backends.cudnn._frontend import frontend, frontend_handle
+from dynchain.backends.cudnn._frontend import executor, frontend, frontend_handle
 from dynchain.backends.cudnn._tensors import ALIGNMENT, CACHED_PLANS, prepared, tensor_declines
 from dynchain.backends.ir.program import Call, Launcher
 from dynchain.backends.ir.recorder import scope
@@ -33,6 +35,7 @@ _TENSORS = ("q", "k", "v", "bias", "y", "stats", "gy", "gq", "gk", "gv", "seed",
 _TENSORS_BY_ROWS = ("q", "k", "v", "y", "gy", "gq", "gk", "gv")
 _UIDS = {name: uid for uid, name in enumerate(_TENSORS, 1)}
 Lengths = tuple[Array, Array] | None
+_shape_of, _strides_of = operator.attrgetter("shape"), operator.attrgetter("strides")
 
 
 class _Problem(NamedTuple):
@@ -112,9 +115,10 @@ def _graph(problem: _Problem) -> Any:
 
 @functools.lru_cache(256)
 def _plan(problem: _Problem) -> tuple[Any, int]:
+    """What executes it, and the size of its workspace."""
     graph = _graph(problem)
     graph.build_plans()
-    return graph, graph.get_workspace_size()
+    return executor(graph), graph.get_workspace_size()
 
 
 # A plan owns its compiled kernels, so one that a user's CUDA graph launches must outlive the cache.
@@ -136,12 +140,12 @@ def _execute(
         views = {name: scope.recorder.view(array) for name, array in arrays.items()}
         scope.recorder.add(_call(problem, views))
         return
-    graph, size = _plan(problem)
+    plan, size = _plan(problem)
     if is_capturing():
-        _captured[id(graph)] = graph
+        _captured[id(plan)] = plan
     addresses = dict(zip(map(_UIDS.__getitem__, arrays), map(runtime.pointer, arrays.values())))
     workspace = scratch(max(size, 1))
-    _launch(graph, addresses, workspace.ptr)
+    _launch(plan, addresses, workspace.ptr)
 
 
 def _call(problem: _Problem, given: dict[str, View]) -> Call:
@@ -154,9 +158,9 @@ def _call(problem: _Problem, given: dict[str, View]) -> Call:
         moved = problem._replace(strides=tuple(map(_in_bytes, map(placed.__getitem__, read), problem.strides)))
         if is_backward and any(placed[name].strides != given[name].strides for name in written):
             moved = moved._replace(gradient_strides=tuple([_in_bytes(placed[name]) for name in written]))
-        graph, size = _plan(moved)
+        plan, size = _plan(moved)
         uids = [_UIDS[name] for name in names]
-        return Launcher(lambda *addresses: _launch(graph, dict(zip(uids, addresses)), addresses[-1]), max(size, 1))
+        return Launcher(lambda *addresses: _launch(plan, dict(zip(uids, addresses)), addresses[-1]), max(size, 1))
 
     def with_key_heads(*views: View) -> Call:
         return _call(problem._replace(shapes=tuple([view.shape for view in views[:3]])), dict(zip(names, views)))
@@ -211,13 +215,13 @@ def _new(shape: Shape, dtype: numpy.dtype) -> View:
     return new_view(shape, dense_strides(shape, _OUTPUT_ORDER), dtype)
 
 
-def _launch(graph: Any, addresses: dict[int, int], workspace: int) -> None:
-    graph.execute(addresses, workspace, handle=frontend_handle())
+def _launch(plan: Any, addresses: dict[int, int], workspace: int) -> None:
+    plan(addresses, workspace)
 
 
 def _readable(array: Array) -> Array:
     """`array`, or a copy if it breaks the alignment rules. cuDNN does not check them, and returns wrong numbers."""
-    fits = _has_aligned_rows(array.shape, array.strides) and not array.data.ptr % ALIGNMENT
+    fits = _has_aligned_rows(array.shape, array.strides) and not runtime.pointer(array) % ALIGNMENT
     return array if fits else prepared(array, _OUTPUT_ORDER)
 
 
@@ -236,11 +240,13 @@ def _problem(
     deterministic: bool,
     window: int | None,
     is_padded: bool,
+    gradients: Sequence[Array] = (),
 ) -> _Problem:
-    shapes, strides = tuple([a.shape for a in inputs[:3]]), tuple([a.strides for a in inputs])
+    shapes, strides = (*map(_shape_of, inputs[:3]),), (*map(_strides_of, inputs),)
     causal = "end" if causal == "end" else bool(causal)
     options = (float(scale), causal, float(dropout_ratio), bool(deterministic), runtime.device_id(), window, is_padded)
-    return _Problem(shapes, strides, inputs[0].dtype, None if bias is None else bias.shape, *options)
+    bias_shape = None if bias is None else bias.shape
+    return _Problem(shapes, strides, inputs[0].dtype, bias_shape, *options, (*map(_strides_of, gradients),))
 
 
 def rules_decline(
@@ -286,12 +292,17 @@ def attention_declines(
     scale: float | None = None,
     window: int | None = None,
     is_padded: bool = False,
+    is_packed: bool = False,
 ) -> str | None:
-    """Why cuDNN cannot run this attention and its backward pass, or None. It builds the plans that they will need."""
+    """Why cuDNN cannot run this attention and its backward pass, or None. It builds the plans that they will need.
+
+    With `is_packed`, the gradients are to have the strides of q, k and v.
+    """
     if k.dtype != q.dtype or v.dtype != q.dtype or (bias is not None and bias.dtype != q.dtype):
         return "q, k, v and the mask must have one dtype"
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
-    problem = _problem([q, k, v], bias, scale, causal, dropout_ratio, config.cudnn_deterministic, window, is_padded)
+    options = scale, causal, dropout_ratio, config.cudnn_deterministic, window, is_padded
+    problem = _problem([q, k, v], bias, *options, (q, k, v) if is_packed else ())
     return _declines(problem, config.train and config.enable_backprop)
 
 
@@ -310,7 +321,7 @@ def _plan_both_passes(problem: _Problem, is_training: bool) -> None:
     )
     of_y = dense_strides((*problem.shapes[0][:3], problem.shapes[2][3]), _OUTPUT_ORDER, 2)
     (_plan if is_training else _graph)(problem._replace(strides=(*strides, of_y, of_y)))
-    _plan(problem._replace(strides=strides, deterministic=False))
+    _plan(problem._replace(strides=strides, deterministic=False, gradient_strides=()))
 
 
 def attention_forward(
@@ -349,13 +360,14 @@ def attention_backward(
     key: Array | None,
     window: int | None = None,
     lengths: Lengths = None,
+    out: Sequence[Array] = (),
 ) -> tuple[Array, Array, Array]:
-    """The gradients of q, k and v, laid out like y. `key` must be as in forward."""
-    q, k, v, y, gy = inputs = [_readable(array) for array in (q, k, v, y, gy)]
-    gq, gk, gv = (empty(q, array.shape, q.dtype, _OUTPUT_ORDER) for array in (q, k, v))
+    """The gradients of q, k and v: laid out like y, or in `out`, whose rows are aligned. `key` is as in forward."""
+    q, k, v, y, gy = inputs = [*map(_readable, (q, k, v, y, gy))]
+    gq, gk, gv = out or [empty(q, array.shape, q.dtype, _OUTPUT_ORDER) for array in (q, k, v)]
     arrays = {"q": q, "k": k, "v": v, "y": y, "gy": gy, "stats": prepared(stats), "gq": gq, "gk": gk, "gv": gv}
     problem = _problem(
-        inputs, bias, scale, causal, dropout_ratio, config.cudnn_deterministic, window, lengths is not None
+        inputs, bias, scale, causal, dropout_ratio, config.cudnn_deterministic, window, lengths is not None, out
     )
     _execute(problem, arrays, bias, key, lengths)
     return gq, gk, gv

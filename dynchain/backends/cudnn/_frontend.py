@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+from collections.abc import Callable
 from typing import Any
 
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
@@ -27,3 +28,16 @@ def frontend_handle() -> Any:
     """`get_handle()` as the frontend takes it: bare up to 1.27, and wrapped from 1.28 on."""
     wrapper = vars(frontend()).get("Handle")
     return get_handle() if wrapper is None else wrapper(get_handle(), runtime.device_id(), runtime.stream().ptr)
+
+
+def executor(graph: Any) -> Callable[[dict[int, int], int], None]:
+    """`graph.execute` of a built graph, given the tensors' addresses by uid, and that of the workspace.
+
+    That method describes each tensor in Python, for twice as long as cuDNN then takes. Only Python engines need it.
+    """
+    index = None if graph.selected_engine else graph._materialize_backend_plan(graph._plan_index).cpp_index
+    if index is None:
+        return lambda addresses, workspace: graph.execute(addresses, workspace, handle=frontend_handle())
+    return lambda addresses, workspace: graph._lowered_graph._execute_plan_at_index(
+        addresses, workspace, index, get_handle()
+    )

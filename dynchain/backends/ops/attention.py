@@ -1,9 +1,11 @@
 """The array work around cuDNN's fused attention."""
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from dynchain.backends import array_ops, cudnn
+from dynchain.backends.cuda.runtime import graphs
 from dynchain.backends.cuda.runtime.philox import next_key
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.scalar import maximum, where
@@ -38,6 +40,7 @@ class Options(NamedTuple):
     ratio: float
     window: int | None = None
     is_padded: bool = False
+    is_packed: bool = False
 
 
 def fused_route(q: Array, k: Array, v: Array, bias: Shape | None, options: Options, refusal: str | None = None) -> Any:
@@ -45,6 +48,20 @@ def fused_route(q: Array, k: Array, v: Array, bias: Shape | None, options: Optio
     described = None if bias is None else SimpleNamespace(shape=bias, dtype=q.dtype)
     scale, causal, ratio, *band = options
     return _ROUTES.choose(q, k, v, described, causal, ratio, scale, *band, refuse_cudnn=refusal)
+
+
+def heads_of(x: Array, parts: int, heads: int) -> list[Array]:
+    """A contiguous (batch, length, parts * heads * size) as a view (batch, heads, length, size) of each part."""
+    (batch, length, width), dtype = x.shape, x.dtype
+    row, part = width * dtype.itemsize, width * dtype.itemsize // parts
+    shape, strides = (batch, heads, length, width // (parts * heads)), (length * row, part // heads, row, dtype.itemsize)
+    return [graphs.view(x, offset, shape, dtype, strides) for offset in range(0, row, part)]
+
+
+def merged_heads(y: Array) -> Array:
+    """cuDNN's result as a view (batch, length, heads * size)."""
+    batch, heads, length, size = y.shape
+    return graphs.view(y, 0, (batch, length, heads * size), y.dtype)
 
 
 class FusedCall:
@@ -69,8 +86,8 @@ class FusedCall:
         y, self._statistics = cudnn.attention_forward(q, k, v, self._bias, *self._options)
         return y
 
-    def backward(self, q: Array, k: Array, v: Array, y: Array, gy: Array) -> tuple[Array, Array, Array]:
-        return cudnn.attention_backward(q, k, v, self._bias, y, self._statistics, gy, *self._options)
+    def backward(self, q: Array, k: Array, v: Array, y: Array, gy: Array, out: Sequence[Array] = ()) -> Sequence[Array]:
+        return cudnn.attention_backward(q, k, v, self._bias, y, self._statistics, gy, *self._options, out)
 
     def dropout_factors(self, q: Array, k: Array, v: Array) -> Array:
         """What dropout multiplied each weight by, (batch, heads, queries, keys).

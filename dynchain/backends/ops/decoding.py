@@ -11,7 +11,7 @@ from dynchain.backends.cuda.runtime.kernel import THREADS, blocks, by_value, cei
 from dynchain.backends.layout import empty
 from dynchain.utils._dtypes import Array
 
-_FEW_QUERIES = 4
+FEW_QUERIES = 4
 _CACHE = "KeyValueCache", "position"
 
 
@@ -38,7 +38,7 @@ def append(keys: Array, values: Array, k: Array, v: Array, starts: Array, counts
 
 def takes(q: Array, k: Array, v: Array) -> bool:
     """Whether `attend` does, given that the three fit each other."""
-    if not on_gpu(q) or q.ndim != 4 or q.shape[2] > _FEW_QUERIES or not (q.size and v.size):
+    if not on_gpu(q) or q.ndim != 4 or q.shape[2] > FEW_QUERIES or not (q.size and v.size):
         return False
     rows = [x.shape[3] * x.itemsize for x in (q, v)]
     is_grouped = k.shape[:2] == v.shape[:2] and len(q) == len(k) and q.shape[1] >= k.shape[1]

@@ -16,7 +16,12 @@ from dynchain.functions._detached import Detached, Range
 from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.array._join import separate, split_axis
 from dynchain.functions.array._views import reshape, transpose
-from dynchain.functions.connection._attention import for_each_sample, is_decoding, scaled_dot_product_attention
+from dynchain.functions.connection._attention import (
+    for_each_sample,
+    is_decoding,
+    packed_attention,
+    scaled_dot_product_attention,
+)
 from dynchain.functions.connection._linear import linear
 from dynchain.functions.connection._rotary import rotary_tables, rotate
 from dynchain.links.connection._key_value_cache import KeyValueCache
@@ -120,20 +125,26 @@ class MultiHeadAttention(Chain):
         """
         key = query if key is None else key
         value = key if value is None else value
-        if any(x.ndim != 3 or x.shape[::2] != (query.shape[0], self.size) for x in (query, key, value)):
-            raise invalid(_NAME, f"inputs of shape (batch, length, {self.size})", query=query, key=key, value=value)
+        for x in (query,) if query is key is value else (query, key, value):
+            if x.ndim != 3 or x.shape[::2] != (query.shape[0], self.size):
+                raise invalid(_NAME, f"inputs of shape (batch, length, {self.size})", query=query, key=key, value=value)
         if (self._rotary or cache is not None) and not query.shape == key.shape == value.shape:
             raise invalid(_NAME, "a key for each query, with rotary positions or a cache", query=query, key=key)
         if positions is not None and not self._rotary:
             raise ValueError(f"{_NAME}: positions are given, but neither rotary_base nor rotary_frequencies")
-        if not isinstance(cache, KeyValueCache | None):
+        if not (cache is None or isinstance(cache, KeyValueCache)):
             raise TypeError(f"{_NAME}: cache must be a KeyValueCache, got {type(cache).__name__}")
         if mask is not None and mask.ndim == 3:
             mask = reshape(mask, (mask.shape[0], 1, *mask.shape[1:]))
         batch, length, _ = query.shape
         if lengths is not None and cache is None:
             query, key, value = _with_finite_padding(query, key, value, lengths)
-        q, k, v = self._project(query, key, value)
+        qkv = self.qkv(query, 2) if query is key is value else None
+        is_bare = mask is lengths is cache is self.window is None and not self._rotary
+        if qkv is not None and is_bare and self.n_key_heads == self.n_heads:
+            if (y := packed_attention(qkv, self.n_heads, self.dropout_ratio, causal)) is not None:
+                return self.out(y, 2)
+        q, k, v = self._project(query, key, value, qkv)
         if cache is not None:
             cache.prepare(k)
         if self._rotary and positions is None:
@@ -163,11 +174,11 @@ class MultiHeadAttention(Chain):
             cache.advance(length if counts is None else counts)
         return y
 
-    def _project(self, query: Input, key: Input, value: Input) -> list[Variable]:
-        """q, k and v as (batch, heads, length, head size), with one product for each distinct input."""
+    def _project(self, query: Input, key: Input, value: Input, qkv: Variable | None) -> list[Variable]:
+        """q, k and v as (batch, heads, length, head size): from `qkv`, or by one product for each distinct input."""
         heads = self.n_heads, self.n_key_heads, self.n_key_heads
-        if query is key is value:
-            products = [(self.qkv(query, 2), heads)]
+        if qkv is not None:
+            products = [(qkv, heads)]
         else:
             inputs, shares = ((query, key), (heads[:1], heads[1:])) if key is value else ((query, key, value), None)
             rows = [self.head_size * n for n in itertools.accumulate(heads[: len(inputs) - 1])]
