@@ -86,5 +86,7 @@ def test_offsets_that_outgrow_32_bits_get_64(batch, index):
     layout = (batch, 96, 56, 56), (602112, 2, 10752, 192)
     window = Window((56, 56), (56, 56), (7, 7), (1, 1), (3, 3), (1, 1))
     for makes in "yW":
-        source = depthwise._cached_plan(makes, window, (layout, layout), numpy.dtype("float16"), 16, 132).module.source
+        source = depthwise._cached_plan(
+            makes, window, (layout, layout), numpy.dtype("float16"), 16, 132
+        ).kernel._module.source
         assert f"using I = {index};" in source

@@ -136,6 +136,11 @@ def _poisoned(shape, dtype, memory=None, strides=None):
     return array
 
 
+def _bare_memory(size):
+    cells = _poisoned(size, numpy.uint8)
+    return types.SimpleNamespace(ptr=cells.ctypes.data, cells=cells)
+
+
 def _array_at(address, shape, dtype, owner, strides=None):
     size, before = math.prod(shape) * dtype.itemsize, 0
     if strides is not None:
@@ -310,6 +315,7 @@ def kernels_on_host():
         "stream": lambda: types.SimpleNamespace(ptr=0, synchronize=lambda: None),
         "bind_thread": lambda: None,
         "empty": _poisoned,
+        "allocate": _bare_memory,
         "array_at": _array_at,
         "is_contiguous": lambda array: array.flags.c_contiguous,
         "pointer": lambda array: array.ctypes.data,

@@ -54,7 +54,10 @@ def heads_of(x: Array, parts: int, heads: int) -> list[Array]:
     """A contiguous (batch, length, parts * heads * size) as a view (batch, heads, length, size) of each part."""
     (batch, length, width), dtype = x.shape, x.dtype
     row, part = width * dtype.itemsize, width * dtype.itemsize // parts
-    shape, strides = (batch, heads, length, width // (parts * heads)), (length * row, part // heads, row, dtype.itemsize)
+    shape, strides = (
+        (batch, heads, length, width // (parts * heads)),
+        (length * row, part // heads, row, dtype.itemsize),
+    )
     return [graphs.view(x, offset, shape, dtype, strides) for offset in range(0, row, part)]
 
 

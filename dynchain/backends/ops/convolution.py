@@ -1,13 +1,14 @@
 """Convolution's routes, and the array work around them."""
 
 import functools
+from typing import Any
 
 import numpy
 
 from dynchain.backends import array_ops
 from dynchain.backends.array_ops import rearranged
 from dynchain.backends.cpu.convolution import NumPyConvolution
-from dynchain.backends.cuda.ops import depthwise
+from dynchain.backends.cuda.ops import depthwise, eager_convolution
 from dynchain.backends.cuda.ops.convolution import KernelConvolution, has_direct_kernels
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.cuda.runtime.tuning import scope
@@ -29,7 +30,14 @@ def reason_to_avoid_cudnn(x: Array, W_shape: Shape, spec: ConvolutionSpec) -> st
     may_choose = config.use_cudnn == "auto" and (config.autocast is not None or scope.in_compiled_step)
     is_tuned = x.itemsize == 2 or (x.itemsize == 4 and depthwise.suits(spec.window))
     is_slow = is_tuned and has_direct_kernels(W_shape[0], W_shape[1] * spec.groups, spec)
-    return "cuDNN's depthwise kernels are slow" if may_choose and is_slow else None
+    return depthwise.REFUSAL if may_choose and is_slow else None
+
+
+def eager_layer(x: Array, W: Array, b: Array, spec: ConvolutionSpec) -> Any:
+    """For a convolution whose W `autocast` lowers: the layer of `eager_convolution` that is to run it, or None."""
+    if scope.in_compiled_step or config.cudnn_deterministic or config.use_cudnn == "always" or not on_gpu(x):
+        return None
+    return eager_convolution.layer_for(x, W, b, spec)
 
 
 def can_use_tensor_cores(x: Array) -> bool:

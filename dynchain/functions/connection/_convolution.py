@@ -14,9 +14,11 @@ import numpy
 
 from dynchain.backends import array_ops, cudnn
 from dynchain.backends.cudnn import _convolution_layer as on_cudnn
+from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ops.convolution import (
     ROUTES,
     can_use_tensor_cores,
+    eager_layer,
     lowered_filters,
     reason_to_avoid_cudnn,
 )
@@ -94,11 +96,10 @@ class _Product(Operation):
         gradients = []
         for i in target_input_indexes:
             if i == 2:
-                axes, dtype = (0, *range(2, gy.ndim)), self._described[2][1]
                 if on_arrays:
-                    gradients.append(wrap(array_ops.reduce(gy._data[0], "sum", axes, dtype=dtype)))
+                    gradients.append(wrap(self._bias_gradient(gy._data[0])))
                 else:
-                    gradients.append(sum_over(cast(gy, dtype), axes))
+                    gradients.append(sum_over(cast(gy, self._described[2][1]), (0, *range(2, gy.ndim))))
                 continue
             role = roles[i]
             first, second = _SOURCES[role]
@@ -109,6 +110,9 @@ class _Product(Operation):
         if target_input_indexes[0] == 0:
             self._lowered_W = None  # Another backward is rare, and can round W again.
         return gradients
+
+    def _bias_gradient(self, gy: Array) -> Array:
+        return array_ops.reduce(gy, "sum", (0, *range(2, gy.ndim)), dtype=self._described[2][1])
 
     def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
         pairs = (tangents[0], inputs[1]), (inputs[0], tangents[1])
@@ -156,6 +160,7 @@ class _Layer(_Product):
     cover_all = False
     options: tuple
     """stride, pad, dilate, groups, and `cover_all` or `outsize`, as they were given."""
+    _layer: Any = None
 
     def _checked(self, x: Any, W: Any, b: Any = None) -> tuple[ConvolutionSpec, tuple]:
         """The geometry, and each input's shape and dtype."""
@@ -171,6 +176,11 @@ class _Layer(_Product):
         (self.spec, described), autocast = self._checked(x, W, b), config.autocast
         self.W_dtype, self._described = W.dtype, described
         self.lowers_W = autocast is not None and x.dtype == autocast and W.dtype == float32
+        if self.lowers_W and self.makes == "y" and (layer := eager_layer(x, W, b, self.spec)):
+            self._route, self._layer = ROUTES.choose(x, refuse_cudnn=layer.refusal), layer
+            self._retain()
+            y, self._saved = layer.forward(x, W, b)
+            return y
         filters = Described(W.shape, autocast) if self.lowers_W else W
         refusal = reason_to_avoid_cudnn(x, W.shape, self.spec) if self.spec.groups > 1 else None
         self._route = ROUTES.choose(x, filters, self.spec, self.cover_all, refuse_cudnn=refusal)
@@ -199,6 +209,13 @@ class _Layer(_Product):
         gy = grad_outputs[0]._data[0]
         gradients = on_cudnn.backward(self.spec, self.makes == "x", x, W, gy, tuple(wanted))
         return [wrap(gradients[i]) for i in target_input_indexes]
+
+    def _backward_on_arrays(self, indexes: Indexes, grad_outputs: Gradients) -> Gradients:
+        if (layer := self._layer) is None or scope.in_compiled_step:
+            return self.backward(indexes, grad_outputs)
+        x, gy = self._retained_inputs[-1] if 1 in indexes else None, layer.like_y(grad_outputs[0]._data[0])
+        gradients = *layer.backward(x, self._saved, gy, indexes), self._bias_gradient(gy) if 2 in indexes else None
+        return [*map(wrap, map(gradients.__getitem__, indexes))]
 
     def _tensor_core_adjust_algo(self) -> None:
         """Put this call, and its gradients, in cuDNN's tensor-core math mode."""

@@ -139,11 +139,11 @@ class MultiHeadAttention(Chain):
         batch, length, _ = query.shape
         if lengths is not None and cache is None:
             query, key, value = _with_finite_padding(query, key, value, lengths)
-        qkv = self.qkv(query, 2) if query is key is value else None
+        qkv: Any = self.qkv(query, 2) if query is key is value else None
         is_bare = mask is lengths is cache is self.window is None and not self._rotary
-        if qkv is not None and is_bare and self.n_key_heads == self.n_heads:
-            if (y := packed_attention(qkv, self.n_heads, self.dropout_ratio, causal)) is not None:
-                return self.out(y, 2)
+        is_packed = qkv is not None and is_bare and self.n_key_heads == self.n_heads
+        if is_packed and (y := packed_attention(qkv, self.n_heads, self.dropout_ratio, causal)) is not None:
+            return self.out(y, 2)
         q, k, v = self._project(query, key, value, qkv)
         if cache is not None:
             cache.prepare(k)

@@ -8,11 +8,12 @@ import numpy
 
 from dynchain.backends.array_ops import converted
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import Module, blocks, by_value, is_first_call, load
+from dynchain.backends.cuda.runtime.kernel import Kernel, blocks, by_value, is_first_call, load
 from dynchain.backends.layout import channels_last, dense_strides, empty
 from dynchain.utils._dtypes import Array, Shape, accumulator
 from dynchain.utils._geometry import Window
 
+REFUSAL = "cuDNN's depthwise kernels are slow"
 _THREADS = 128
 _REGISTERS = 512
 """What a multiprocessor has for each thread of a block. The blocks that it runs at once share them."""
@@ -47,10 +48,12 @@ class _Tile(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    module: Module
-    kernel: str
+    kernel: Kernel
     grid: tuple[int, int]
     arguments: tuple[Any, ...]
+
+    def launch(self, *addresses: int) -> None:
+        self.kernel.launch(*self.grid, _THREADS, addresses + self.arguments)
 
 
 def suits(window: Window) -> bool:
@@ -71,7 +74,7 @@ def filter_sums(x: Array, gy: Array, window: Window) -> Array:
     """Parts of the filter gradient, to be summed over the first axis."""
     plan = _plan("W", window, x, gy)
     parts = runtime.empty((plan.grid[1], x.shape[1], 1, *window.ksize), accumulator(x.dtype))
-    getattr(plan.module, plan.kernel)(plan.grid, _THREADS, x, gy, parts, *plan.arguments)
+    plan.kernel(plan.grid, _THREADS, x, gy, parts, *plan.arguments)
     return parts
 
 
@@ -83,16 +86,19 @@ def _filtered(makes: str, image: Array, W: Array, window: Window, size: Shape) -
         plan = _plan(makes, window, image, result, runtime.pointer(W))
         if makes == "y" and is_first_call():
             for each in _gradient_plans(window, image, result, order):
-                getattr(each.module, each.kernel).start_building()
-        getattr(plan.module, plan.kernel)(plan.grid, _THREADS, image, W, result, *plan.arguments)
+                each.kernel.start_building()
+        plan.kernel(plan.grid, _THREADS, image, W, result, *plan.arguments)
     return result
 
 
 def _gradient_plans(window: Window, x: Array, y: Array, order: Shape | None) -> tuple[_Plan, _Plan]:
     """Those for a gy that lies as y does."""
     of_y, of_gx = (y.shape, y.strides), (x.shape, dense_strides(x.shape, order or tuple(range(x.ndim)), x.itemsize))
-    of_data = _cached_plan("x", window, (of_y, of_gx), x.dtype, 16, runtime.multiprocessors())
-    return of_data, _plan("W", window, x, y)
+    return aligned_plan("x", window, (of_y, of_gx), x.dtype), _plan("W", window, x, y)
+
+
+def aligned_plan(makes: str, window: Window, layouts: Any, dtype: numpy.dtype) -> _Plan:
+    return _cached_plan(makes, window, layouts, dtype, 16, runtime.multiprocessors())
 
 
 def _is_channels_fastest(shape: Shape, strides: Shape, itemsize: int) -> bool:
@@ -158,7 +164,7 @@ def _cached_plan(
         RUN=1 if last or makes == "W" else _run(tile, columns, dtype.itemsize),
         **_constants(tile, rows, columns),
     )
-    return _Plan(module, tile.kernel, grid, (*arguments, by_value(geometry)))
+    return _Plan(getattr(module, tile.kernel), grid, (*arguments, by_value(geometry)))
 
 
 def _axis(makes: str, size: int, out: int, taps: int, stride: int, pad: int, dilate: int) -> _Axis:

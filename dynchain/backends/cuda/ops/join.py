@@ -38,9 +38,9 @@ def put_pieces(target: Array, places: Sequence[Any], pieces: Sequence[Array]) ->
     if not launches:
         launches[:] = _planned(target, places, pieces)
     start = pointer(target)
-    for copies, descriptions, chosen, offsets in launches:
+    for formula, descriptions, chosen, offsets in launches:
         sources = map(pointer, map(pieces.__getitem__, chosen))
-        evaluate_at(copies, descriptions, (*sources, *map(start.__add__, offsets)))
+        evaluate_at(formula, descriptions, (*sources, *map(start.__add__, offsets)))
 
 
 @functools.lru_cache(1024)
@@ -62,11 +62,11 @@ def _planned(target: Array, places: Sequence[Any], pieces: Sequence[Array]) -> l
     for group in groups.values():
         for first in range(0, len(group), _PIECES_IN_A_LAUNCH):
             sources, targets, chosen, offsets = zip(*group[first : first + _PIECES_IN_A_LAUNCH])
-            launches.append(_Launch(_copies(len(chosen)), sources + targets, chosen, offsets))
+            launches.append(_Launch(copies(len(chosen)), sources + targets, chosen, offsets))
     return launches
 
 
 @functools.cache
-def _copies(count: int) -> Formula:
+def copies(count: int) -> Formula:
     operands = tuple([operand(f"x{i}") for i in range(count)])
     return array_ops.COPY if count == 1 else Formula("copies", operands, operands)

@@ -1,0 +1,144 @@
+"""Layers that an eager GPU step under `autocast` runs in fewer nodes and launches, against float64 on the CPU."""
+
+import contextlib
+from unittest import mock
+
+import numpy
+import pytest
+
+import dynchain
+import dynchain.functions as F
+import dynchain.links as L
+from dynchain import testing
+from dynchain.backends.cuda.runtime import blas
+from dynchain.backends.cuda.runtime.cupy_calls import Runtime, runtime
+from tests.operations.harness import assert_close
+from tests.places import KERNEL_PLACES, NUMPY
+
+TOLERANCE = 2e-2
+
+
+@pytest.fixture(params=KERNEL_PLACES)
+def place(request):
+    setting = "auto" if request.param.name == "cudnn" else "never"
+    with request.param.active() as active, dynchain.using_config("use_cudnn", setting):
+        yield active
+
+
+def random(*shapes):
+    return [numpy.random.randn(*shape).astype("f") for shape in shapes]
+
+
+def derivatives(place, function, arrays, way="plain"):
+    """The result and the gradients of a weighted sum of it, or under 'twice' those of their squares' sum."""
+    xs = [dynchain.Variable(place.send(x.astype(float) if place is NUMPY else x)) for x in arrays]
+    with dynchain.autocast(None if place is NUMPY else "bfloat16"):
+        y = function(*xs)
+    weights = numpy.cos(numpy.arange(y.size)).reshape(y.shape[::-1] if way == "turned" else y.shape)
+    gy = F.cast(place.send(weights.astype("f")), y.dtype).array
+    with dynchain.FunctionHook() if way == "hooked" else contextlib.nullcontext():
+        seed = dynchain.Variable(gy.T if way == "turned" else gy)
+        gradients = dynchain.grad([y], xs, [seed], enable_double_backprop=way == "twice")
+    assert [(g.shape, g.dtype) for g in gradients] == [(x.shape, x.dtype) for x in xs]
+    if way == "twice":
+        gradients = dynchain.grad([sum(F.sum(g * g) for g in gradients)], xs[:2])
+    return [place.fetch(F.cast(each, "f")) for each in (y, *gradients)]
+
+
+def agrees(place, function, arrays, way="plain"):
+    found = derivatives(place, function, arrays, way)
+    with mock.patch.object(runtime, "host_types", Runtime.host_types):  # As it is outside `host_kernels`.
+        assert_close(found, derivatives(NUMPY, function, arrays, way), TOLERANCE, way)
+
+
+def off_boundary(x):
+    """The same values, one cell after the start of their memory."""
+    return F.concat([x.reshape(-1)[:1], x.reshape(-1)], 0)[1:].reshape(x.shape)
+
+
+WAYS = ["plain", "turned", "hooked", "twice"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_linear_layer_rounds_its_own_input(place, way):
+    def layer(x, W, b):
+        y = F.linear(x, W, b, 2)
+        assert y.creator.inputs[0] is x.node
+        return y
+
+    agrees(place, layer, random((3, 7, 13), (5, 13), (5,)), way)
+
+
+def test_a_linear_layer_keeps_no_float32_input(place):
+    x, W = map(dynchain.Variable, place.send(random((4, 8), (2, 8))))
+    with dynchain.autocast():
+        y = F.linear(x * 2, W)
+    assert y.dtype == "bfloat16" and y.creator.inputs[0].data is None
+
+
+def test_linear_layers_that_share_unaligned_inputs(place):
+    def layers(x, W, b):
+        x, W = off_boundary(x), off_boundary(W)
+        return F.linear(x, W) + F.linear(x, W, off_boundary(b)) + F.linear(x, W, b[::-1])
+
+    agrees(place, layers, random((33, 9), (7, 9), (7,)))
+
+
+def test_a_linear_layer_whose_products_cannot_go_by_address(place, mocker):
+    mocker.patch.object(blas, "multiply", return_value=False)
+    agrees(place, lambda x, W, b: sum(F.linear(x, W, b) for _ in range(3)), random((6, 8), (4, 8), (4,)))
+
+
+def channels_last(x):
+    """From (batch, ..., channels)."""
+    return F.moveaxis(F.cast(x, dynchain.config.autocast or x.dtype), -1, 1)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("x_shape", "W_shape", "options"),
+    [
+        ((2, 3, 5, 8), (16, 8, 1, 1), {}),
+        ((2, 5, 16), (8, 16, 1), {}),
+        ((2, 7, 6, 6), (6, 1, 3, 2), {"groups": 6, "stride": 2, "pad": 1}),
+    ],
+    ids=["1x1", "1", "depthwise"],
+)
+def test_convolutions_of_channels_last_images(place, x_shape, W_shape, options, way):
+    def layer(x, W, b):
+        y = F.convolution_nd(channels_last(x), W, b, **options)
+        assert y.dtype == float or y.array.strides[1] == 2
+        return y
+
+    agrees(place, layer, random(x_shape, W_shape, W_shape[:1]), way)
+
+
+@pytest.mark.gpu
+@pytest.mark.cudnn
+@pytest.mark.parametrize(
+    ("setting", "value", "route"),
+    [("use_cudnn", "auto", "kernel"), ("use_cudnn", "always", "cudnn"), ("cudnn_deterministic", True, "cudnn")],
+)
+def test_a_small_1x1_convolution_is_left_to_cudnn_on_request(setting, value, route):
+    x, W = dynchain.get_device(0).send(random((2, 4, 4, 8), (8, 8, 1, 1)))
+    with dynchain.autocast(), dynchain.using_config(setting, value), testing.record_routes() as routes:
+        F.convolution_2d(channels_last(x), W)
+    assert (routes[-1].operation, routes[-1].route) == ("convolution_2d", route)
+
+
+@pytest.mark.parametrize("place", KERNEL_PLACES[2:], indirect=True)
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("causal", [False, True])
+def test_self_attention_is_one_node(place, causal, way):
+    link = L.MultiHeadAttention(32, 2, nobias=True)
+
+    def layer(x, W, out):
+        link.qkv.W, link.out.W = W, out
+        y = link(x, causal=causal)
+        assert y.dtype == float or y.creator.inputs[0].creator.inputs[0].creator.label == "linear"
+        return y
+
+    x, W, out = random((2, 128, 32), (96, 32), (32, 32))
+    with testing.patch("cupy.cudnn.attention_backward") as entry:
+        agrees(place, layer, [x, W / 12, out / 6], way)
+    assert entry.called
