@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import operator
 import traceback
 import weakref
 from collections.abc import Iterable, Sequence
@@ -28,6 +29,7 @@ from dynchain.utils.type_check import check_node
 Indexes = tuple[int, ...]
 Gradients = Sequence[Any]
 """A Variable, or None for zero, for each input or output."""
+_gpu_of = operator.attrgetter("data.device_id")
 
 
 class FunctionNode:
@@ -145,15 +147,11 @@ class FunctionNode:
         raise TypeError(f"{self.label}: inputs must be Variables, or NumPy or CuPy arrays, got {type(x).__name__}")
 
     def _find_gpu(self, arrays: tuple[Array, ...]) -> int | None:
-        first = arrays[0]
-        if first is not None and not isinstance(first, ndarray):
-            kind, gpu = type(first), first.data.device_id
-            for array in arrays:
-                if array is not first and (type(array) is not kind or array.data.device_id != gpu):
-                    break
-            else:
-                return gpu
-        places = set()
+        try:
+            (gpu,) = {*map(_gpu_of, arrays)}
+            return gpu
+        except (AttributeError, ValueError):  # Not all are on one GPU.
+            places = set()
         for array in arrays:
             if array is not None:
                 places.add(None if isinstance(array, numpy.ndarray) else array.data.device_id)

@@ -22,6 +22,7 @@ import numpy
 
 from dynchain.backends import faults
 from dynchain.backends.cuda.codegen import epilogue
+from dynchain.backends.cuda.ops.cells import Cells
 from dynchain.backends.cuda.runtime import binaries, blas, graphs, hopper, kernel, overflow, philox, scaled_blas
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.compiler import trials, user_code
@@ -318,7 +319,7 @@ def kernels_on_host():
         "allocate": _bare_memory,
         "array_at": _array_at,
         "is_contiguous": lambda array: array.flags.c_contiguous,
-        "pointer": lambda array: array.ctypes.data,
+        "pointer": lambda array: array.data.ptr if type(array) is Cells else array.ctypes.data,
         "shared_with_host": lambda size: numpy.zeros(size, numpy.int64),
         "draw_seed": lambda: 1,
         "multiprocessors": lambda: 2,

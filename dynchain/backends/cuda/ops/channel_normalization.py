@@ -7,13 +7,15 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import numpy
+
 from dynchain.backends.array_ops import copy_into, dense
+from dynchain.backends.cuda.ops.cells import cells
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, Module, blocks, by_value, ceil_power_of_two, load
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ir.scalar import inverse_deviation
-from dynchain.backends.layout import empty
 from dynchain.backends.specs import spelled_out
 from dynchain.backends.specs.channels import MAX_GROUP, ChannelAxis, ChannelView, channel_view
 from dynchain.utils._dtypes import Array, accumulator, float64
@@ -31,8 +33,7 @@ class _Tiling(NamedTuple):
     dealt out to `lanes` threads in each of `parts` blocks; `fields` tells a thread how many it gets, and how far apart.
     """
 
-    vector: int
-    last: bool
+    module: Module
     grid: tuple[int, int]
     statistics: int
     folds: bool
@@ -40,9 +41,10 @@ class _Tiling(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def _tiling(sizes: tuple[int, int, int, int], group: int, itemsize: int, aligned: bool, device: int) -> _Tiling:
+def _tiling(sizes: tuple[int, int, int, int], groups: int | None, aligned: bool, device: int, *dtypes: Any) -> _Tiling:
+    """`dtypes` are those of x, of gamma and of the running statistics."""
     samples, outer, channels, inner = sizes
-    last = inner == 1
+    last, group, itemsize = inner == 1, 1 if groups is None else channels // groups, dtypes[0].itemsize
     vector = math.gcd(16 // itemsize if aligned else 1, channels if last else inner)
     if last and math.lcm(vector, group) > MAX_GROUP:
         vector = math.gcd(vector, group)
@@ -60,7 +62,8 @@ def _tiling(sizes: tuple[int, int, int, int], group: int, itemsize: int, aligned
     step_in_outer, step_in_plane = divmod(parts * lanes, plane)
     step = step_in_outer * channels * inner + step_in_plane * vector
     fields = by_value([*sizes, group, span, tile_channels, tiles, *divmod(rows, parts * lanes), step, step_in_plane])
-    return _Tiling(vector, last, (samples * tiles, parts), samples * channels, parts * span > _MAX_GATHERED, fields)
+    module = load("layers/channel_normalization.cu", **dict(zip("TPS", dtypes)), VEC=vector, LAST=last)
+    return _Tiling(module, (samples * tiles, parts), samples * channels, parts * span > _MAX_GATHERED, fields)
 
 
 def _contiguous_channels(channels: int, itemsize: int, total_bytes: int) -> int:
@@ -84,30 +87,16 @@ def _in_view(array: Array, view: ChannelView) -> Array:
     return array if array.strides == view.strides else dense(array, view.order)
 
 
-def _tile(view: ChannelView, groups: int | None, *arrays: Array) -> _Tiling:
-    addresses = 0
-    for array in arrays:
-        addresses |= runtime.pointer(array)
-    group = 1 if groups is None else view.sizes[2] // groups
-    return _tiling(view.sizes, group, arrays[0].itemsize, not addresses & 15, runtime.device_id())
-
-
-def _module(tiling: _Tiling, x: Array, gamma: Array, running: Array) -> Module:
-    types = {"T": x.dtype, "P": gamma.dtype, "S": running.dtype}
-    return load("layers/channel_normalization.cu", **types, VEC=tiling.vector, LAST=tiling.last)
-
-
-def _sum_and_apply(kernel: Kernel, fold: Kernel, tiling: _Tiling, x: Array, *rest: Any) -> None:
-    grid, fields = tiling.grid, tiling.fields
-    parts, args = grid[1], (x, *rest)
-    if parts == 1:
+def _sum_and_apply(kernel: Kernel, fold: Kernel, tiling: _Tiling, dtype: numpy.dtype, *args: Any) -> None:
+    _, grid, statistics, folds, fields = tiling
+    if (parts := grid[1]) == 1:
         kernel(grid, THREADS, fields, _SUM_AND_APPLY, 1, None, *args)
         return
-    partials = runtime.empty(4 * parts * tiling.statistics, accumulator(x.dtype))  # Moments are the larger.
+    partials = cells(4 * parts * statistics, accumulator(dtype), True)  # Moments are the larger.
     kernel(grid, THREADS, fields, _SUM, parts, partials, *args)
-    if tiling.folds:
-        _fold(fold, partials, tiling.statistics, parts)
-    kernel(grid, THREADS, fields, _APPLY, 1 if tiling.folds else parts, partials, *args)
+    if folds:
+        _fold(fold, partials, statistics, parts)
+    kernel(grid, THREADS, fields, _APPLY, 1 if folds else parts, partials, *args)
 
 
 def _fold(fold: Kernel, sums: Array, length: int, parts: int, *targets: Array) -> None:
@@ -128,17 +117,17 @@ def _forward(
     x, gamma, beta = _in_view(x, view), dense(gamma), dense(beta)
     if scope.fusing is not None:
         return spelled_out.channel_normalization_forward(view, groups, x, gamma, beta, eps, running, decay)
-    tiling = _tile(view, groups, x)
-    like_running = gamma if running[0] is None else running[0]
-    module = _module(tiling, x, gamma, like_running)
-    y = empty(x, x.shape, x.dtype, view.order)
+    dtype, like_running = x.dtype, gamma if running[0] is None else running[0]
+    aligned = not runtime.pointer(x) & 15
+    tiling = _tiling(view.sizes, groups, aligned, runtime.device_id(), dtype, gamma.dtype, like_running.dtype)
+    module, y = tiling.module, runtime.empty(x.shape, dtype, None, view.strides)
     if decay is None:
         args: tuple = x, gamma, beta, y, None, None, *running, eps, 0
         module.forward(tiling.grid, THREADS, tiling.fields, _APPLY_FIXED, 0, None, *args)
         return y, None, None
-    mean, inv_std = runtime.empty(tiling.statistics, float64), runtime.empty(tiling.statistics, float64)
+    mean, inv_std = cells(tiling.statistics, float64), cells(tiling.statistics, float64)
     args = x, gamma, beta, y, mean, inv_std, *running, eps, decay
-    _sum_and_apply(module.forward, module.fold_moments, tiling, *args)
+    _sum_and_apply(module.forward, module.fold_moments, tiling, dtype, *args)
     return y, mean, inv_std
 
 
@@ -155,15 +144,14 @@ def _backward(
     x, gy, gamma = _in_view(x, view), _in_view(gy, view), dense(gamma)
     if hasattr(mean, "rest"):  # Forward was recorded, even if this is not.
         return spelled_out.channel_normalization_backward(view, groups, x, gamma, gy, mean, inv_std)
-    tiling = _tile(view, groups, x, gy)
-    module = _module(tiling, x, gamma, gamma)
-    gx = empty(x, x.shape, x.dtype, view.order)
-    ggamma, gbeta = runtime.empty(gamma.shape, gamma.dtype), runtime.empty(gamma.shape, gamma.dtype)
+    dtype, shape, kind, aligned = x.dtype, gamma.shape, gamma.dtype, not (runtime.pointer(x) | runtime.pointer(gy)) & 15
+    tiling = _tiling(view.sizes, groups, aligned, runtime.device_id(), dtype, kind, kind)
+    module, gx = tiling.module, runtime.empty(x.shape, dtype, None, view.strides)
+    ggamma, gbeta = runtime.empty(shape, kind), runtime.empty(shape, kind)
     samples, _, channels, _ = view.sizes
-    of_samples = runtime.empty(2 * tiling.statistics, accumulator(x.dtype)) if samples > 1 else None
-    inputs = x, gy, gamma, mean, inv_std
-    outputs = gx, ggamma, gbeta, of_samples
-    _sum_and_apply(module.backward, module.fold_sums, tiling, *inputs, *outputs, fixed)
+    of_samples = cells(2 * tiling.statistics, accumulator(dtype)) if samples > 1 else None
+    args = x, gy, gamma, mean, inv_std, gx, ggamma, gbeta, of_samples, fixed
+    _sum_and_apply(module.backward, module.fold_sums, tiling, dtype, *args)
     if samples > 1:
         _fold(module.fold_samples, of_samples, channels, samples, ggamma, gbeta)
     return gx, ggamma, gbeta
@@ -183,9 +171,10 @@ def batch_normalization_forward_training(
     running = (None, None) if running_mean is None else (dense(running_mean), dense(running_var))
     view = channel_view(x, channel_axis, False)
     results = _forward(view, None, x, gamma, beta, eps, running, decay)
-    for target, updated in zip((running_mean, running_var), running):
-        if updated is not target:
-            copy_into(target, updated)
+    if running[0] is not running_mean:
+        copy_into(running_mean, running[0])
+    if running[1] is not running_var:
+        copy_into(running_var, running[1])
     return results
 
 
