@@ -338,18 +338,20 @@ class Claims:
     """The memory that stored gradients occupy. Hooks and users change gradients in place, so no two may share any."""
 
     def __init__(self, given: list[Array]) -> None:
-        self._spans: list[tuple[int, int]] = []
+        self._bounds = [1 << 64]
+        """The start and the end of each span, in order, and then a number beyond all."""
         self._given = given  # Kept alive, so that no new array takes their addresses.
         for array in given:
             self.claim(array)
 
     def claim(self, array: Array) -> bool:
         start = array.__array_interface__["data"][0] if isinstance(array, numpy.ndarray) else array.data.ptr
-        span = start, start + array.nbytes
-        at = bisect.bisect(self._spans, span)
-        if (at and self._spans[at - 1][1] > start) or (at < len(self._spans) and self._spans[at][0] < span[1]):
+        stop, bounds = start + array.nbytes, self._bounds
+        if start == stop:
+            return True
+        if (at := bisect.bisect(bounds, start)) & 1 or bounds[at] < stop:
             return False
-        self._spans.insert(at, span)
+        bounds[at:at] = start, stop
         return True
 
     def own(self, gradient: Variable) -> Variable:

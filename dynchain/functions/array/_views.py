@@ -70,10 +70,16 @@ def transpose(x: Input, axes: Sequence[int] | None = None) -> Variable:
         ndim = x.ndim
     except AttributeError:
         raise not_an_array(x) from None
-    order = tuple(range(ndim))[::-1] if axes is None else tuple([normalize_axis("transpose", a, ndim) for a in axes])
-    if len(order) != ndim or len(set(order)) != ndim:
+    given = range(ndim)[::-1] if axes is None else as_integers("transpose", "axis", tuple(axes))
+    if (order := _permutation(given, ndim)) is None:
         raise invalid("transpose", "axes that name each axis of x once", x=x, axes=axes)
-    return Transpose(order)(x)
+    return Transpose(order).apply((x,))[0]
+
+
+@functools.lru_cache(256)
+def _permutation(axes: Sequence[int], ndim: int) -> Shape | None:
+    order = tuple([normalize_axis("transpose", axis, ndim) for axis in axes])
+    return order if len(order) == ndim == len(set(order)) else None
 
 
 def cast(x: Input, typ: Any) -> Variable:

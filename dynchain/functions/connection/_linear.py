@@ -8,7 +8,6 @@ from typing import Any
 from dynchain.backends import array_ops
 from dynchain.backends.cuda.ops import linear as on_cuda
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
-from dynchain.backends.devices import is_array
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ops import float8
 from dynchain.configuration import config
@@ -62,8 +61,8 @@ class Linear(FusedOperation):
         if float32 != getattr(x, "dtype", None):
             return inputs
         self._rounds_x = (
-            type(x) is type(W)
-            and is_array(x)
+            isinstance(inputs[1], Variable)
+            and type(x) is type(W)
             and on_gpu(x)
             and W.dtype == float32
             and x.size * W.size > 0
