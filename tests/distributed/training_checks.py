@@ -299,6 +299,8 @@ def check_batch_normalization(comm, folder):
     link = mn.links.MultiNodeBatchNormalization(2, comm, use_gamma=False, use_beta=False)
     assert link(numpy.zeros((0, 2), "f")).shape == (0, 2)
     assert (link.avg_mean.tolist(), link.copy("copy").avg_var.tolist()) == ([0, 0], [1, 1])
+    with numpy.errstate(all="ignore"):
+        assert numpy.isnan(link(numpy.float32([[1e25, 1], [-1e25, 5]])).array).tolist() == [[True, False]] * 2
     with pytest.raises(dynchain.utils.type_check.InvalidType, match="MultiNodeBatchNormalization"):
         link(numpy.zeros((4, 3), "f"))
     with pytest.raises(ValueError, match="'nccl'"):

@@ -51,13 +51,16 @@ def test_a_local_response_whose_squares_overflow_is_nan(place):
         numpy.testing.assert_allclose(y, [[numpy.nan, -1]], 1e-4)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-def test_an_infinite_variance_is_nan(place, dtype):
-    arrays = [[4, 4]], [1, 1], [0, 0], [0, 0], [numpy.inf, 4]
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_an_infinite_variance_gives_beta_or_in_half_precision_nan(place, dtype):
+    arrays, zero = ([[4, 4]], [1, 1], [3, 0], [0, 0], [numpy.inf, 4]), numpy.nan if "16" in dtype else 0
     for y in calls(place, F.fixed_batch_normalization, *arrays, dtype=dtype):
-        is_the_limit = place.route == "cudnn" and dtype == "float32" and y[0, 0] == 0
-        assert is_the_limit or numpy.isnan(y[0, 0])
-        numpy.testing.assert_allclose(y[0, 1], 2, 1e-4)
+        numpy.testing.assert_allclose(y, [[3 + zero, 2]], 1e-4)
+    x, *others = [place.send(numpy.asarray(each).astype(as_dtype(dtype))) for each in arrays]
+    F.sum(F.fixed_batch_normalization(x := dynchain.Variable(x), *others)).backward()
+    _, tangent = dynchain.jvp(lambda x: F.fixed_batch_normalization(x, *others), (x.array,), (x.array,))
+    for slope in (place.fetch(x.grad).astype("d"), place.fetch(tangent).astype("d") / 4):
+        numpy.testing.assert_allclose(slope, [[zero, 0.5]], 1e-4)
 
 
 def assert_only_the_first_channel_is_nan(place, link, x):

@@ -6,7 +6,7 @@ from dynchain.backends.buffers import call_ufunc
 from dynchain.backends.ir.scalar import numpy_inverse_deviation as inverse_deviation
 from dynchain.backends.layout import inverse
 from dynchain.backends.specs.channels import ChannelAxis, channel_view
-from dynchain.utils._dtypes import Array, accumulator
+from dynchain.utils._dtypes import Array, accumulator, is_half
 
 # NumPy adds along an outer axis one by one, which drifts; so only this many rows are added in single precision.
 _ROWS_TO_A_SUM = 256
@@ -139,18 +139,22 @@ def batch_normalization_backward(
     return _backward(_Cells(x, channel_axis), x, gamma, gy, mean, inv_std)
 
 
+def _given_inverse_deviation(var: Array, eps: float) -> Array:
+    return inverse_deviation(_row(var) + eps) if is_half(var.dtype) else 1 / numpy.sqrt(_row(var) + eps)
+
+
 def batch_normalization_forward_inference(
     x: Array, gamma: Array, beta: Array, mean: Array, var: Array, eps: float, channel_axis: ChannelAxis = 1
 ) -> Array:
     cells = _Cells(x, channel_axis)
-    return _affine(cells, *cells.centre(cells.arrange(x), _row(mean)), inverse_deviation(_row(var) + eps), gamma, beta)
+    return _affine(cells, *cells.centre(cells.arrange(x), _row(mean)), _given_inverse_deviation(var, eps), gamma, beta)
 
 
 def batch_normalization_backward_inference(
     x: Array, gamma: Array, gy: Array, mean: Array, var: Array, eps: float, channel_axis: ChannelAxis = 1
 ) -> tuple[Array, Array, Array]:
     """The gradients of x, gamma and beta under fixed statistics."""
-    return _backward(_Cells(x, channel_axis), x, gamma, gy, _row(mean), inverse_deviation(_row(var) + eps), True)
+    return _backward(_Cells(x, channel_axis), x, gamma, gy, _row(mean), _given_inverse_deviation(var, eps), True)
 
 
 def group_normalization_forward(

@@ -169,7 +169,7 @@ def batch_normalization_forward_inference(
     """Normalize x by the given mean and variance. The result has the layout of x."""
     plan = _plan(x.shape, x.strides, x.dtype, channel_axis, runtime.device_id())
     x, y = plan.layout.of(x), plan.layout.empty()
-    if var.dtype != plan.wide:  # This is its cast. Given infinity, cuDNN gives beta.
+    if var.itemsize == 2:  # This is its cast. Given infinity, cuDNN gives beta.
         var = _unless_overflowed(var, dtype=plan.wide)
     gamma, beta, mean, var = map(plan.vector, (gamma, beta, mean, var))
     libcudnn.batchNormalizationForwardInference(

@@ -21,11 +21,12 @@ from dynchain.backends.ir.scalar import (
     maximum,
     minimum,
     not_equal,
+    rsqrt,
     where,
 )
 from dynchain.backends.layout import empty
 from dynchain.backends.specs.channels import ChannelView
-from dynchain.utils._dtypes import Array, accumulator
+from dynchain.utils._dtypes import Array, accumulator, is_half
 
 LONGEST_SOFTMAX = 8192
 """A longer line would not stay in registers, and the tuned kernel reads it less often."""
@@ -52,6 +53,11 @@ def _square(x: Any) -> Any:
 @formula
 def _inverse_deviation(variance: Any, eps: Any) -> Any:
     return inverse_deviation(variance + eps)
+
+
+@formula
+def _inverse_root(variance: Any, eps: Any) -> Any:
+    return rsqrt(variance + eps)
 
 
 @formula
@@ -155,7 +161,8 @@ def channel_normalization_forward(
     y, cells, wide = empty(x, x.shape, x.dtype, view.order), _in_groups(x, view, groups), accumulator(x.dtype)
     gamma, beta, *running = (None if each is None else _by_channel(each, cells) for each in (gamma, beta, *running))
     if decay is None:
-        scale = multiply(_inverse_deviation(running[1], eps, dtype=wide), gamma)
+        inverse = _inverse_deviation if is_half(running[1].dtype) else _inverse_root
+        scale = multiply(inverse(running[1], eps, dtype=wide), gamma)
         _normalize(cells, running[0], scale, beta, out=_in_groups(y, view, groups))
         return y, None, None
     typical = _typical(cells)

@@ -12,6 +12,7 @@ from dynchain.core.function_node import FunctionNode, Gradients, Indexes
 from dynchain.core.link import Link
 from dynchain.core.variable import Input, Variable, as_variable
 from dynchain.distributed.communicators._communicator import CommunicatorBase, require_communicator
+from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.array._join import separate, stack
 from dynchain.functions.array._views import cast
 from dynchain.functions.math import _reduction
@@ -47,9 +48,14 @@ def _mean_and_share(total: Any, count: Any) -> Any:
 
 
 @formula
+def _variance(mean: Any, square: Any) -> Any:
+    return unless_overflowed(square - mean * mean)
+
+
+@formula
 def _advanced(old_mean: Any, old_var: Any, centre: Any, rest: Any, var: Any, count: Any, decay: Any) -> Any:
     weight = where(count > 0, 1 - decay, 0)
-    unbiased = unless_overflowed(var) * count / where(count > 1, count - 1, 1)
+    unbiased = var * count / where(count > 1, count - 1, 1)
     return (1 - weight) * old_mean + weight * (centre + rest), (1 - weight) * old_var + weight * unbiased
 
 
@@ -97,7 +103,7 @@ class MultiNodeBatchNormalization(BatchNormalization):
             centred = wide - along(centre, wide, axes.kept)
             sums = stack([_reduction.sum(centred, axes.reduced), _reduction.sum(centred * centred, axes.reduced)])
             rest, square = separate(_SumOverRanks(self.comm, self._by_mpi).apply((sums,))[0] * share)
-            var = square - rest * rest
+            var = Elementwise(_variance)(rest, square)
             gamma, beta = (cast(each, wide.dtype) for each in self._gamma_and_beta())
             y = fixed_batch_normalization(centred, gamma, beta, rest, var, self.eps, self.axis)
             if not config.in_recomputing:

@@ -20,6 +20,7 @@ from dynchain.core.function_node import Gradients, Indexes
 from dynchain.core.operation import Arrays, FusedOperation
 from dynchain.core.variable import Input, Variable
 from dynchain.functions.array._views import cast
+from dynchain.functions.math import _elementary
 from dynchain.functions.normalization._statistics import (
     affine,
     along,
@@ -34,7 +35,7 @@ from dynchain.functions.normalization._statistics import (
     zero_gradients,
 )
 from dynchain.utils._checks import invalid, normalize_axes
-from dynchain.utils._dtypes import Array, Shape, accumulator, float32, is_floating
+from dynchain.utils._dtypes import Array, Shape, accumulator, float32, is_floating, is_half
 
 ROUTES = Routes(on_cpu, on_cuda, "batch_normalization_declines")
 OWN_ROUTES = Routes(on_cpu, on_cuda)
@@ -163,7 +164,8 @@ class _FixedBatchNormalization(FusedOperation):
 
     def composed(self, x: Variable, gamma: Variable, beta: Variable, mean: Variable, var: Variable) -> Variable:
         wide, kept = widened(x), self.axes.kept
-        normalized = (wide - along(mean, wide, kept)) * inverse_deviation(along(var, wide, kept) + self.eps)
+        inverse = inverse_deviation if is_half(var.dtype) else _elementary.rsqrt
+        normalized = (wide - along(mean, wide, kept)) * inverse(along(var, wide, kept) + self.eps)
         return cast(affine(normalized, gamma, beta, kept), x.dtype)
 
 
@@ -195,7 +197,10 @@ def batch_normalization(
 def fixed_batch_normalization(
     x: Input, gamma: Input, beta: Input, mean: Input, var: Input, eps: float = 2e-5, axis: Axis = None
 ) -> Variable:
-    """`batch_normalization` with a given `mean` and `var`, which have the shape and dtype of `gamma`."""
+    """`batch_normalization` with a given `mean` and `var`, which have the shape and dtype of `gamma`.
+
+    An infinite variance gives the limit, `beta`. In half precision, where it stands for an overflow, it gives NaN.
+    """
     if gamma is None or beta is None:
         gamma, beta = scale_and_shift("fixed_batch_normalization", x, mean.shape, gamma, beta, mean.dtype)
     return _FixedBatchNormalization(eps, axis).apply((x, gamma, beta, mean, var))[0]

@@ -147,11 +147,11 @@ class BatchNormalization(RunningStatistics):
         super()._cast_own_values(dtype, cast)
         mean, var = (with_dtype(initializer, dtype) for initializer in self._initial_averages)
         self._dtype, self._initial_averages = dtype, (mean, var)
-        if self.avg_var is not before:
+        if self.avg_var is not before and is_half(before.dtype):
             self._mark_overflow()
 
     def _mark_overflow(self) -> None:
-        """An infinite variance, as a float16 link may leave, becomes NaN. Given it in float32, cuDNN gives beta."""
+        """An infinite variance, as a float16 link may leave, becomes NaN. In float32 it would give beta."""
         if (var := self.avg_var) is not None and not is_half(var.dtype):
             with get_device_from_array(var).create_context():
                 _unless_overflowed(var, out=var)

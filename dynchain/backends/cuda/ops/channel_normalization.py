@@ -15,10 +15,10 @@ from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, Module, blocks, by_value, ceil_power_of_two, load
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
-from dynchain.backends.ir.scalar import inverse_deviation
+from dynchain.backends.ir.scalar import inverse_deviation, rsqrt
 from dynchain.backends.specs import spelled_out
 from dynchain.backends.specs.channels import MAX_GROUP, ChannelAxis, ChannelView, channel_view
-from dynchain.utils._dtypes import Array, accumulator, float64
+from dynchain.utils._dtypes import Array, accumulator, float64, is_half
 
 _SUM_AND_APPLY, _SUM, _APPLY, _APPLY_FIXED = range(4)
 _RESIDENT_BLOCKS = 2  # On each multiprocessor, as the kernels' launch bounds promise.
@@ -200,6 +200,11 @@ def batch_normalization_forward_inference(
 
 @formula
 def _saved_statistics(mean: Any, var: Any, eps: Any) -> Any:
+    return mean, rsqrt(var + eps)
+
+
+@formula
+def _saved_half_statistics(mean: Any, var: Any, eps: Any) -> Any:
     return mean, inverse_deviation(var + eps)
 
 
@@ -207,7 +212,8 @@ def batch_normalization_backward_inference(
     x: Array, gamma: Array, gy: Array, mean: Array, var: Array, eps: float, channel_axis: ChannelAxis = 1
 ) -> tuple[Array, ...]:
     """As `batch_normalization_backward`, under fixed statistics."""
-    mean, inv_std = _saved_statistics(dense(mean), dense(var), eps, dtype=float64)
+    saved = _saved_half_statistics if is_half(var.dtype) else _saved_statistics
+    mean, inv_std = saved(dense(mean), dense(var), eps, dtype=float64)
     return _backward(channel_view(x, channel_axis, False), None, x, gamma, gy, mean, inv_std, True)
 
 

@@ -209,8 +209,9 @@ KERNEL __launch_bounds__(THREADS, 2) forward(
         found = group_total(t, me, found);
         found.variance = maximum(found.variance, A(0));
     }
-    // The last term gives NaN, and not 0, if the squares have overflowed.
-    A inv_std = 1 / sqrt(found.variance + A(eps)) + 0 * found.variance, scale = weight * inv_std;
+    // The last term gives NaN, and not 0, if the squares have overflowed. A wide running variance holds that as NaN.
+    bool may_have_overflowed = stage != APPLY_FIXED || sizeof(S) == 2;
+    A inv_std = 1 / sqrt(found.variance + A(eps)) + (may_have_overflowed ? 0 * found.variance : A(0)), scale = weight * inv_std;
     if (writes) means[me.statistic] = double(found.centre) + found.rest, inv_stds[me.statistic] = inv_std;
     if (writes && running_mean) {
         Running kept = decay, taken = 1 - decay, count = t.outer * t.inner;
