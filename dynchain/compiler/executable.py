@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from dynchain.backends import array_ops
-from dynchain.backends.cuda.runtime import graphs, hopper
+from dynchain.backends.cuda.runtime import graphs, hopper, seams, tuning
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Program
 from dynchain.backends.ir.recorder import Recorder, scope
@@ -125,6 +125,8 @@ class Executable:
 
         Its memory and `besides` bytes stay within `limit`. If they cannot, that is raised, or else left in `excess`.
         """
+        for kernel in (seams.filler(), tuning.pause()):
+            kernel.start_building()
         recorder = self._recorder
         if recorder.still_held():
             # What the recording made is young. A full collection takes longer with each recording that is kept.

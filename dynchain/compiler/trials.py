@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from dynchain.backends.cuda.codegen import small_product
 from dynchain.backends.cuda.runtime import blas, tuning
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Instruction, Matmul, Program
@@ -14,6 +15,8 @@ from dynchain.compiler import emit
 from dynchain.compiler.passes.epilogues import Choice
 from dynchain.compiler.passes.fuse import fuse
 from dynchain.compiler.passes.tile import tile
+
+_FEW_PARTS = 16
 
 
 def faster_together(choices: Sequence[Choice], program: Program) -> list[bool]:
@@ -43,7 +46,13 @@ def _first_wins(job: tuple[Any, ...], ways: Sequence[Sequence[Any]]) -> bool:
     return True
 
 
-def _tiled(instructions: tuple[Instruction, ...]) -> tuple[Any, ...]:
+def _tiled(instructions: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The few sums that a small product leaves are finished beside other work, so they do not count."""
+    if (
+        getattr(instructions[0], "template", None) is small_product
+        and instructions[0].group.tiling.chunks <= _FEW_PARTS
+    ):
+        return instructions[:1]
     outputs = tuple([view for each in instructions[1:] for view in each.writes])
     return tile(fuse(Program(instructions, outputs))).instructions
 

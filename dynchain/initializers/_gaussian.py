@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy
 
-_ATTEMPTS, _THREADS = 1 << 15, 6
+_FEWEST_ATTEMPTS, _MOST_ATTEMPTS, _THREADS = 1 << 15, 1 << 18, 4
 _YIELD = 1.6  # A little over the mean number of values to an attempt.
 
 
 def normal(scale: float, size: int) -> numpy.ndarray:
     """`numpy.random.normal(0, scale, size)`, to the bit, which also leaves the generator in the same state."""
     words = numpy.random.get_bit_generator()  # type: ignore[attr-defined]
-    count = int(size / (_YIELD * _ATTEMPTS))
+    attempts = min(max(int(size / _YIELD) // (3 * _THREADS), _FEWEST_ATTEMPTS), _MOST_ATTEMPTS)
+    count = int(size / (_YIELD * attempts))
     if count < 4 or (os.cpu_count() or 1) < 4 or type(words) is not numpy.random.MT19937:
         return numpy.random.normal(0.0, scale, size)
     values, own = numpy.empty(size), threading.local()
@@ -26,7 +27,7 @@ def normal(scale: float, size: int) -> numpy.ndarray:
     def stretch(start: Any) -> numpy.ndarray:
         generator = own.generator = getattr(own, "generator", None) or numpy.random.RandomState(0)
         generator.set_state(start)
-        squares = numpy.square(generator.uniform(-1, 1, 2 * _ATTEMPTS))
+        squares = numpy.square(generator.uniform(-1, 1, 2 * attempts))
         radii = squares[::2] + squares[1::2]
         generator.set_state(start)
         return generator.normal(0.0, scale, 2 * numpy.count_nonzero((radii < 1) & (radii > 0)))
@@ -37,7 +38,7 @@ def normal(scale: float, size: int) -> numpy.ndarray:
         stretches = []
         for _ in range(count):
             stretches.append((start := numpy.random.get_state(), pool.submit(stretch, start)))
-            words.random_raw(4 * _ATTEMPTS, output=False)
+            words.random_raw(4 * attempts, output=False)
         stretches.reverse()
         while stretches:
             start, drawing = stretches.pop()

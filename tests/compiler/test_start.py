@@ -8,7 +8,10 @@ import pytest
 
 import dynchain
 import dynchain.functions as F
+from dynchain.backends.cuda.codegen import interpreter
 from dynchain.backends.cuda.runtime.kernel import Kernel
+from dynchain.backends.formulas import Formula
+from dynchain.backends.ir import numpy_code, scalar
 from dynchain.backends.layout import channels_last
 from dynchain.compiler.versions import as_in_a_graph
 
@@ -44,15 +47,31 @@ LAYOUTS = [
 ]
 
 
-def test_one_kernel_serves_a_formula_in_all_layouts(place):
+def test_one_kernel_serves_formulas_in_all_layouts(place):
     x = numpy.random.RandomState(0).randn(4, 4, 16, 16).astype("f")
     arrays = [(layout(x), layout(place.send(x))) for layout in LAYOUTS]
     arrays = [(a, b, *[each[..., :1] if each.ndim else each for each in (a, b)]) for a, b in arrays]
     with from_cold(), launched() as kernels, as_in_a_graph(tunes=True):
         results = [F.cast(dynchain.Variable(b) * column, "float16").array for _, b, _, column in arrays]
-    assert len(kernels) == 2
+    assert len(kernels) == 1
     for (a, _, column, _), result in zip(arrays, results):
         numpy.testing.assert_array_equal(place.fetch(result), (a * column).astype("float16"))
+
+
+@numpy.errstate(all="ignore")
+def test_each_interpreted_primitive_is_numpys(place):
+    special = numpy.float32([-numpy.inf, -2.5, -1, 0, 0.3, 1, 7, numpy.inf, numpy.nan])
+    for primitive in [each for each in interpreter._KNOWN if each.cuda in interpreter._TEXTS]:
+        count = 1 + ("{1}" in primitive.cuda) + ("{2}" in primitive.cuda)
+        values = special[special != 0] if primitive is scalar.inverse_deviation else special  # It is given an eps.
+        operands, arrays = tuple(map(scalar.operand, "abc"[:count])), numpy.meshgrid(*[values] * count)
+        first = operands[0] > 0 if primitive.name in ("keep", "select") else operands[0]
+        function = Formula(primitive.name, operands, (primitive(first, *operands[1:]) * 1.5,))
+        with from_cold(), launched() as kernels, as_in_a_graph(tunes=True):
+            actual = function(*map(place.send, arrays))
+        assert [kernel._name for kernel in kernels] == ["interpret"]
+        (expected,) = numpy_code.evaluate(function, tuple([x.astype(float) for x in arrays]), None, None)
+        numpy.testing.assert_allclose(place.fetch(actual), expected, 3e-6, 1e-7, err_msg=primitive.cuda)
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), channels_last(4)])

@@ -16,7 +16,7 @@ from dynchain.initializers import _gaussian
 def test_the_values_and_the_state_are_those_of_one_call(seed, before, size, guess):
     numpy.random.seed(seed)
     numpy.random.normal(size=before)
-    with mock.patch.multiple(_gaussian, _ATTEMPTS=32, _YIELD=guess), mock.patch("os.cpu_count", lambda: 8):
+    with mock.patch.multiple(_gaussian, _FEWEST_ATTEMPTS=32, _YIELD=guess), mock.patch("os.cpu_count", lambda: 8):
         initializers.Normal(0.3)(array := numpy.empty(size))
     reference = numpy.random.RandomState(seed)
     numpy.testing.assert_array_equal(array, reference.normal(0, 0.3, before + size)[before:])

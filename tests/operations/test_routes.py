@@ -3,6 +3,8 @@
 import pytest
 
 import dynchain
+from dynchain.backends.cuda.codegen import elementwise
+from dynchain.compiler.versions import as_in_a_graph
 from dynchain.testing import record_routes
 from dynchain.utils._dtypes import is_floating
 from tests.operations.harness import Run, assert_close, channels_last, contiguous, misaligned, parameters, with_gaps
@@ -54,6 +56,15 @@ def test_layouts(record, case, at):
         check(record, case, dtype, at, layout)
     if at.on_gpu and "float16" in record.dtypes:
         check(record, case, "float16", at, channels_last)
+
+
+@pytest.mark.parametrize("at", KERNEL_PLACES[1:2])
+@pytest.mark.parametrize(("record", "case"), [each for each in parameters() if each.id.endswith("-0")])
+def test_the_kernels_of_a_compiled_steps_first_call(record, case, at, monkeypatch):
+    monkeypatch.setattr(elementwise, "_is_needed_once", lambda kernel, grid: True)
+    with as_in_a_graph(tunes=True):
+        for dtype in {"float32", "bfloat16"}.intersection(record.dtypes):
+            check(record, case, dtype, at, with_gaps)
 
 
 @pytest.mark.parametrize("at", KERNEL_PLACES[1:])

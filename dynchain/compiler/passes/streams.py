@@ -19,9 +19,6 @@ class Place(NamedTuple):
     """The instructions on other lanes that it has to wait for."""
 
 
-SLACK = 1
-
-
 def _slack(needs: list[set[int]], durations: list[float]) -> list[float]:
     """For how long each could be put off at no cost, if there were lanes for all."""
     starts: list[float] = []
@@ -55,7 +52,7 @@ def plan_lanes(program: Program, waits: list[set[int]], lanes: int = LANES) -> l
             for lane in options
         }
         prices = {lane: _CROSSING * (lane > 0 and not any(places[i].lane == lane for i in earlier)) for lane in options}
-        prices[0] = SLACK * min(duration + _CROSSING, slack[at])  # It would stand in the way of what cannot wait.
+        prices[0] = min(duration + _CROSSING, slack[at])  # It would stand in the way of what cannot wait.
         lane = min(options, key=lambda lane: starts[lane] + prices[lane])
         known, after = lane_knows[lane], []
         for i in sorted(earlier, reverse=True):

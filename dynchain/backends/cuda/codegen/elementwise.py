@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from dynchain.backends.cuda.codegen import transposition
+from dynchain.backends.cuda.codegen import interpreter, transposition
 from dynchain.backends.cuda.codegen.scalar_source import device_function
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, blocks, by_value, c_type, generated
@@ -22,7 +22,6 @@ Description = tuple[Shape, Shape, numpy.dtype]
 
 # How a thread reaches its neighbouring elements of one array.
 VECTOR, SAME, STRIDED = "vector", "same", "strided"
-_GENERAL_RANK = 5
 _FEW_BLOCKS = 1024  # Up to here, a general kernel takes less time than the host does.
 
 
@@ -34,7 +33,7 @@ class Loop(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    kernel: Kernel
+    kernel: Any
     grid: int
     layout: bytes
     results: tuple[tuple[Shape, numpy.dtype, Shape | None], ...]
@@ -133,7 +132,7 @@ def _plan(
     aligned: bool,
     is_general: bool = False,
 ) -> _Plan:
-    """A general kernel is slower, but is quick to build, and serves all layouts."""
+    """A general kernel is slower, but serves all layouts, and if it is the interpreter most formulas too."""
     operands, given = descriptions[: len(program.operands)], descriptions[len(program.operands) :]
     dtypes = tuple(each and each[2] for each in operands)
     inputs = [each for each in operands if each]
@@ -151,7 +150,7 @@ def _plan(
     results = tuple([_as_result(*each) for each in outputs])
     is_copy = program.results == program.operands and len(operands) == 1
     if is_general:
-        missing = _GENERAL_RANK - len(loop.sizes)
+        missing = interpreter.RANK - len(loop.sizes)
         loop = Loop((1,) * missing + loop.sizes, tuple([(0,) * missing + steps for steps in loop.strides]))
         width, access = 1, (STRIDED,) * len(loop.strides)
     elif is_copy and (tiled := transposition.plan(loop.sizes, loop.strides, inputs[0][2], *result_dtypes)):
@@ -161,6 +160,8 @@ def _plan(
     reach = max(sum(n * abs(step) for n, step in zip(loop.sizes, steps)) for steps in loop.strides)
     total = math.prod(loop.sizes)
     narrow = max(total, reach) < 2**31 - THREADS * width
+    if is_general and narrow and (any_formula := interpreter.interpreted(program, dtypes, result_dtypes, *loop)):
+        return _Plan(any_formula, blocks(total), b"", results)
     source = _source(program, dtypes, result_dtypes, len(loop.sizes), width, access, narrow)
     layout = by_value([total, *loop.sizes, *(step for steps in loop.strides for step in steps)])
     kernel = getattr(generated(source), f"{program.name}_kernel")

@@ -15,13 +15,12 @@ from dynchain.backends.ir.program import FusedMatmul, Group, Matmul
 from dynchain.backends.ir.views import View
 from dynchain.utils._dtypes import Shape, float32, is_half
 
-_SIDE, _WARPS, _STEP_BYTES = 32, 8, 64
-_MOST_OPERATIONS, _LONGEST_ROW_BYTES = 5e9, 12 << 10
+_SIDE, _WARPS, _STEP_BYTES, _STAGES_BYTES = 32, 8, 64, 96 << 10
+_MOST_OPERATIONS, _LONGEST_ROW_BYTES = 1.2e9, 8 << 10
 """Beyond these, a library's larger tiles and split sums win."""
 _HELD_CELLS, _SUMS_BYTES = 64, 16 << 10
 """What a thread may keep of the group's operands meanwhile; and the shared memory that the product leaves."""
 _SQUARES = (1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (1, 8)
-X = dict[str, int]()
 
 _HEADER = """using H = {type};
 constexpr int DOWN = {down}, ACROSS = {across}, PIECES = {pieces}, STAGES = {stages}, THREADS = {threads};
@@ -64,8 +63,6 @@ def tiling_for(product: Matmul, group: Group, across: Shape, down: Shape, pieces
             able.append(Tiling(across, down, (), vector, 1, deep, width // vector, threads_down, tiles, chunks))
     if not able:
         raise Unfit("a row is too long for a tile")
-    if X.get("S"):
-        return next((x for x in able if _squares(x, pieces) == divmod(X["S"], 10)), able[0])
 
     def cost(tiling: Tiling) -> float:
         """What a multiprocessor loads, in squares' rows, and as much again as a short one's for each block."""
@@ -112,8 +109,8 @@ def generate(instruction: FusedMatmul) -> Generated:
     (down, across), grid = _squares(tiling, pieces), tiling.tiles * tiling.chunks
     depth = _STEP_BYTES * _WARPS // (down * across)
     steps, stage = blocks(product.a.shape[1] * product.a.dtype.itemsize, depth), (down + across) * _SIDE * depth
-    resident = X.get("R") or (1 if grid <= runtime.multiprocessors() else 2)
-    stages = min(ceil_power_of_two(steps), (X.get("A") or 96) * 1024 // stage)
+    resident = 1 if grid <= runtime.multiprocessors() else 2
+    stages = _STAGES_BYTES // stage
     header = _HEADER.format(
         *a, *b, type=c_type(product.a.dtype), down=down, across=across, pieces=pieces, stages=stages, threads=THREADS
     )
@@ -124,4 +121,6 @@ def generate(instruction: FusedMatmul) -> Generated:
         return struct.pack("2Q5q", address(product.a), address(product.b), a_step, b_step, *sizes) + job(address)
 
     source = header + work + _KERNEL.format(name=name, resident=resident)
-    return Generated(name, source, grid, THREADS, arguments, max(stages * stage, _WARPS * _SIDE * _SIDE * 4))
+    return Generated(
+        name, source, grid, THREADS, arguments, max(min(stages, steps) * stage, _WARPS * _SIDE * _SIDE * 4)
+    )

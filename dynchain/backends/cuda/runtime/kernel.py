@@ -261,11 +261,8 @@ class Kernel:
             self._module.start_building(self._name)
 
     def build(self) -> None:
-        """Compile it now. In a step's first call its siblings are started too, as its gradients are among them."""
+        """Compile it now."""
         if not self.is_built():
-            for each in _SIGNATURE.finditer(self._module.source) if is_first_call() else ():
-                if each["name"] != self._name:
-                    getattr(self._module, each["name"]).start_building()
             launch = self._built.setdefault(runtime.device_id(), self._module.launcher(self._name))
             if self._module.waits and hasattr(launch, "function"):
                 waiting_kernels[launch.function.ptr] = self
@@ -280,7 +277,11 @@ class Kernel:
         if len(args) != len(self._codes):
             raise TypeError(f"the kernel {self._name} takes {len(self._codes)} arguments, got {len(args)}")
         layout = struct.Struct("Q" + "".join(code or f"0q{len(x)}s" for code, x in zip(self._codes, args)))
+        is_new = not self.is_built()
         self.build()
+        if is_new and is_first_call():  # Its gradients are among its siblings.
+            for each in _SIGNATURE.finditer(self._module.source):
+                getattr(self._module, each["name"]).start_building()
         prepared = self._built[runtime.device_id()], layout.pack_into, layout.size - 8
         return self._launchers.setdefault(runtime.device_id(), prepared)
 

@@ -1,16 +1,16 @@
 """Shortens the waits between the nodes of a captured graph."""
 
 import ctypes
+import functools
 from ctypes import byref, c_int64, c_size_t, c_uint, c_void_p
 
 from dynchain.backends.cuda.runtime import driver
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.driver import FILL_NODE, KERNEL_NODE, check
-from dynchain.backends.cuda.runtime.kernel import THREADS, blocks, load, waiting_kernels
+from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, blocks, load, waiting_kernels
 
 _WHOLE_WORD = {1: 0x01010101, 2: 0x00010001, 4: 1}
 _PROGRAMMATIC = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # CUgraphEdgeData: from that port, and of that type.
-FILLS = EARLY = True
 
 
 class _Fill(ctypes.Structure):
@@ -24,13 +24,17 @@ class _Launch(ctypes.Structure):
     _fields_ = ("function", c_size_t), ("sizes", c_uint * 7), ("arguments", c_void_p), ("unused", c_void_p * 3)
 
 
+@functools.cache
+def filler() -> Kernel:
+    """Kept for good, since graphs do not keep it loaded."""
+    return load("arrays/fill.cu").fill
+
+
 def tighten(graph: int) -> None:
     for node in driver.nodes_of(graph):
-        if FILLS and driver.kind_of(node) == FILL_NODE:
+        if driver.kind_of(node) == FILL_NODE:
             _replace_fill(c_void_p(graph), node)
-    if (
-        EARLY and runtime.compute_capability() >= 90 and hasattr(driver.library(), "cuGraphAddDependencies_v2")
-    ):  # CUDA 12.3.
+    if runtime.compute_capability() >= 90 and hasattr(driver.library(), "cuGraphAddDependencies_v2"):  # CUDA 12.3.
         for node in driver.nodes_of(graph):
             _let_start_early(c_void_p(graph), node)
 
@@ -56,20 +60,12 @@ def _replace_fill(graph: c_void_p, node: c_void_p) -> None:
     values = [c_int64(value) for value in (fill.address, size, pattern)]
     arguments = (c_void_p * 3)(*map(ctypes.addressof, values))
     sizes = blocks(size + fill.address % 16, 16 * THREADS), 1, 1, THREADS, 1, 1, 0
-    launch, new = _Launch(_fill_kernel(), sizes, ctypes.addressof(arguments)), c_void_p()
+    launch, new = _Launch(filler().address(), sizes, ctypes.addressof(arguments)), c_void_p()
     after = (c_void_p * len(earlier))(*earlier)
     check(library.cuGraphAddKernelNode_v2(byref(new), graph, after, c_size_t(len(earlier)), byref(launch)))
     check(library.cuGraphDestroyNode(node))
     for each in later:
         check(library.cuGraphAddDependencies(graph, byref(new), byref(each), c_size_t(1)))
-
-
-_kept = set[object]()
-
-
-def _fill_kernel() -> int:
-    _kept.add(kernel := load("arrays/fill.cu").fill)  # Graphs do not keep it loaded.
-    return kernel.address()
 
 
 def _let_start_early(graph: c_void_p, node: c_void_p) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dynchain.backends.cuda.runtime import overflow
 from dynchain.backends.cuda.runtime.cupy_calls import cache_folder, runtime
-from dynchain.backends.cuda.runtime.kernel import load
+from dynchain.backends.cuda.runtime.kernel import Kernel, load
 from dynchain.backends.ir.recorder import scope
 from dynchain.configuration import config
 
@@ -75,6 +75,10 @@ def _name(job: tuple, count: int) -> str:
     return hashlib.sha256(f"{_card(runtime.device_id())} {count} {job}".encode()).hexdigest()[:24]
 
 
+def pause() -> Kernel:
+    return load("arrays/clock.cu").pause_until
+
+
 def _elapsed(launch: Launch, repeats: int = 1) -> float:
     """The card's milliseconds for a launch. It waits until all are queued, so the host's speed does not count.
 
@@ -82,7 +86,7 @@ def _elapsed(launch: Launch, repeats: int = 1) -> float:
     """
     cuda, is_queued = runtime.xp.cuda, runtime.shared_with_host(1)
     start, stop = cuda.Event(), cuda.Event()
-    load("arrays/clock.cu").pause_until(1, 1, is_queued.ctypes.data, _LONGEST_PAUSE_NS)
+    pause()(1, 1, is_queued.ctypes.data, _LONGEST_PAUSE_NS)
     try:
         launch()  # This one fills the caches.
         start.record()

@@ -96,7 +96,7 @@ struct Tile {
 #ifdef __CUDACC__
 extern __shared__ Run stages[];
 __device__ inline void close_stage() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-__device__ inline void wait_for_stage() { asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory"); }
+__device__ inline void wait_for_stage() { asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory"); }
 #else
 static Run stages[STAGES * STAGE / SPAN > 2048 ? STAGES * STAGE / SPAN : 2048];
 inline void close_stage() {}
@@ -111,7 +111,7 @@ struct SmallProduct {
 
     __device__ __forceinline__ SmallProduct(const Matrices& m, int chunk, int tile)
         : a(m.a, m.a_step, chunk * DOWN * SIDE, m.rows, m.inner), b(m.b, m.b_step, tile * PIECE, m.columns, m.inner), inner(m.inner) {
-        _Pragma("unroll 1") for (int slot = 0; slot < STAGES; slot++) fetch(slot, slot * DEPTH);
+        _Pragma("unroll 1") for (int slot = 0; slot < STAGES - 1; slot++) fetch(slot, slot * DEPTH);
     }
 
     static __device__ H* of_a(int slot) { return reinterpret_cast<H*>(stages) + slot * STAGE; }
@@ -126,19 +126,19 @@ struct SmallProduct {
         unsigned warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
         int own = warp / SQUARES * STEP + member * SPAN;
         float c[2][4][4] = {};
-        _Pragma("unroll 1") for (int k = 0, slot = 0; k < inner; k += DEPTH, slot = slot + 1 < STAGES ? slot + 1 : 0) {
+        _Pragma("unroll 1") for (int k = 0, slot = 0, last = STAGES - 1; k < inner; k += DEPTH, last = slot, slot = slot + 1 < STAGES ? slot + 1 : 0) {
             wait_for_stage();
             __syncthreads();
+            fetch(last, k + (STAGES - 1) * DEPTH);
             auto rows = a.runs(of_a(slot), warp % SQUARES / ACROSS * SIDE + 4 * group, own);
             auto columns = b.runs(of_b(slot), warp % ACROSS * SIDE + 4 * group, own);
-            __syncthreads();
-            fetch(slot, k + STAGES * DEPTH);
             UNROLL for (int i = 0; i < 16; i++) {
                 int word = i / 8 * 2, pair = i / 4 % 2;
                 Run &low = rows[2 * pair], &high = rows[2 * pair + 1], &column = columns[i % 4];
                 mma<H>(c[pair][i % 4], low[word], high[word], low[word + 1], high[word + 1], column[word], column[word + 1]);
             }
         }
+        __syncthreads();
         Tile product{reinterpret_cast<float*>(stages)};
         UNROLL for (int i = 0; i < 8; i++) {
             auto& sums = c[i / 4];
