@@ -1,5 +1,6 @@
 """Arithmetic that gives a formula its limit at infinity, where the plain kind gives NaN."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,9 @@ damped: Primitive = Primitive(
 )
 """`damped(a, factor)` is `a * factor`, and 0 wherever the factor is, even for an infinite `a`."""
 
+vanishing = dataclasses.replace(damped, cuda="{1} == 0 ? T(0) : T({0} * {1})", cost=2)
+"""The same in fewer instructions, where `a` is NaN only if the factor is."""
+
 damping_sigmoid = math_function("sigmoid", scalar.sigmoid.numpy, lambda g, y, x: damped(g, y * (1 - y)))  # type: ignore[arg-type]
 """The sigmoid, which far out takes an infinite gradient down to 0."""
 
@@ -55,7 +59,5 @@ def above_minus_infinity(x: Expr) -> Expr:
 
 def gated(gate: Callable[[Expr], Expr], slope: Callable[[Expr, Expr], Expr]) -> Callable[[Expr], Expr]:
     """The function `x * gate(x)`, for a gate that rises from 0. `slope(x, gate(x))` is its derivative."""
-    product = Primitive(
-        "multiply", _numpy_damped, "{1} == 0 ? T(0) : T({0} * {1})", lambda g, y, x, s: (g * slope(x, s), None), cost=2
-    )
+    product = dataclasses.replace(vanishing, vjp=lambda g, y, x, s: (g * slope(x, s), None))
     return lambda x: product(x, gate(x))

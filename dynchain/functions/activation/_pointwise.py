@@ -10,7 +10,7 @@ from dynchain.backends import cudnn, formulas
 from dynchain.backends.formulas import Formula, formula
 from dynchain.backends.ir import scalar
 from dynchain.backends.ir.erf import normal_cdf
-from dynchain.backends.ir.limits import damped, gated
+from dynchain.backends.ir.limits import damped, gated, vanishing
 from dynchain.backends.ir.scalar import Primitive, expm1, maximum, minimum, numpy_maximum, numpy_minimum, where
 from dynchain.backends.ops.routes import Routes
 from dynchain.core.function_node import Gradients, Indexes
@@ -172,11 +172,11 @@ def softplus(x: Input, beta: float = 1.0) -> Variable:
 
 
 _NORMAL_PEAK, _LINEAR, _CUBIC = 1 / math.sqrt(2 * math.pi), 2 * math.sqrt(2 / math.pi), 0.044715
-_times_normal_cdf = gated(normal_cdf, lambda x, s: s + _NORMAL_PEAK * damped(x, scalar.exp(-0.5 * x * x)))
+_times_normal_cdf = gated(normal_cdf, lambda x, s: s + _NORMAL_PEAK * vanishing(x, scalar.exp(-0.5 * x * x)))
 # (1 + tanh(u)) / 2 is sigmoid(2 u), which is cheaper and does not cancel for negative x.
 _times_tanh_form = gated(
-    lambda x: scalar.sigmoid(x * (_LINEAR + _LINEAR * _CUBIC * x * x)),
-    lambda x, s: s + damped(x * (_LINEAR + 3 * _LINEAR * _CUBIC * x * x), s * (1 - s)),
+    lambda x: scalar.sigmoid(x * (_LINEAR + _LINEAR * _CUBIC * (x * x))),
+    lambda x, s: s + vanishing(x * (_LINEAR + 3 * _LINEAR * _CUBIC * (x * x)), s * (1 - s)),
 )
 
 
@@ -196,7 +196,7 @@ def gelu(x: Input, approximate: str = "none") -> Variable:
     return Elementwise(_gelu if approximate == "none" else _gelu_tanh).apply((x,))[0]
 
 
-silu = unary("silu", gated(scalar.sigmoid, lambda x, s: s + damped(x, s * (1 - s))), "`x * sigmoid(x)`.")
+silu = unary("silu", gated(scalar.sigmoid, lambda x, s: s + vanishing(x, s * (1 - s))), "`x * sigmoid(x)`.")
 hard_sigmoid = unary(
     "hard_sigmoid",
     lambda x: where(abs(x) >= 2.5, maximum(scalar.sign(x), 0), 0.2 * x + 0.5),

@@ -2,11 +2,21 @@
 namespace half_math {
 
 __device__ inline float exp(float x) { return __expf(x); }
-__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
+__device__ inline float reciprocal(float x) {
+#ifdef __CUDACC__
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return 1 / x;
+#endif
+}
+
+__device__ inline float sigmoid(float x) { return reciprocal(1 + __expf(-x)); }
 
 // The tail is exp(-x * x / 2) times a polynomial in 1 / (1 + 0.31 |x|), fitted for relative error up to |x| = 14.
 __device__ inline float normcdf(float x) {
-    float t = __fdividef(1, 1 + 0.31f * fabs(x));
+    float t = reciprocal(1 + 0.31f * fabs(x));
     float factor = ((-0.073938414f * t + 0.18047434f) * t + 0.015722498f) * t + 0.13343838f;
     float tail = ((factor * t + 0.12044016f) * t + 0.12386068f) * t * __expf(-0.5f * x * x);
     return x > 0 ? 1 - tail : tail;
