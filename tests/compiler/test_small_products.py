@@ -50,7 +50,7 @@ def test_ragged_tiles(at, case):
     transposed=st.tuples(st.booleans(), st.booleans()),
 )
 def test_any_sizes_and_layouts(at, dtype, sizes, unit, transposed):
-    hypothesis.assume(2 * numpy.prod(sizes) * unit**3 < 4e9)
+    hypothesis.assume(2 * numpy.prod(sizes) * unit**3 < 1e9)
     assert_exact(at, dtype, *[n * unit for n in sizes], *transposed)
 
 

@@ -11,7 +11,7 @@ import dynchain.functions as F
 from dynchain.backends.cuda.codegen import interpreter
 from dynchain.backends.cuda.runtime.kernel import Kernel
 from dynchain.backends.formulas import Formula
-from dynchain.backends.ir import numpy_code, scalar
+from dynchain.backends.ir import limits, numpy_code, scalar
 from dynchain.backends.layout import channels_last
 from dynchain.compiler.versions import as_in_a_graph
 
@@ -60,10 +60,11 @@ def test_one_kernel_serves_formulas_in_all_layouts(place):
 
 @numpy.errstate(all="ignore")
 def test_each_interpreted_primitive_is_numpys(place):
+    """Two are left open at 0: a variance comes with an eps, and a factor that vanishes with no NaN."""
     special = numpy.float32([-numpy.inf, -2.5, -1, 0, 0.3, 1, 7, numpy.inf, numpy.nan])
     for primitive in [each for each in interpreter._KNOWN if each.cuda in interpreter._TEXTS]:
         count = 1 + ("{1}" in primitive.cuda) + ("{2}" in primitive.cuda)
-        values = special[special != 0] if primitive is scalar.inverse_deviation else special  # It is given an eps.
+        values = special[special != 0] if primitive in (scalar.inverse_deviation, limits.vanishing) else special
         operands, arrays = tuple(map(scalar.operand, "abc"[:count])), numpy.meshgrid(*[values] * count)
         first = operands[0] > 0 if primitive.name in ("keep", "select") else operands[0]
         function = Formula(primitive.name, operands, (primitive(first, *operands[1:]) * 1.5,))

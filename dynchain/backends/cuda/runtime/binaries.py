@@ -16,9 +16,10 @@ _cores = threading.Semaphore(os.cpu_count() or 1)
 
 
 @functools.cache
-def target(capability: int) -> str:
+def target(device_id: int) -> str:
     """For a card that is newer than NVRTC, the driver finishes the job."""
-    newest = max(runtime.xp.cuda.nvrtc.getSupportedArchs())
+    cuda = runtime.xp.cuda
+    capability, newest = int(cuda.Device(device_id).compute_capability), max(cuda.nvrtc.getSupportedArchs())
     return f"-arch=sm_{capability}" if capability <= newest else f"-arch=compute_{newest}"
 
 

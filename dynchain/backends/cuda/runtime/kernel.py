@@ -153,7 +153,7 @@ class Module:
         return _SIGNATURE.sub(lambda x: x[0] + wait if x["name"] == name else unused + x["head"], self.source)
 
     def _target(self) -> str:
-        return binaries.HOPPER_ALONE if self.shared_bytes else binaries.target(runtime.compute_capability())
+        return binaries.HOPPER_ALONE if self.shared_bytes else binaries.target(runtime.device_id())
 
     def start_building(self, name: str) -> None:
         if (key := (name, self._target())) not in self._started:
