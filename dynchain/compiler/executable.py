@@ -17,7 +17,7 @@ from dynchain.compiler import pipeline, trials
 from dynchain.compiler.emit import Emitted
 from dynchain.compiler.limit import fitted
 from dynchain.compiler.results import Results, Targets
-from dynchain.compiler.user_code import user_line
+from dynchain.compiler.user_code import collector_paused, user_line
 from dynchain.utils._dtypes import Array
 
 Span = tuple[int, int]
@@ -138,7 +138,8 @@ class Executable:
             # A trial needs memory and kernels of its own, which a limit and shapes that vary cannot spare.
             judge = trials.faster_together if hopper.is_present() and limit is None and not scope.shapes_vary else None
             passes = () if self._keeps_bits else pipeline.passes(self.obstacles, judge=judge)
-            optimised = pipeline.run(program, passes)
+            with collector_paused():  # It would walk the whole model, again and again.
+                optimised = pipeline.run(program, passes)
             if limit is not None:
                 besides += recorder.pinned_bytes()
                 optimised, size = fitted(program, optimised, limit - besides, self._keeps_bits)

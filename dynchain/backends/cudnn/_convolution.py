@@ -27,6 +27,7 @@ from dynchain.backends.cudnn._convolution_methods import (
 from dynchain.backends.cudnn._engines import Engine
 from dynchain.backends.cudnn._handle import get_handle
 from dynchain.backends.cudnn._library import CuDNNError, calls
+from dynchain.backends.cudnn._patches import flattened, patches_of, pointwise_spec
 from dynchain.backends.cudnn._tensors import CACHED_PLANS, Layout, tensor_declines
 from dynchain.backends.ir.program import Launcher, Matmul
 from dynchain.backends.ir.recorder import scope
@@ -221,7 +222,9 @@ def _geometry_declines(batch: int, W_shape: Shape, dtype: numpy.dtype, spec: Con
 
 def convolution_forward(x: Array, W: Array, spec: ConvolutionSpec, out: Array = None) -> Array:
     """y, without a bias. It is channels-last if x `is_run_channels_last`; so must a new array given as `out` be."""
-    if spec.tensor_core and (folded := folded_spec(x, spec)):
+    if spec.tensor_core and (pointwise := pointwise_spec(x, spec)):
+        x, W, spec = patches_of(x, spec.window), flattened(W), pointwise
+    elif spec.tensor_core and (folded := folded_spec(x, spec)):
         x, W, spec = folded_image(x, spec.window), folded_filters(W), folded
     return _plan("Forward", x, W.shape, spec).run(libcudnn.convolutionForward, x, W, out)
 
@@ -234,7 +237,11 @@ def convolution_backward_data(W: Array, gy: Array, spec: ConvolutionSpec, out: A
 def convolution_backward_filter(
     x: Array, gy: Array, spec: ConvolutionSpec, W_dtype: Any = None, out: Array = None
 ) -> Array:
-    """The gradient of W, C-contiguous and by default in the dtype of x."""
+    """The gradient of W, C-contiguous as any `out` must be, and by default in the dtype of x."""
+    if spec.tensor_core and (pointwise := pointwise_spec(x, spec)):
+        flat = None if out is None else flattened(out)
+        gW = convolution_backward_filter(patches_of(x, spec.window), gy, pointwise, W_dtype, flat)
+        return gW.reshape(len(gW), x.shape[1], *spec.window.ksize) if out is None else out
     channels, taps, folded = x.shape[1], spec.window.ksize[-1], None
     if spec.tensor_core and (folded := folded_spec(x, spec)):
         x, spec = folded_image(x, spec.window), folded

@@ -12,6 +12,7 @@ from dynchain.backends import array_ops, seeding
 from dynchain.backends.array_ops import converted
 from dynchain.backends.cpu.dropout import philox
 from dynchain.backends.cuda.ops import folded_rows
+from dynchain.backends.cudnn import _patches
 from dynchain.backends.cuda.runtime import blas, kernel
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.erf import normal_cdf
@@ -91,6 +92,16 @@ def test_large_misaligned_products_are_padded(place, flips, mocker):
     y = array_ops.matmul(left, right, place.send(bias))
     assert y.flags.c_contiguous
     assert_close([place.fetch(y)], [a.astype(float) @ b.astype(float) + bias], TOLERANCE["float16"], "result")
+
+
+@pytest.mark.parametrize("size", [(9,), (9, 12), (4, 7, 6)])
+def test_patches_keep_a_convolution(size):
+    k = (2, 3, 2)[: len(size)]
+    x, W, ones = uniform((2, 3, *size), "float64"), uniform((4, 3, *k), "float64"), (1,) * len(k)
+    expected = F.convolution_nd(x, W, None, k).array
+    window = Window(size, expected.shape[2:], k, k, (0,) * len(k), ones)
+    pointwise = F.convolution_nd(_patches.patches_of(x, window), _patches.flattened(W))
+    numpy.testing.assert_allclose(pointwise.array, expected, 1e-12, 1e-12)
 
 
 @pytest.mark.host_kernels

@@ -7,10 +7,10 @@ from unittest import mock
 import numpy
 import pytest
 
-from dynchain.backends import cudnn
+from dynchain.backends import array_ops, cudnn
 from dynchain.backends.cuda.ops import folded_rows
 from dynchain.backends.cuda.runtime import tuning
-from dynchain.backends.cudnn import _convolution, _dropout, libcudnn
+from dynchain.backends.cudnn import _convolution, _dropout, _patches, libcudnn
 from dynchain.backends.layout import is_channels_last
 from dynchain.backends.specs.layers import ConvolutionSpec, RNNSpec
 from dynchain.configuration import using_config
@@ -158,6 +158,18 @@ def test_wide_filters_on_few_channels(dtype, geometry, layout, mocker):
     arguments, expected = convolution_case(dtype, layout, *geometry, tensor_core=True)
     assert folded_rows.folded_spec(arguments[0], arguments[3])
     check(convolve(*arguments), expected, dtype)
+
+
+@each_layout
+@pytest.mark.parametrize("geometry", [((18, 16), (3, 5), 4), ((50,), (1, 8), 16), ((4, 6, 5), (3, 8), 2)], ids=str)
+def test_windows_that_tile_the_image(geometry, layout, mocker):
+    mocker.patch.dict(_patches._LEAST_CELLS, {False: 0})
+    arguments, expected = convolution_case("bfloat16", layout, *geometry, geometry[2], 0, 1, 1, tensor_core=True)
+    x, W, gy, spec = arguments
+    assert _patches.pointwise_spec(x, spec)
+    check(convolve(*arguments), expected, "bfloat16")
+    cudnn.convolution_backward_filter(x, gy, spec, out=(gW := cupy.empty(W.shape, "f")))
+    check([array_ops.cast(gW, x.dtype)], expected[2:], "bfloat16")
 
 
 @each_dtype
