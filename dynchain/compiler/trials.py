@@ -67,15 +67,17 @@ def _job(choice: Choice) -> tuple[Any, ...]:
 
 
 def _trial(ways: Sequence[Sequence[Instruction]], number: int) -> Callable[[], None]:
-    ends: dict[Buffer, int] = collections.defaultdict(int)
+    ends: dict[Buffer, list[int]] = collections.defaultdict(list)
     for view in (view for each in ways[number] for view in each.reads + each.writes):
-        ends[view.buffer] = max(ends[view.buffer], view.span[1])
+        ends[view.buffer] += view.span
     memory: dict[Buffer, Any] = {}
 
     def address(view: View) -> int:
+        used = ends.get(view.buffer, [0, view.buffer.size])
+        low = min(used) & -256
         if view.buffer not in memory:
-            memory[view.buffer] = runtime.xp.zeros(256 + ends.get(view.buffer, view.buffer.size), "uint8")
-        return runtime.pointer(memory[view.buffer]) + (view.start - view.offset) % 256 + view.offset
+            memory[view.buffer] = runtime.xp.zeros(256 + max(used) - low, "uint8")
+        return runtime.pointer(memory[view.buffer]) + (view.start - view.offset) % 256 + view.offset - low
 
     launches = emit.bound_to(ways[number], address)
 

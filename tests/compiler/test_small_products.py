@@ -19,11 +19,11 @@ def compiled(at, function, *arrays, tf32=True):
         return test_epilogues.compiled(at, function, *arrays, template=small_product)
 
 
-def assert_exact(at, dtype, rows, inner, columns, transa, transb):
+def assert_exact(at, dtype, rows, inner, columns, transa, transb, tf32=True):
     a, b = whole_numbers(rows, inner, dtype=dtype), whole_numbers(inner, columns, dtype=dtype)
     expected = (a.astype(float) @ b.astype(float)).astype(a.dtype).astype(float)
     stored = a.T.copy() if transa else a, b.T.copy() if transb else b
-    (y,), count = compiled(at, lambda a, b: [F.relu(F.matmul(a, b, transa, transb))], *stored)
+    (y,), count = compiled(at, lambda a, b: [F.relu(F.matmul(a, b, transa, transb))], *stored, tf32=tf32)
     assert count == 1
     numpy.testing.assert_array_equal(y, numpy.maximum(expected, 0))
 
@@ -34,6 +34,7 @@ def assert_exact(at, dtype, rows, inner, columns, transa, transb):
     [
         ("float32", 36, 148, 40, False, True),
         ("float32", 68, 21, 36, True, False),
+        ("float32", 68, 21, 36, True, True, False),
         ("bfloat16", 20, 40, 72, True, False),
         ("float16", 33, 35, 7, False, True),
     ],
@@ -47,19 +48,19 @@ def test_ragged_tiles(at, case):
     dtype=st.sampled_from(["float32", "bfloat16", "float16"]),
     sizes=st.tuples(st.integers(5, 400), st.integers(5, 130), st.integers(5, 160)),
     unit=st.sampled_from([1, 2, 8]),
-    transposed=st.tuples(st.booleans(), st.booleans()),
+    flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
 )
-def test_any_sizes_and_layouts(at, dtype, sizes, unit, transposed):
+def test_any_sizes_and_layouts(at, dtype, sizes, unit, flags):
     hypothesis.assume(2 * numpy.prod(sizes) * unit**3 < 1e9)
-    assert_exact(at, dtype, *[n * unit for n in sizes], *transposed)
+    assert_exact(at, dtype, *[n * unit for n in sizes], *flags)
 
 
 @pytest.mark.parametrize("at", PLACES)
-def test_float32_stays_with_the_library_unless_tf32_is_allowed(at):
-    x, W = uniform(20, 16, dtype="float32"), uniform(16, 24, dtype="float32")
+def test_float32_keeps_its_digits_unless_tf32_is_allowed(at):
+    x, W = uniform(40, 150, dtype="float32"), uniform(150, 44, dtype="float32")
     (y,), count = compiled(at, lambda x, W: [F.relu(F.matmul(x, W))], x, W, tf32=False)
-    assert count == 0
-    numpy.testing.assert_allclose(y, numpy.maximum(x.astype(float) @ W, 0), atol=2e-6)
+    assert count == 1
+    numpy.testing.assert_allclose(y, numpy.maximum(x.astype(float) @ W, 0), atol=1e-5)
 
 
 @pytest.mark.parametrize("at", PLACES)

@@ -24,6 +24,7 @@ _SQUARES = (1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (1, 8)
 
 _HEADER = """using H = {type};
 constexpr int DOWN = {down}, ACROSS = {across}, PIECES = {pieces}, STAGES = {stages}, THREADS = {threads};
+constexpr bool ON_TENSOR_CORES = {on_tensor_cores:d};
 constexpr bool A_ALONG_K = {0:d}, A_IS_ALIGNED = {1:d}, B_ALONG_K = {2:d}, B_IS_ALIGNED = {3:d};
 #include "small_product.cuh"
 """
@@ -36,12 +37,20 @@ KERNEL __launch_bounds__(THREADS, {resident}) {name}(const Arguments all) {{
 
 def suits(product: Matmul) -> bool:
     a, b, result = product.a, product.b, product.result
-    uses_tensor_cores = is_half(a.dtype) or (a.dtype == float32 and bool(product.settings and product.settings[0]))
-    if not uses_tensor_cores or result.strides[1:] != (1,) or product.operations > _MOST_OPERATIONS:
+    if (
+        not (is_half(a.dtype) or a.dtype == float32)
+        or result.strides[1:] != (1,)
+        or product.operations > _MOST_OPERATIONS
+    ):
         return False
     if any(len(x.shape) != 2 or min(x.strides) != 1 or x.span[1] - x.offset >= 1 << 30 for x in (a, b)):
         return False
     return a.shape[1] * a.dtype.itemsize <= _LONGEST_ROW_BYTES and max(*a.strides, *b.strides) < 1 << 19
+
+
+def _is_on_tensor_cores(product: Matmul) -> bool:
+    allows_tf32, _ = product.settings or (False, False)
+    return allows_tf32 or is_half(product.a.dtype)
 
 
 def tiling_for(product: Matmul, group: Group, across: Shape, down: Shape, pieces: int) -> Tiling:
@@ -112,7 +121,15 @@ def generate(instruction: FusedMatmul) -> Generated:
     resident = 1 if grid <= runtime.multiprocessors() else 2
     stages = _STAGES_BYTES // stage
     header = _HEADER.format(
-        *a, *b, type=c_type(product.a.dtype), down=down, across=across, pieces=pieces, stages=stages, threads=THREADS
+        *a,
+        *b,
+        type=c_type(product.a.dtype),
+        down=down,
+        across=across,
+        pieces=pieces,
+        stages=stages,
+        threads=THREADS,
+        on_tensor_cores=_is_on_tensor_cores(product),
     )
     work, job = _EndingWriter(instruction).work("const Matrices& matrices, I block")
     name, sizes = fused.kernel_name(instruction.name), (*product.a.shape, product.b.shape[1] // pieces)

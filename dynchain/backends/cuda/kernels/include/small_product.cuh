@@ -1,6 +1,6 @@
 // A matrix product whose time is mostly latency or traffic, in tiles of DOWN x ACROSS squares of 32. The warps that
 // have one square share its inner axis out, so that a small result still fills the card.
-// Parameters: H, the operands' type; DOWN and ACROSS; PIECES, the equal parts of a row of which a tile has the same
+// Parameters: H, the operands' type; ON_TENSOR_CORES; DOWN and ACROSS; PIECES, the equal parts of a row of which a tile has the same
 // columns; STAGES, for operands; and for a and b, whether each is dense along the inner axis, and comes in aligned runs.
 #include "mma.cuh"
 
@@ -68,7 +68,7 @@ template <int LINES, int PARTS, int PART, bool ALONG_K, bool IS_ALIGNED> struct 
         UNROLL for (int i = 0; i < 4; i++) {
             union { Pack<H, SPAN> cells; Run words; } run;
             UNROLL for (int j = 0; j < SPAN; j++) run.cells[j] = ALONG_K ? held[i].pack[j] : held[j].pack[i];
-            found[i] = rounded_for_mma<H>(run.words);
+            found[i] = run.words;
         }
         return found;
     }
@@ -122,21 +122,43 @@ struct SmallProduct {
         close_stage();
     }
 
+    // Of its warp's square, a thread has four rows by eight columns: [row / 2][column % 4][row % 2 * 2 + column / 4].
+    using Sums = float[2][4][4];
+    const unsigned warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+    const int row = warp % SQUARES / ACROSS * SIDE + 4 * group, column = warp % ACROSS * SIDE, first = warp / SQUARES * STEP;
+
+    __device__ __forceinline__ void add_by_mma(Sums& c, int slot) const {
+        auto rows = a.runs(of_a(slot), row, first + member * SPAN), columns = b.runs(of_b(slot), column + 4 * group, first + member * SPAN);
+        UNROLL for (int i = 0; i < 4; i++) rows[i] = rounded_for_mma<H>(rows[i]), columns[i] = rounded_for_mma<H>(columns[i]);
+        UNROLL for (int i = 0; i < 16; i++) {
+            int word = i / 8 * 2, pair = i / 4 % 2;
+            Run &low = rows[2 * pair], &high = rows[2 * pair + 1], &other = columns[i % 4];
+            mma<H>(c[pair][i % 4], low[word], high[word], low[word + 1], high[word + 1], other[word], other[word + 1]);
+        }
+    }
+
+    // In float32. Neighbours start at different runs, which lie in different banks.
+    __device__ __forceinline__ void add_exactly(Sums& c, int slot) const {
+        UNROLL for (int turn = 0; turn < 4; turn++) {
+            int k = first + (member ^ turn) * SPAN;
+            auto rows = a.runs(of_a(slot), row, k);
+            UNROLL for (int half = 0; half < 2; half++) {
+                auto columns = b.runs(of_b(slot), column + 8 * member + 4 * half, k);
+                UNROLL for (int n = 0; n < 64; n++) {
+                    int word = n / 16, i = n / 4 % 4, j = n % 4;
+                    c[i / 2][j][i % 2 * 2 + half] += __uint_as_float(rows[i][word]) * __uint_as_float(columns[j][word]);
+                }
+            }
+        }
+    }
+
     __device__ __forceinline__ Tile multiply() const {
-        unsigned warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
-        int own = warp / SQUARES * STEP + member * SPAN;
-        float c[2][4][4] = {};
+        Sums c = {};
         _Pragma("unroll 1") for (int k = 0, slot = 0, last = STAGES - 1; k < inner; k += DEPTH, last = slot, slot = slot + 1 < STAGES ? slot + 1 : 0) {
             wait_for_stage();
             __syncthreads();
             fetch(last, k + (STAGES - 1) * DEPTH);
-            auto rows = a.runs(of_a(slot), warp % SQUARES / ACROSS * SIDE + 4 * group, own);
-            auto columns = b.runs(of_b(slot), warp % ACROSS * SIDE + 4 * group, own);
-            UNROLL for (int i = 0; i < 16; i++) {
-                int word = i / 8 * 2, pair = i / 4 % 2;
-                Run &low = rows[2 * pair], &high = rows[2 * pair + 1], &column = columns[i % 4];
-                mma<H>(c[pair][i % 4], low[word], high[word], low[word + 1], high[word + 1], column[word], column[word + 1]);
-            }
+            ON_TENSOR_CORES ? add_by_mma(c, slot) : add_exactly(c, slot);
         }
         __syncthreads();
         Tile product{reinterpret_cast<float*>(stages)};
