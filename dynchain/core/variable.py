@@ -431,7 +431,7 @@ class Variable(OtherDevices):
         return self._only_element("true or false")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> numpy.ndarray:
-        if self._passes_gradients() and (holder := conversions.for_numpy(self)) is not None:
+        if (holder := conversions.for_numpy(self, dtype)) is not None:
             return holder
         if not isinstance(self.array, numpy.ndarray):
             raise TypeError(f"This Variable is on {self.device}; use dynchain.cuda.to_cpu(variable.array) for a copy")

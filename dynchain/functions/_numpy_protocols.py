@@ -31,6 +31,8 @@ _OPERANDS = {
     "where": (0, 1, 2),
 }
 """Where a function may be given a list of numbers in place of an array."""
+_FILL = {"copyto", "full_like", "place", "put", "put_along_axis", "putmask"}
+"""These put their later arguments' values into their first, or into an array like it."""
 _signature = functools.cache(inspect.signature)
 
 
@@ -60,10 +62,11 @@ def _has_fractions(result: Any) -> bool:
 
 def _on_arrays(name: str, original: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`original` of the arrays. That is an error if its result could have had a gradient."""
-    is_watched = name not in conversions.WITHOUT_GRADIENT and any(
-        variable._passes_gradients() for variable in _variables_in([args, *kwargs.values()])
+    sources, out = (args[1:], args[:1]) if name in _FILL else (args, kwargs.get("out"))
+    is_watched = (name in _FILL or name not in conversions.WITHOUT_GRADIENT) and any(
+        variable._passes_gradients() for variable in _variables_in([sources, *kwargs.values()])
     )
-    if not (is_watched and _has_fractions(_unwrapped(kwargs.get("out")))):
+    if not (is_watched and _has_fractions(_unwrapped(out))):
         result = original(*_unwrapped(tuple(args)), **{key: _unwrapped(value) for key, value in kwargs.items()})
         if not (is_watched and _has_fractions(result)):
             return result
@@ -205,10 +208,11 @@ def _extend_cupy(cupy: ModuleType) -> None:
 
 
 def install() -> None:
-    members: dict[str, Callable[..., Any] | _ForNumpyAlone] = {
+    members: dict[str, Callable[..., Any] | _ForNumpyAlone | conversions.NoMask] = {
         "__array_ufunc__": _ForNumpyAlone(),
         "__array_function__": _array_function,
         "__cupy_override_elementwise_kernel__": _cupy_kernel,
+        "_mask": conversions.NoMask(),
         "dot": FUNCTIONS["dot"],
     }
     for name, member in members.items():

@@ -3,8 +3,6 @@
 import collections
 import functools
 import itertools
-import site
-import sys
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -14,18 +12,11 @@ import numpy
 from dynchain.core.link import Link
 from dynchain.core.variable import Variable
 from dynchain.dataset._interfaces import Iterator
+from dynchain.utils._origins import is_users_code
 
 _PLAIN = (str, bytes, int, float, types.NoneType, range, numpy.ndarray, numpy.generic)
 _NOT_ENTERED = (*_PLAIN, types.ModuleType, Link, Variable, Iterator)
 _SHORT, _LONGEST = 64, 10_000
-
-
-@functools.cache
-def _is_users_code(module: str | None) -> bool:
-    if str(module).partition(".")[0] in ("dynchain", "numpy", *sys.stdlib_module_names - {"__main__"}):
-        return False
-    file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
-    return not file.startswith((*site.getsitepackages(), site.getusersitepackages()))
 
 
 def _names(code: types.CodeType) -> list[str]:
@@ -37,10 +28,10 @@ def _used_by(function: types.FunctionType) -> Iterable[Any]:
     yield function.__defaults__
     yield function.__kwdefaults__
     yield from function.__closure__ or ()
-    if _is_users_code(function.__module__):
+    if is_users_code(function.__module__):
         names = _names(function.__code__)
         for value in map(function.__globals__.get, names):
-            is_own_module = isinstance(value, types.ModuleType) and _is_users_code(value.__name__)
+            is_own_module = isinstance(value, types.ModuleType) and is_users_code(value.__name__)
             yield from map(vars(value).get, names) if is_own_module else (value,)
 
 
@@ -71,7 +62,7 @@ def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if isinstance(value, type):
-        return (*vars(value).values(), *value.__bases__) if _is_users_code(value.__module__) else ()
+        return (*vars(value).values(), *value.__bases__) if is_users_code(value.__module__) else ()
     if type(value).__module__.partition(".")[0] in ("logging", "threading", "multiprocessing", "unittest"):
         return ()  # These lead to the whole process.
     state = object.__getstate__(value)  # The attributes, or a pair of them and the slots.

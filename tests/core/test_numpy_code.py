@@ -140,6 +140,11 @@ def test_cupys_functions_and_numpys_on_a_gpu():
         "xp.mean([x.sum(), y.sum()])",
         *("xp.add([x], 1)", "xp.exp([x[0, 0]])", "xp.add.reduce([x, y])", "a.T.dot(x)", "a[0, :1] * [x[0, 0]]"),
         *("xp.concatenate([[x], [y]])", "scipy.special.logsumexp(x)", "xp.sum([x[0, 0]], dtype='d')", "(a\n.dot(\nx))"),
+        *("xp.full(2, x[0, 0])", "xp.full(2, x[0, 0], 'f')", "xp.full_like(a, x[0])", "xp.full_like(y, x[0])"),
+        *("xp.vectorize(abs)(x)", "xp.ma.sum(x)", "xp.ma.masked_invalid(x)", "xp.r_[x, y]", "xp.cbrt([x])"),
+        *("xp.polynomial.Polynomial([1, 2])(x[0])[:]", "xp.interp(0.5, [0, 1], [x[0, 0], y[0, 0]])"),
+        *("xp.copyto(a, x)", "xp.put(a, 0, x[0, 0])", "xp.fill_diagonal(a, x[0])", "a.put([0], x[0, :1])"),
+        *("exec('a[:] = x')", "exec('a[0] = x[0]')", "exec('a[a > 0] = x.ravel()')", "exec('a[:2] = [x[0], y[0]]')"),
     ],
 )
 def test_a_gradient_is_never_lost_in_silence(call):
@@ -158,6 +163,7 @@ def test_a_gradient_is_never_lost_in_silence(call):
         *("xp.argmax(x, 1)", "xp.argsort(x)", "xp.asarray(x)", "xp.isnan(x)", "xp.zeros_like(x)", "xp.round(x)"),
         *("xp.allclose(x, y)", "xp.shape(x)", "xp.equal(x, y)", "xp.where(x > y)", "xp.argmax([x.sum(), y.sum()])"),
         *("xp.exp(xp.array([x, y]))", "xp.asarray(x).sum(0)", "a * xp.asarray(x)", "xp.isnan([x])"),
+        *("xp.full_like(x, 2)", "xp.shape([x, y])", "xp.require(x, 'f')", "xp.ma.masked_array(x)", "xp.float32(x)"),
     ],
 )
 def test_results_without_a_gradient_stay_arrays(call):
@@ -172,6 +178,37 @@ def test_a_list_of_losses_keeps_its_graph(place, name, value, slope):
     total = getattr(numpy, name)([x, x * 4, 5 + (name == "prod")])
     total.backward()
     assert (float(total), place.fetch(x.grad)) == pytest.approx((value, slope))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_list_of_half_precision_losses_does_not_drift(dtype):
+    ones = [Variable(numpy.ones(())).astype(dtype)] * 4096
+    assert float(numpy.sum(ones[:3])) == 3
+    with pytest.raises(TypeError, match=rf"round to {dtype}.*F.stack\(list\).sum"):
+        numpy.sum(ones)
+    with dynchain.no_backprop_mode():
+        assert (numpy.sum(ones), numpy.mean(ones)) == (4096, 1)
+
+
+@pytest.mark.parametrize("call", ["xp.ma.exp(x)", "xp.ma.add(a, x)", "xp.ma.concatenate([x, y])"])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_masked_arithmetic_takes_no_variable(call, requires_grad):
+    with pytest.raises(TypeError, match=r"numpy.*pass variable.array"):
+        run(call, *[Variable(each, requires_grad=requires_grad) for each in (X, Y, CUBE)])
+
+
+def test_a_loss_can_be_logged_and_plotted(tmp_path):
+    from matplotlib.figure import Figure
+
+    losses, history, objects = list(Variable(X[0])), numpy.zeros(4), numpy.empty(4, object)
+    for i, loss in enumerate(losses):
+        history[i] = loss
+    objects[:] = losses
+    numpy.savetxt(tmp_path / "losses", losses)
+    (axes := Figure().subplots()).imshow(Variable(X))
+    for values in (history, numpy.loadtxt(tmp_path / "losses"), axes.plot(losses)[0].get_xydata()[:, 1]):
+        assert_array_equal(values, X[0])
+    assert objects[1] is losses[1]
 
 
 def test_adding_to_an_array_in_place_gives_a_variable():
