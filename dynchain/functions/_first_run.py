@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dynchain.backends import array_ops
@@ -34,8 +34,8 @@ def as_in_first_run(array: Array) -> Array:
 class FirstRun(LinkHook):
     """Notes, inside its block, each link's attributes when it is first called, and what `as_in_first_run` gives."""
 
-    def __init__(self) -> None:
-        self.name = f"forget-{id(self)}"
+    def __init__(self, on_first_call: Callable[[Any], Any]) -> None:
+        self.name, self._on_first_call = f"forget-{id(self)}", on_first_call
         self._attributes: dict[int, tuple[Any, dict[str, Any]]] = {}
         self._arrays: list[Array] = []
         self._lazy: list[Any] = []
@@ -49,6 +49,7 @@ class FirstRun(LinkHook):
     def forward_preprocess(self, args: Any) -> None:
         if id(link := args.link) not in self._attributes:
             self._attributes[id(link)] = link, vars(link).copy()
+            self._on_first_call(link)
             self._lazy += [parameter for parameter in link.params() if parameter.array is None]
 
     @property

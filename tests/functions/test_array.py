@@ -1,5 +1,7 @@
 """What the records of the array functions leave out."""
 
+import argparse
+import collections
 import textwrap
 import weakref
 
@@ -249,8 +251,48 @@ def test_forget_reads_a_loops_variable_as_it_first_was(place, is_global):
     assert names.get("k") == (3 if is_global else None)
 
 
+class Scaling(dynchain.Link):
+    def __init__(self):
+        super().__init__()
+        self.options = {}
+
+    def forward(self, z):
+        return z * self.options["k"]
+
+
+@pytest.mark.parametrize(
+    ("change", "func"),
+    [
+        ("d['k'] = k", "lambda z: z * d['k']"),
+        ("d['k'] = {'k': send(numpy.float32([k]))}", "lambda z: z * d['k']['k']"),
+        ("d['k'] = k", "functools.partial(lambda z, d: z * d['k'], d=d)"),
+        ("d['k'] = k", "lambda z, options=d: options.update(y=z) or z * options['k']"),
+        ("ks.append(k)", "lambda z: z * ks[-1]"),
+        ("args.k = k", "lambda z: z * args.k"),
+        ("link.options['k'] = k", "link.forward"),
+        ("link.options['k'] = k", "dynchain.Sequential(link)"),
+    ],
+)
+def test_forget_reads_containers_as_they_first_were(place, change, func):
+    """At zero, the outputs show no difference."""
+    x = dynchain.Variable(place.send(numpy.zeros(1, "f")))
+    names = globals() | {"d": {}, "ks": [], "args": argparse.Namespace(), "link": Scaling(), "send": place.send, "h": x}
+    exec(f"import functools\nfor k in (2, 3):\n {change}\n h = F.forget({func}, h)", names)
+    exec(f"k = 5\n{change}\nh.backward()\ny = ({func})(h + 1)", names)
+    assert (place.fetch(x.grad), place.fetch(names["y"])) == (6, 5)
+
+
+def test_forget_keeps_no_earlier_graph_that_a_container_held():
+    state, x, nodes = {"k": 2, "last": None}, dynchain.Variable(numpy.ones(1)), []
+    for i in range(3):
+        y = F.forget(lambda z: z * state["k"], x)
+        state.update(last={"y": y, "i": i}, y=y, ys=[y])
+        nodes.append(weakref.ref(y.node))
+    assert [node() is None for node in nodes] == [True, True, False]
+
+
 def test_forget_notices_another_layer():
-    h, layers = dynchain.Variable(numpy.ones((1, 2), "f")), []
+    h, layers = dynchain.Variable(numpy.ones((1, 2), "f")), collections.deque()
     for _ in range(2):
         layers.append(L.Linear(2, 2))
         h = F.forget(lambda h: layers[-1](h), h)
@@ -267,7 +309,7 @@ def test_forget_keeps_the_graph_if_func_drops_what_it_read():
 
 @pytest.mark.parametrize("shape", [(), (3,), (9, 2, 70)])
 def test_forget_refuses_other_values(place, shape):
-    factors, x = [2], dynchain.Variable(place.send(numpy.ones(shape, "f")))
+    factors, x = collections.deque([2]), dynchain.Variable(place.send(numpy.ones(shape, "f")))
     y = F.forget(lambda x: x * factors[0], x)
     factors[0] = 2.01
     with pytest.raises(RuntimeError, match="forget: func gave other values"):

@@ -122,10 +122,11 @@ def forget(func: Callable[..., Any], *xs: Input) -> Any:
     """`func(*xs)`, a Variable or a tuple of them, without keeping what `func` computes on the way.
 
     Backward calls `func` again, with the same settings and with `config.in_recomputing` set, and it must then compute
-    the same. For that, its outer names, such as a loop's variable, have their first values again; random functions
-    repeat their draws; and links start from the attributes and running statistics that they first had, and move on
-    only once. Parameters and other Variables that `func` reads get their gradients as usual. If the second call still
-    gives other values, as with `cupy.random`, that is an error, which a GPU raises at the next wait.
+    the same. For that, its outer names, such as a loop's variable, and the settings in the dicts, lists and objects
+    that they hold, have their first values again; random functions repeat their draws; and links start from the
+    attributes and running statistics that they first had, and move on only once. Parameters and other Variables that
+    `func` reads get their gradients as usual. If the second call still gives other values, as with `cupy.random`, that
+    is an error, which a GPU raises at the next wait.
     """
     if not callable(func):
         raise TypeError(f"forget: func must be callable, got {type(func).__name__}")
@@ -137,8 +138,9 @@ def forget(func: Callable[..., Any], *xs: Input) -> Any:
     with get_device_from_array(*[x.array for x in variables]).create_context():
         mark = RandomMark(any(on_gpu(x.array) for x in variables) or (not xs and unavailable_reason() is None))
     arguments, names = _copies(variables), BoundNames(func)
-    with _Watcher() as watcher, FirstRun() as first_run:
+    with _Watcher() as watcher, FirstRun(names.note_contents) as first_run:
         result = func(*arguments)
+    names.end_first_run()
     outputs = _outputs(result)
     if first_run.initialized_parameters:
         return result  # Initialisers drew numbers that a second call would not, so this once the graph is kept.
