@@ -50,7 +50,9 @@ class Outputs:
         self._names = {id(leaf): f"inputs[{i}]" for i, leaf in enumerate(stand_ins)}
         holders = {id(x): x for x in (*stand_ins, *leaves) if type(x) is Variable and x._grad_var is not None}
         gradients = [x._grad_var for x in holders.values()]
-        own = list({id(x): x for x in leaves + gradients if id(x) not in self._names}.values())
+        means = [x for x in leaves if type(x) is Variable and x._label_count is not None and id(x) not in self._names]
+        counts = [x._label_count for x in means]
+        own = list({id(x): x for x in leaves + gradients + counts if id(x) not in self._names}.values())
         self.hands_out_gradients = bool(holders)
         self.variables = [x for x in own if type(x) is Variable]
         """The new ones, each once. The recording must drop these, unless it keeps their graph."""
@@ -66,6 +68,7 @@ class Outputs:
         for x, gradient in zip(holders.values(), gradients):
             source.lines.append(f"{self._names[id(x)]}._grad_var = {self._names[id(gradient)]}")
             source.lines.append(f"{self._names[id(x)]}._loss_scale = {source.name(x._loss_scale)}")
+        source.lines += [f"{self._names[id(x)]}._label_count = {self._names[id(x._label_count)]}" for x in means]
 
         def constant(value: Any) -> str:
             return f"{source.name(value_of)}({source.name(value)})" if type(value) is Changing else source.name(value)

@@ -37,11 +37,11 @@ class Surroundings:
 
     def place(self) -> tuple[Any, ...]:
         """The device, the stream, and all that a step can tell of the reporter, which an Evaluator makes anew."""
-        names = None
+        names: Any = None
         if (reporter := current_reporter_or_none()) is not None:
             if (observers := reporter._observer_names) != self._observers:
                 self._observers, self._names = dict(observers), frozenset(observers.items())
-            names = self._names
+            names = (self._names,) if reporter._counts_labels else self._names
         return runtime.device_id(), runtime.stream().ptr, names
 
     def key(self, call: Call, firm: set[Any]) -> tuple[Any, ...]:

@@ -35,6 +35,8 @@ class Reporter:
     `with reporter:` makes it the one that `report` writes to in this thread.
     """
 
+    _counts_labels = False
+
     def __init__(self) -> None:
         self.observation: dict[str, Any] = {}
         self._observer_names: dict[int, str] = {}
@@ -85,7 +87,10 @@ class Reporter:
 
 def _without_graph(value: Any) -> Any:
     if isinstance(value, Variable):
-        return Variable(value.array, name=value.name, requires_grad=value.requires_grad)
+        bare = Variable(value.array, name=value.name, requires_grad=value.requires_grad)
+        if value._label_count is not None:
+            bare._label_count = value._label_count
+        return bare
     return tuple(map(_without_graph, value)) if type(value) is tuple else value
 
 

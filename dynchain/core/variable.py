@@ -59,6 +59,9 @@ class Variable(OtherDevices):
     _stands_for_tied_parameter = False
     """Of a copy that `func.grad` or its kin made: a transform further in must keep the tie."""
 
+    _label_count: Array = None
+    """Of a mean over labels, under an Evaluator: how many were not ignored."""
+
     _is_borrowed = False
     """Of a gradient: its array belongs to a compiled step, whose next replay overwrites it."""
     _packed: tuple[Any, int] | None = None

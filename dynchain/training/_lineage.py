@@ -33,7 +33,7 @@ class Lineage:
         self._current: str | None = None
         self.started_ns, self.is_resumed = time.time_ns(), False
         self.written: set[str] = set()
-        """The paths of this process's snapshots, of which not all hold a record."""
+        """The paths of this process's snapshots and reports, of which not all hold a record."""
 
     def at(self, iteration: int) -> Stretches:
         """The run up to `iteration`. Moving on from a snapshot begins a stretch, as others may do the same."""

@@ -5,6 +5,7 @@ import numpy
 import pytest
 
 import dynchain
+import dynchain.functions as F
 from dynchain.training import extensions
 from tests.training.scenarios import make_trainer
 
@@ -23,6 +24,52 @@ def test_the_evaluator_counts_every_example_once(own_iterator):
     source = ([(right[:100],), (right[100:],)], dynchain.Link(), lambda batch, _: batch)
     means = extensions.Evaluator(*source if own_iterator else (iterator, dynchain.Link()), eval_func=measure)()
     assert (means["accuracy"], means["right"] / means["all"], means["batches"]) == (100 / 101, 100 / 101, 0.5)
+
+
+class Scores(dynchain.Link):
+    def forward(self, x, t):
+        return {
+            "softmax": F.softmax_cross_entropy(x, t),
+            "smoothed": F.softmax_cross_entropy(x, t, label_smoothing=0.1),
+            "unnormalized": F.softmax_cross_entropy(x, t, normalize=False),
+            "sigmoid": F.sigmoid_cross_entropy(x[:, 0], t),
+            "binary": F.binary_accuracy(x[:, 0], t),
+        } | ({"accuracy": F.accuracy(x, t, -1)} if self.has_accuracy else {})
+
+
+@pytest.mark.parametrize("compiled", ["not", "step", "link"])
+def test_the_evaluator_counts_every_label_once(place, compiled):
+    draws = numpy.random.RandomState(0)
+    x, t = draws.randn(12, 2, 3).astype("f"), draws.randint(-1, 2, (12, 3)).astype("i")
+    t[:2], t[6:8, 1:] = -1, -1
+    link = Scores()
+    link.has_accuracy = place.name != "host_kernels"  # A replay on the host leaves out NumPy's own argmax.
+    scores = dynchain.compile(link) if compiled == "link" else link
+
+    def measure(x, t):
+        dynchain.report(scores(x, t))
+
+    step = dynchain.compile(measure, strict=place.route != "numpy") if compiled == "step" else measure
+    iterator = dynchain.iterators.SerialIterator(dynchain.datasets.TupleDataset(x, t), 2, False, False)
+    means = extensions.Evaluator(iterator, link, device=place.device, eval_func=step)()
+    assert means == pytest.approx({key: float(mean) for key, mean in link(x, t).items()}, 1e-5)
+    t[...] = -1
+    assert set(extensions.Evaluator(iterator, link, device=place.device, eval_func=step)().values()) == {0}
+
+
+def test_a_run_replaces_only_its_own_log_and_plot(tmp_path):
+    def run(stop, resume=None):
+        trainer = make_trainer(dynchain, tmp_path, (stop, "iteration"))
+        trainer.extend(extensions.LogReport(trigger=EVERY_STEP))
+        trainer.extend(extensions.PlotReport("main/loss", trigger=(3, "iteration")))
+        trainer.extend(extensions.snapshot(filename=f"run{stop}"), trigger=(2, "iteration"))
+        if resume:
+            dynchain.serializers.load_npz(tmp_path / resume, trainer)
+        trainer.run()
+        return [len(json.loads(path.read_text())) for path in [*sorted(tmp_path.glob("*/*/log")), tmp_path / "log"]]
+
+    assert (run(3), run(4, "run3"), run(5), run(6, "run3")) == ([3], [4], [4, 5], [4, 5, 6])
+    assert len(list(tmp_path.glob("earlier-runs/*/plot.png"))) == 1
 
 
 def test_the_log_is_whole_at_every_step_and_each_entry_is_written_once(tmp_path):

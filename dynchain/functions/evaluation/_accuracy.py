@@ -8,6 +8,7 @@ from dynchain.backends.ir.scalar import equal, maximum, not_equal
 from dynchain.backends.layout import array_module
 from dynchain.core.operation import Operation
 from dynchain.core.variable import Input, Variable
+from dynchain.functions._label_counts import over_labels
 from dynchain.utils._checks import invalid, require_floating, require_integer
 from dynchain.utils._dtypes import Array, float64
 
@@ -51,4 +52,4 @@ class _Accuracy(Operation):
 
 def accuracy(y: Input, t: Input, ignore_label: int | None = None) -> Variable:
     """The share of labels `t` (batch, ...) at which the scores `y` (batch, classes, ...) peak. It has no gradient."""
-    return _Accuracy(ignore_label)(y, t)
+    return over_labels(_Accuracy(ignore_label)(y, t), t, ignore_label)

@@ -10,6 +10,7 @@ from dynchain.backends.ir.scalar import equal, where
 from dynchain.backends.ops import scatter
 from dynchain.core.variable import Input, Variable, as_array
 from dynchain.functions._elementwise import Elementwise
+from dynchain.functions._label_counts import over_labels
 from dynchain.functions._on_arrays import OnArrays
 from dynchain.functions.array._views import cast
 from dynchain.functions.evaluation._accuracy import predicted_labels, share_right
@@ -41,7 +42,8 @@ def binary_accuracy(y: Input, t: Input) -> Variable:
     require_floating("binary_accuracy", y=y)
     require_integer("binary_accuracy", t=t)
     require_same_shape("binary_accuracy", y=y, t=t)
-    return OnArrays("binary_accuracy", lambda y, t: share_right(_not_negative(y, dtype=_INT64), t, -1, y.dtype))(y, t)
+    node = OnArrays("binary_accuracy", lambda y, t: share_right(_not_negative(y, dtype=_INT64), t, -1, y.dtype))
+    return over_labels(node(y, t), t, -1)
 
 
 @formula

@@ -12,6 +12,7 @@ from dynchain.backends.ir.scalar import Expr, equal, exp, expm1, maximum, not_eq
 from dynchain.backends.ops.routes import Routes
 from dynchain.core.variable import Input, Variable, as_array, as_variable
 from dynchain.functions._elementwise import Elementwise
+from dynchain.functions._label_counts import over_labels
 from dynchain.functions._on_arrays import full_like
 from dynchain.functions.array._views import cast
 from dynchain.functions.loss._terms import narrowed, reduced
@@ -94,7 +95,8 @@ def sigmoid_cross_entropy(x: Input, t: Input, normalize: bool = True, reduce: st
     if reduce == "no":
         return losses
     if normalize:
-        return narrowed(Elementwise(_per_label)(sum(losses), sum(Elementwise(_counted)(targets))), x.dtype)
+        mean = Elementwise(_per_label)(sum(losses), sum(Elementwise(_counted)(targets)))
+        return over_labels(narrowed(mean, x.dtype), targets, -1)
     return narrowed(sum(losses) / (max(len(x), 1) if x.ndim else 1), x.dtype)
 
 

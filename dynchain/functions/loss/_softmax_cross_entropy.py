@@ -15,6 +15,7 @@ from dynchain.core.operation import Arrays, FusedOperation
 from dynchain.core.variable import Input, Variable, as_variable
 from dynchain.functions._detached import Detached
 from dynchain.functions._elementwise import Elementwise
+from dynchain.functions._label_counts import over_labels
 from dynchain.functions.activation._softmax import ROUTES, log_softmax, softmax
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.math._extremes import maximum
@@ -129,10 +130,10 @@ def softmax_cross_entropy(
     # A label that no array can hold stands for "ignore nothing".
     node = _SoftmaxCrossEntropy(normalize, -(2**62) if ignore_label is None else int(ignore_label), reduce)
     loss = node.apply((x, t) if class_weight is None else (x, t, class_weight))[0]
-    if not (label_smoothing and x.size):
-        return loss
-    uniform = _uniform_loss(x, t, class_weight, node)
-    return cast(cast(loss, uniform.dtype) * (1 - label_smoothing) + uniform * label_smoothing, loss.dtype)
+    if label_smoothing and x.size:
+        uniform = _uniform_loss(x, t, class_weight, node)
+        loss = cast(cast(loss, uniform.dtype) * (1 - label_smoothing) + uniform * label_smoothing, loss.dtype)
+    return over_labels(loss, t, node.ignore_label) if normalize and reduce == "mean" else loss
 
 
 @formula

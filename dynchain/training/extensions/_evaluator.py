@@ -3,12 +3,12 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dynchain.configuration import no_backprop_mode, using_config
-from dynchain.core.reporter import DictSummary, Reporter, report, report_scope
-from dynchain.core.variable import as_array
+from dynchain.core.reporter import DictSummary, Reporter, get_current_reporter, report, report_scope
+from dynchain.core.variable import Variable, as_array
 from dynchain.dataset._convert import as_device, call_converter, call_with, concat_examples
 from dynchain.iterators._serial import EpochIterator
 from dynchain.training._extension import PRIORITY_WRITER, Extension
@@ -34,11 +34,22 @@ def _weighted(value: Any, examples: int) -> Any:
     return value, 1 if is_count else examples
 
 
+@contextlib.contextmanager
+def _counting_labels() -> Iterator[None]:
+    reporter = get_current_reporter()
+    before, reporter._counts_labels = reporter._counts_labels, True
+    try:
+        yield
+    finally:
+        reporter._counts_labels = before
+
+
 class Evaluator(Extension):
     """Calls `eval_func` (default: `target`) on each batch in test mode, and reports the means of what that reports.
 
-    Keys get the extension's name in front, as in 'validation/main/loss'. A batch counts by its size, except for a
-    reported `(value, weight)`, and for integers, which are taken as counts.
+    Keys get the extension's name in front, as in 'validation/main/loss'. A batch counts by its size, or for a cross
+    entropy or an accuracy by its labels that are not ignored. A reported `(value, weight)` has that weight, and
+    integers are taken as counts.
 
     `iterator` and `target` may be dictionaries with an entry 'main'. `eval_hook(self)` runs first.
     """
@@ -104,20 +115,28 @@ class Evaluator(Extension):
             iterator.reset()
         else:
             iterator = copy.copy(iterator)
-        summary = DictSummary()
+        summary, by_labels, uncounted = DictSummary(), DictSummary(), set[str]()
         with contextlib.closing(Bar()) if self._progress_bar else contextlib.nullcontext() as bar:
             for number, batch in enumerate(iterator, 1):
                 observation: dict[str, Any] = {}
-                with report_scope(observation), no_backprop_mode():
+                with report_scope(observation), _counting_labels(), no_backprop_mode():
                     arrays = call_converter(self.converter, batch, as_device(self.device))
                     call_with(function, arrays)
                 examples = _count_examples(batch, arrays)
                 summary.add({key: _weighted(value, examples) for key, value in observation.items()})
+                for key, value in observation.items():
+                    if isinstance(value, Variable) and value._label_count is not None:
+                        by_labels.add({key: (value, value._label_count)})
+                    else:
+                        uncounted.add(key)
                 if bar:
                     fractions = {"validation": iterator.epoch_detail} if hasattr(iterator, "epoch_detail") else {}
                     bar.show(number, fractions, f"batch {number}")
         means = summary.compute_mean()
         self._weights = {key: summary._summaries[key]._n for key in means}  # For the mean over several ranks.
+        for key in by_labels._summaries.keys() - uncounted:
+            (labelled := by_labels._summaries[key])._collect()
+            means[key], self._weights[key] = labelled.compute_mean() if labelled._n else means[key], labelled._n
         return means
 
     def finalize(self) -> None:

@@ -1,7 +1,6 @@
 """Plots of training, drawn with Matplotlib and without a display."""
 
 import importlib.util
-import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ from dynchain.core.variable import Variable
 from dynchain.training._extension import Extension
 from dynchain.training.extensions._observers import PERCENTILES, flattened, percentiles
 from dynchain.training.extensions._reports import AveragingExtension
+from dynchain.training.extensions._snapshot_files import own_path
 from dynchain.training.triggers._schedules import get_trigger
 from dynchain.training.triggers._values import serialize_trigger
 from dynchain.utils._dtypes import Array
@@ -78,7 +78,7 @@ class PlotReport(AveragingExtension):
             if key in entry:
                 self._data.setdefault(key, []).append((entry[self._x_key], entry[key]))
         if _available() and any(self._data.values()):
-            _save(self._draw(summary), os.path.join(trainer.out, self._file_name))
+            _save(self._draw(summary), own_path(trainer, self._file_name))
 
     def _draw(self, summary: Any) -> Any:
         figure = _new_figure()
@@ -187,7 +187,7 @@ class VariableStatisticsPlot(Extension):
             return
         self._samples.add(lambda: [self._statistics(key) for key in self._keys], trainer.updater.iteration)
         if self._trigger(trainer):
-            self._draw(_new_figure(self._figsize), os.path.join(trainer.out, self._filename))
+            self._draw(_new_figure(self._figsize), own_path(trainer, self._filename))
 
     def _statistics(self, key: str) -> numpy.ndarray:
         arrays: list[Array] = [array for v in self._vars if (array := getattr(v, key)) is not None and array.size]

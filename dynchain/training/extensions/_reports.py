@@ -12,6 +12,7 @@ from dynchain.core.reporter import DictSummary
 from dynchain.core.saved_state import is_loading
 from dynchain.training._extension import Extension
 from dynchain.training.extensions._console import DEFAULT_OUT, erase_bar, flush, stream
+from dynchain.training.extensions._snapshot_files import own_path
 from dynchain.training.triggers._schedules import get_trigger
 from dynchain.training.triggers._values import serialize_trigger
 from dynchain.utils._files import replacing
@@ -76,7 +77,7 @@ class LogReport(AveragingExtension):
     """Each time `trigger` fires, appends the means of `keys` (default: all) to `log`, and writes that as JSON.
 
     `postprocess(entry)` may change an entry first. `filename` (or `log_name`) is formatted with the entry; it defaults
-    to 'log', and `log_name=None` writes no file.
+    to 'log', and `log_name=None` writes no file. Another run's log is moved into the folder 'earlier-runs'.
     """
 
     def __init__(
@@ -107,12 +108,17 @@ class LogReport(AveragingExtension):
             self._postprocess(entry)
         self._log.append(entry)
         if self._log_name is not None:
-            path = os.path.join(trainer.out, os.fspath(self._log_name).format(**entry))
+            path = own_path(trainer, os.fspath(self._log_name).format(**entry), self._began_alike)
             self._has_appended = (
                 self._file is not None and self._file.path == path and self._file.append_last(self._log)
             )
             if not self._has_appended:
                 self._file = _LogFile(path, self._log)
+
+    def _began_alike(self, path: str) -> bool:
+        with contextlib.suppress(LookupError, OSError, TypeError, ValueError), open(path, "rb") as file:
+            return _as_json(json.load(file)[:1]) == _as_json(self._log[:1])
+        return False
 
     def finalize(self) -> None:
         if self._file is not None and self._has_appended:  # Other extensions may have edited earlier entries.

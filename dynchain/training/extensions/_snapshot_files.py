@@ -10,14 +10,14 @@ import os
 import re
 import string
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy
 
 from dynchain.serializers._any_format import open_any
 from dynchain.serializers._loading import RUN_KEY, FileDeserializer, Source
-from dynchain.training._lineage import UNNAMED, Stretches, leads_to, stretches_in
+from dynchain.training._lineage import UNNAMED, Lineage, Stretches, leads_to, stretches_in
 from dynchain.utils._dtypes import is_floating
 
 LAST_FINITE, FAILED = ".last-finite", ".failed"
@@ -143,14 +143,26 @@ def to_resume_from(folder: Any, template: str) -> list[Saved]:
     return run
 
 
-def set_aside(path: str, started_ns: int) -> None:
+def set_aside(path: str, started_ns: int, warns: bool = True) -> None:
     """Move another run's file out of the way of the run that started at that time."""
     moment = datetime.datetime.fromtimestamp(started_ns // 1000 / 1e6, datetime.UTC)
     folder, name = os.path.split(path)
     os.makedirs(folder := os.path.join(folder, EARLIER_RUNS, f"{moment:%Y%m%d-%H%M%S.%f}"), exist_ok=True)
     with contextlib.suppress(FileNotFoundError):  # A third run has just moved it.
         os.replace(path, os.path.join(folder, name))
-        warnings.warn(f"Other runs' snapshots have the names of this run's, and are moved to {folder}", stacklevel=2)
+        if warns:
+            message = f"Other runs' snapshots have the names of this run's, and are moved to {folder}"
+            warnings.warn(message, stacklevel=2)
+
+
+def own_path(trainer: Any, name: Any, is_continued: Callable[[str], bool] = lambda path: True) -> str:
+    """The path of a report, with another run's file moved away. A resumed run takes over one that `is_continued`."""
+    path, lineage = os.path.join(trainer.out, name), getattr(trainer, "_lineage", None)
+    if isinstance(lineage, Lineage) and path not in lineage.written:
+        lineage.written.add(path)
+        if os.path.isfile(path) and not (lineage.is_resumed and is_continued(path)):
+            set_aside(path, lineage.started_ns, warns=False)
+    return path
 
 
 class OwnFiles:
