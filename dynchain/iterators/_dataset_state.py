@@ -46,10 +46,13 @@ class DatasetState:
         self._orders = [each._order for each in subsets]
         self.splits = list(dict.fromkeys(each._split for each in subsets if each._split is not None))
         self._values = _fingerprint(dataset)
+        self.before_prefetch: dict[int, Any] = {}
+        """While a thread is loading ahead, the state to save of each generator."""
 
     def serialize_generators(self, serializer: Any) -> None:
         for number, generator in enumerate(self.generators):
-            serialize_generator(serializer, f"dataset_generator_{number}_{type(generator).__name__}", generator)
+            key = f"dataset_generator_{number}_{type(generator).__name__}"
+            serialize_generator(serializer, key, generator, self.before_prefetch.get(number))
 
     def serialize(self, serializer: Any) -> None:
         self.serialize_generators(serializer)

@@ -34,8 +34,8 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def serialize_generator(serializer: Any, key: str, generator: Any) -> None:
-    state = serialize_json(serializer, key, state_of(generator))
+def serialize_generator(serializer: Any, key: str, generator: Any, earlier_state: Any = None) -> None:
+    state = serialize_json(serializer, key, earlier_state or state_of(generator))
     if is_loading(serializer):
         _set_state(generator, state)
 

@@ -5,14 +5,17 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, Protocol, Self
 
 from dynchain.configuration import config, global_config
 from dynchain.core.saved_state import is_loading
+from dynchain.iterators._generators import state_of
 from dynchain.iterators._serial import EpochIterator, Span, require_positive
 
 Settings = dict[str, Any]
+_LONGEST_WAIT = 5
+"""Seconds, for a batch that is no longer wanted, from a dataset that may hang."""
 
 
 def _current_settings() -> Settings:
@@ -172,13 +175,20 @@ class PrefetchIterator(EpochIterator):
         return duplicate
 
 
+class _Examples(list[Any]):
+    states: dict[int, Any]
+    """Those of the dataset's generators, once these were loaded."""
+
+
 class _ThreadWorker:
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any, generators: list[Any]) -> None:
+        self._dataset, self._generators = dataset, generators
 
     def load(self, span: Span, indices: Sequence[int], settings: Settings) -> list[Any]:
         adopt(settings)
-        return [self._dataset[index] for index in indices]
+        examples = _Examples([self._dataset[index] for index in indices])
+        examples.states = dict(enumerate(map(state_of, self._generators)))
+        return examples
 
     def close(self) -> None:
         """The pool ends the thread, and there is nothing else to release."""
@@ -187,7 +197,8 @@ class _ThreadWorker:
 class MultithreadIterator(PrefetchIterator):
     """`SerialIterator` whose next batch is loaded by `n_threads` threads while the current one is in use.
 
-    Threads share the global random generators, so random augmentation is repeatable only in `MultiprocessIterator`.
+    Threads that share a random generator draw in the order of their timing. So augmentation is repeatable, and survives
+    a snapshot, only with one thread and a generator of the dataset's own, or in a `MultiprocessIterator`.
     """
 
     def __init__(
@@ -203,4 +214,16 @@ class MultithreadIterator(PrefetchIterator):
         super().__init__(dataset, batch_size, repeat, shuffle, order_sampler)
 
     def _create_workers(self) -> Sequence[Worker]:
-        return [_ThreadWorker(self.dataset)] * self.n_threads
+        return [_ThreadWorker(self.dataset, self._dataset_state.generators)] * self.n_threads
+
+    def _wait(self, future: Future) -> list[Any]:
+        examples = future.result()
+        self._dataset_state.before_prefetch = examples.states if self._pending else {}
+        return examples
+
+    def _discard_pending(self) -> None:
+        self._leave_parents_workers()
+        if self._dataset_state.generators:  # A thread that ran on would draw from them after a load or a reset.
+            wait([each for futures in self._pending.values() for each in futures if not each.cancel()], _LONGEST_WAIT)
+        self._dataset_state.before_prefetch = {}
+        super()._discard_pending()

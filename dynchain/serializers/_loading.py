@@ -25,6 +25,8 @@ _NAMES_SHOWN = 8
 
 RUN_KEY = "_run"
 """The entry in which a snapshot, even one of a model alone, says which run wrote it."""
+REPLICAS = "_replicas/"
+"""The folder in which a snapshot of several ranks has what the others do not share with its writer."""
 
 
 class Entry(NamedTuple):
@@ -157,7 +159,7 @@ class FileDeserializer(Deserializer):
 
     def _keys(self) -> list[str]:
         with parsing(self._source.name, "the list of its entries"):
-            return [key for key in self._source.all_keys() if key != RUN_KEY]
+            return [key for key in self._source.all_keys() if key != RUN_KEY and not key.startswith(REPLICAS)]
 
     def _surprises(self, kind: str, keys: list[str], done: Transaction) -> Iterator[str]:
         under_path = [key for key in keys if key.startswith(self.path)]

@@ -202,3 +202,28 @@ def check_snapshot(comm, folder):
     assert run(2, 1, [0], "sets").updater.iteration == 2
     with pytest.raises(ValueError, match="named twice"):
         mn.extensions.multi_node_snapshot(comm, training.extensions.snapshot(), [0, [0, 1]])
+
+
+def check_a_snapshot_resumes_every_replica(comm, folder):
+    def run(name, stop, seed):
+        trainer = make_trainer(comm, folder / name, stop, seed)
+        # Shares of unequal lengths, and statistics of each rank's own.
+        share = trainer.updater.get_iterator("main").dataset[comm.rank :]
+        trainer.updater._iterators["main"] = SerialIterator(share, 4)
+        (model := trainer.updater.get_optimizer("main").target).predictor[1] = L.BatchNormalization(4)
+        trainer.extend(mn.extensions.multi_node_snapshot(comm, training.extensions.snapshot(autoload=True), []))
+        trainer.run()
+        comm.mpi_comm.Barrier()
+        return weights(trainer), model.predictor[1].avg_mean.tolist(), numpy.random.rand()
+
+    run("broken", 5, 0)
+    assert run("broken", 8, 1) == run("unbroken", 8, 0)
+    with numpy.load(min((folder / "broken").iterdir())) as file:
+        assert not any(key.startswith("_replicas/") and key.endswith(("/W", "/m")) for key in file)
+    with pytest.warns(UserWarning, match="lacks the other ranks'") if comm.rank == 0 else contextlib.nullcontext():
+        trainer = make_trainer(comm, folder / "plain", 1)
+        trainer.extend(training.extensions.snapshot(condition=lambda: comm.rank == 0), trigger=(1, "iteration"))
+        trainer.run()
+        trainer = make_trainer(comm, folder / "plain", 1)
+        trainer.extend(mn.extensions.multi_node_snapshot(comm, training.extensions.snapshot(autoload=True), []))
+        trainer.run()

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import time
+from concurrent.futures import wait
 
 import numpy
 import pytest
@@ -170,3 +171,17 @@ def test_workers_have_their_own_positions_in_a_file_that_is_open_for_writing_too
         file.write(bytes(range(100)))
         with MultiprocessIterator(TransformDataset(range(100), read), 100, False, False, 2) as iterator:
             assert next(iterator) == list(range(100))
+
+
+@pytest.mark.parametrize("stop", [1, 2, 3])
+def test_a_thread_resumes_the_draws_of_the_datasets_generator(stop):
+    def make():
+        return MultithreadIterator(TransformDataset(range(7), Noisy(numpy.random.default_rng(0))), 3)
+
+    expected = numpy.random.default_rng(0).random((stop + 3, 3)).tolist()
+    with make() as first, make() as resumed:
+        batches = [next(first) for _ in range(stop)]
+        wait([future for futures in first._pending.values() for future in futures])
+        next(resumed)
+        serializers.NpzDeserializer(serializers.serialize(first)).load(resumed)
+        assert batches + [next(resumed) for _ in range(3)] == expected

@@ -18,10 +18,12 @@ from dynchain.distributed.communicators._communicator import CommunicatorBase, r
 from dynchain.iterators._serial import require_positive
 from dynchain.serializers import NpzDeserializer, save_npz
 from dynchain.serializers._any_format import open_any
-from dynchain.serializers._loading import RUN_KEY, FileDeserializer
+from dynchain.serializers._loading import REPLICAS, RUN_KEY, FileDeserializer
 from dynchain.serializers._npz import _Arrays
+from dynchain.serializers._saving import as_host_array
 from dynchain.training._extension import Extension
 from dynchain.training._lineage import Lineage, leads_to
+from dynchain.training._trainer import Trainer
 from dynchain.training.extensions._snapshot import _Snapshot
 from dynchain.training.extensions._snapshot_files import OwnFiles, Saved, make_record, set_aside, to_resume_from
 from dynchain.utils._files import replacing
@@ -29,6 +31,7 @@ from dynchain.utils._files import replacing
 _OWN_TO_A_RANK = re.compile(r"^_random_state/|iterator:[^/]*/(seed$|dataset_)")
 """With the master's generators, all replicas would draw the same dropout masks and augmentations."""
 _DRAWS = re.compile(r"(^|/)(_random_state/|order_sampler/|dataset_generator_)")
+_SNAPSHOT_TAG = 32_767
 
 
 class _Stamp(NamedTuple):
@@ -218,6 +221,33 @@ def create_multi_node_checkpointer(
     )
 
 
+class _WritersTrigger:
+    """Fires with the writer's trigger. On shares of unequal lengths, the ranks' epochs end at different steps."""
+
+    def __init__(self, trigger: Any, comm: CommunicatorBase, writer: int) -> None:
+        self._trigger, self._comm, self._writer = trigger, comm, writer
+        if hasattr(trigger, "serialize"):
+            self.serialize = trigger.serialize
+
+    def __call__(self, trainer: Any) -> bool:
+        return self._comm._objects.allgather(bool(self._trigger(trainer)))[self._writer]
+
+
+def _unshared(trainer: Trainer, share: Share) -> dict[str, numpy.ndarray]:
+    """The entries in which replicas may differ: all but the weights and the optimizers' state."""
+    optimizers = trainer.updater.get_all_optimizers().values()
+    weights = {id(param.array) for optimizer in optimizers for param in optimizer.target.params()}
+    return {
+        key: as_host_array(key, value)
+        for key, value in share.target.items()
+        if not (id(value) in weights or "/optimizer:" in key or is_piece(key) or key == RUN_KEY)
+    }
+
+
+def _are_equal(a: numpy.ndarray, b: numpy.ndarray | None) -> bool:
+    return b is not None and (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
+
+
 class _MultiNodeSnapshot(Extension):
     default_name = "snapshot"
     _takes_snapshots = True
@@ -227,10 +257,15 @@ class _MultiNodeSnapshot(Extension):
         self.comm, self.snapshot, self.replica_set, self.master = comm, snapshot, replica_set, min(replica_set)
         self.trigger, self.priority, self.is_master = snapshot.trigger, snapshot.priority, comm.rank == self.master
         self._needs_marks = self.is_master and snapshot._needs_marks
+        self._replicas = sorted(replica_set - {self.master})
+        self._ranks_key = f"{REPLICAS}ranks_of_{comm.size}"
 
     def initialize(self, trainer: Any) -> None:
         if self.snapshot._snapshot_on_error:  # The other ranks would not be there to give their shares.
             self.snapshot._refuse_shards(trainer)
+        for entry in trainer._extensions.values() if isinstance(trainer, Trainer) else ():
+            if entry.extension is self and getattr(entry.trigger, "unit", None) != "iteration":
+                entry.trigger = _WritersTrigger(entry.trigger, self.comm, self.master)
         if not (self.snapshot.autoload and self._load_masters(trainer)):
             return
         target = self.snapshot._saved_object(trainer)
@@ -239,10 +274,17 @@ class _MultiNodeSnapshot(Extension):
             target.serialize(NpzDeserializer(self.comm.recv_obj(self.master, tag=0)))
         elif len(self.replica_set) > 1:
             with open_any(self._loaded) as source:  # Of a sharded optimizer, `target` has kept only a share.
-                values = FileDeserializer(source, "", True, _OWN_TO_A_RANK.search)._read_all()
+                is_whole = source.has(key := self._ranks_key) and read_entry(source, key).tolist() == self._replicas
+                values = FileDeserializer(source, "", True, None if is_whole else _OWN_TO_A_RANK.search)._read_all()
                 values |= {key: read_entry(source, key) for key in [RUN_KEY] if source.has(key)}
-            for rank in sorted(self.replica_set - {self.master}):
-                self.comm.send_obj(values, rank)
+                for rank in self._replicas:
+                    folder = f"{REPLICAS}{rank}/"
+                    keys = [key for key in source.all_keys() if is_whole and key.startswith(folder)]
+                    own = {key.removeprefix(folder): read_entry(source, key) for key in keys}
+                    self.comm.send_obj(values | own, rank)
+            if not is_whole and isinstance(target, Trainer):
+                message = f"{self._loaded} lacks the other ranks' orders of data, running statistics and random states"
+                warnings.warn(f"{message}, so the run will differ from an unbroken one", stacklevel=2)
 
     def _load_masters(self, trainer: Any) -> bool:
         """Load the newest snapshot of an iteration that all masters have. False if one of them has none at all."""
@@ -263,11 +305,24 @@ class _MultiNodeSnapshot(Extension):
             is_ahead = self.is_master and iteration != min(reached)
 
     def __call__(self, trainer: Any) -> None:
+        share = Share.of(target := self.snapshot._saved_object(trainer))
+        others = self._gather(_unshared(target, share)) if self._replicas and isinstance(target, Trainer) else {}
         with contextlib.ExitStack() as stack:
-            for shards in Share.of(self.snapshot._saved_object(trainer)).shards:
+            for shards in share.shards:
                 stack.enter_context(shards.gathered(self.is_master))
             if self.is_master:
-                self.snapshot(trainer)
+                self.snapshot(trainer, others)
+
+    def _gather(self, own: dict[str, numpy.ndarray]) -> dict[str, numpy.ndarray]:
+        """On the master, the replicas' entries that differ from its own."""
+        if not self.is_master:
+            self.comm.send_obj(own, self.master, _SNAPSHOT_TAG)
+            return {}
+        entries = {self._ranks_key: numpy.array(self._replicas)}
+        for rank in self._replicas:
+            sent = self.comm.recv_obj(rank, tag=_SNAPSHOT_TAG)
+            entries |= {f"{REPLICAS}{rank}/{key}": x for key, x in sent.items() if not _are_equal(x, own.get(key))}
+        return entries
 
     def on_error(self, trainer: Any, exc: Exception, tb: Any) -> None:
         if self.is_master:
@@ -282,6 +337,7 @@ def multi_node_snapshot(comm: CommunicatorBase, snapshot: Any, replica_sets: Ite
 
     `replica_sets` lists ranks or collections of them; the ranks left out form one more set, so `[]` is data
     parallelism. Sets need file names of their own. With `autoload`, each writer loads and passes its state on.
+    A Trainer's file also holds what the replicas do not share, such as their orders of data and random states.
     """
     require_communicator("multi_node_snapshot", comm)
     rest, sets = set(range(comm.size)), []

@@ -56,9 +56,9 @@ class _Snapshot(Extension):
     def _saved_object(self, trainer: Any) -> Any:
         return trainer if self._target is None else self._target
 
-    def __call__(self, trainer: Any) -> None:
+    def __call__(self, trainer: Any, more_entries: dict[str, Any] | None = None) -> None:
         if self.condition is None or self.condition():
-            self._write(trainer, serialize(self._saved_object(trainer)))
+            self._write(trainer, serialize(self._saved_object(trainer)) | (more_entries or {}))
 
     def on_error(self, trainer: Any, exc: Exception, tb: Any) -> None:
         if not self._snapshot_on_error:
