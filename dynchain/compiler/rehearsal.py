@@ -1,10 +1,12 @@
 """What `strict` can tell without a GPU: all that the guards would refuse, with NumPy's arrays taken for a GPU's."""
 
+import contextlib
 from typing import Any
 
 from dynchain.compiler.guards.checks import changed_slots, require_facts
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import NotReplayable
+from dynchain.compiler.guards.rules import reach_of_rules, require_unchanged_by_rules
 from dynchain.compiler.guards.trace import Trace, Watch
 from dynchain.compiler.guards.vocabulary import Vocabulary
 from dynchain.compiler.recording import LOOKS_INTO_A_GRAPH, Call, Step, keeping_settings
@@ -29,7 +31,7 @@ class Rehearsal:
         roots = self._step.roots_of(Call(flatten((args, kwargs), [], []), [], []))
         connected = [x for _, x in roots if type(x) is Variable and has_creator(x)]  # On a GPU, they have stand-ins.
         roots = [(path, x) for path, x in roots if not any(x is each for each in connected)]
-        before, problem = self._reach(roots), None
+        (before, of_rules), problem = self._reaches(roots), None
         given = [(each, list(map(id, items_of(each))), items_of(each)) for each in containers_in((args, kwargs))]
         watch = Watch(trace := Trace(), notes_counts=before is not None and before.words.reflects)
         tape = Tape(watch)
@@ -41,6 +43,8 @@ class Rehearsal:
             if before is not None:
                 _require_unchanged(before)
                 _require_no_new_objects(result, before)
+                if of_rules is not None:
+                    require_unchanged_by_rules(of_rules, {slot.place for slot in before.slots + before.unguarded})
             if connected and Vocabulary(trace).walks_graphs:
                 raise NotReplayable(LOOKS_INTO_A_GRAPH)
         except NotReplayable as refusal:
@@ -55,11 +59,13 @@ class Rehearsal:
         )
         return result
 
-    def _reach(self, roots: Any) -> Reach | None:
-        try:
-            return None if self._trace is None else Reach(roots, Vocabulary(self._trace), on_host=True)
-        except NotReplayable:
-            return None
+    def _reaches(self, roots: Any) -> tuple[Reach | None, Reach | None]:
+        """The step's and its rules', by the lines of the last call."""
+        if self._trace is not None:
+            with contextlib.suppress(NotReplayable):
+                reach = Reach(roots, Vocabulary(self._trace), on_host=True)
+                return reach, reach_of_rules(reach, self._trace, on_host=True)
+        return None, None
 
 
 def _require_no_new_objects(result: Any, reach: Reach) -> None:

@@ -1,5 +1,6 @@
 """Steps that read or change what an update keeps: counts, epochs, loss scales and gradients."""
 
+import contextlib
 import copy
 import operator
 import types
@@ -10,7 +11,7 @@ import pytest
 import dynchain
 from dynchain import optimizers
 from dynchain.backends import array_ops
-from dynchain.compiler import CompileWarning
+from dynchain.compiler import CompileError, CompileWarning
 from tests.compiler.running import replays
 
 
@@ -41,6 +42,27 @@ def test_a_rule_may_have_effects(place, way):
 
     with pytest.warns(CompileWarning, match="changes .*calls on the host|random numbers"):
         replays(place, program)
+
+
+NOTES = []
+
+
+@pytest.mark.parametrize(
+    "effect", [None, lambda rule: NOTES.append(rule.t), lambda rule: setattr(rule, "last", rule.t)]
+)
+def test_strict_tells_on_the_cpu_of_a_rules_effects(effect):
+    class Rule(optimizers.AdamRule):
+        def scalars(self):
+            if effect:
+                effect(self)
+            return {**super().scalars(), "eps": 1e-8 * self.t}
+
+    model = dynchain.links.Linear(4, 4)
+    optimizer, model.W.update_rule = optimizers.SGD().setup(model), Rule()
+    step = dynchain.compile(lambda x: optimizer.update(lambda: dynchain.functions.sum(model(x))), strict=True)
+    with pytest.raises(CompileError, match=r"changes (NOTES|.*\.last) on") if effect else contextlib.nullcontext():
+        for _ in range(6):
+            step(numpy.ones((2, 4), "f"))
 
 
 def test_the_count_of_updates_may_be_set_without_naming_it(place):
