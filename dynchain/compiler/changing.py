@@ -202,6 +202,9 @@ class Changing:
             arithmetic.refuse(self._origins)
         return value_of(self)
 
+    def _mapped(self, function: Callable[..., Any], *others: Any) -> Any:
+        return apply(function, [self, *others])
+
     def __getattr__(self, name: str) -> Any:
         if name == "__array_struct__":  # NumPy would make an array of objects, with another arithmetic.
             self._converted()

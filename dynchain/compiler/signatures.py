@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.compiler.changing import is_integer
 from dynchain.compiler.guards.matching import Source
 from dynchain.compiler.recording import MAX_GUARDED_ARGUMENT, Call
 from dynchain.compiler.replay import Replay
@@ -102,16 +103,19 @@ class Sightings:
         """The share of recent calls whose kind had been seen before."""
         self.new_shapes = self.new_values = 0
         """How many calls in a row were new by their shapes, and by anything else."""
+        self.all_shapes = 0
 
     def note_known(self) -> None:
         self.recurrence += (1 - self.recurrence) / 8
         self.new_shapes = self.new_values = 0
 
-    def note(self, key: Any, call: Call) -> Sighting:
+    def note(self, key: Any, call: Call, firm: set[Any]) -> Sighting:
+        """An integer that is no data counts as a shape, which it mostly decides."""
         if (sighting := self._seen.get(code := hash(key))) is not None and sighting.stands():
             self.note_known()
         else:
             _outline(call.description, shapes := list[Any](), objects := list[Any]())
+            shapes += [str(x) for i, x in enumerate(call.holes) if i in firm and is_integer(x)]
             sighting = self._seen[code] = Sighting(objects)
             if len(self._seen) > _MAX_SIGHTINGS:
                 self._seen.popitem(last=False)
@@ -125,6 +129,7 @@ class Sightings:
             self.new_values += 1
         else:
             self.new_shapes += 1
+            self.all_shapes += 1
             self._shapes.append(shapes)
 
     @property
@@ -132,4 +137,6 @@ class Sightings:
         """What was new in the last call that had new shapes."""
         before, now = ([x for x in each if type(x) is not int] for each in [[], [], *self._shapes][-2:])
         new = [shape for i, shape in enumerate(now) if shape and before[i : i + 1] != [shape]]
-        return f"the shape {new[0]}" if new else f"a structure of {len(now)} values"
+        if not new:
+            return f"a structure of {len(now)} values"
+        return f"the {'size' if type(new[0]) is str else 'shape'} {new[0]}"

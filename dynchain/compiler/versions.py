@@ -104,6 +104,8 @@ class Versions:
         self._given_memory = memory
         self._surroundings = Surroundings()
         self._usual: list[_Signature] = []
+        self._floats: dict[int, float] = {}
+        """Among an earlier call's arguments. Each shape would otherwise be recorded before one is seen to change."""
         self._moved_once: set[Any] = set()
         self._let_go = weakref.WeakValueDictionary[int, Any]()
         self._met = self._refused = self._recorded = 0
@@ -164,7 +166,9 @@ class Versions:
         return Miss(How.WARM)
 
     def _dispatch(self, call: Call) -> Any:
-        key = self._surroundings.key(call, self.step.firm)
+        floats = {i: x for i, x in enumerate(call.holes) if isinstance(x, float)}
+        self.step.changing.update([i for i, x in floats.items() if self._floats.get(i, x) != x])
+        key, self._floats = self._surroundings.key(call, self.step.firm), floats
         if (signature := self.signatures.get(key)) is None:
             if type(signature := self._meet(key, call)) is Miss:
                 return signature
@@ -179,6 +183,8 @@ class Versions:
         if signature.wait:
             signature.wait -= 1
             return signature.refusal
+        if self.sightings.all_shapes > _MANY_VALUES and sum(each.count for each in signature.replays) < _FIRST_WAIT:
+            signature.is_one_of_many = True  # It was only by chance among the first.
         if signature.replays and (miss := self._learn_from_change(signature, call)):
             return miss
         if signature.needs_watching:
@@ -195,7 +201,7 @@ class Versions:
     def _meet(self, key: Any, call: Call) -> Any:
         """A new signature, or a Miss."""
         sightings = self.sightings
-        sighting, is_early = sightings.note(key, call), self._met < _WATCHED_AT_ONCE
+        sighting, is_early = sightings.note(key, call, self.step.firm), self._met < _WATCHED_AT_ONCE
         if sightings.new_shapes >= MANY_SHAPES:
             self._start_resting(Miss(How.PLAIN, self.advice()), 7)
             return self._rest._replace(complains=True)

@@ -19,7 +19,7 @@ from dynchain.functions._elementwise import Elementwise
 from dynchain.functions._on_arrays import full_like
 from dynchain.functions.array._broadcast import broadcast_to
 from dynchain.functions.array._views import cast
-from dynchain.utils._checks import invalid, require_floating, require_same_dtype
+from dynchain.utils._checks import as_real, invalid, require_floating, require_same_dtype
 from dynchain.utils._dtypes import Shape, accumulator
 
 Definition = Callable[..., Any]
@@ -63,7 +63,7 @@ class Parametric(Distribution):
     def _value(self, x: Any) -> Variable:
         """`x`, which may be a number, as a Variable."""
         if isinstance(x, int | float | numpy.number):
-            return full_like(type(self).__name__, self._first, (), float(x), accumulator(self._first.dtype))
+            return full_like(type(self).__name__, self._first, (), as_real(x), accumulator(self._first.dtype))
         return as_variable(x)
 
     def _spread(self, y: Variable) -> Variable:

@@ -158,6 +158,16 @@ def require_same_shape(operation: str, **arrays: Array) -> None:
         raise invalid(operation, f"{' and '.join(arrays)} of one shape", **arrays)
 
 
+def as_real(number: Any, rounded_to: numpy.dtype | None = None) -> float:
+    """`float(number)`, for a setting of a formula. One that a compiled step takes for data stays so."""
+    if hasattr(number, "stands_for_a_number"):
+        return number if number.__class__ is float and rounded_to is None else number._mapped(as_real, rounded_to)
+    if rounded_to is None:
+        return float(number)
+    with numpy.errstate(over="ignore"):
+        return float(rounded_to.type(number))
+
+
 def as_integer(operation: str, name: str, value: Any) -> int:
     try:
         return operator.index(value)

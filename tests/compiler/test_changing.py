@@ -12,6 +12,8 @@ import dynchain.functions as F
 import dynchain.links as L
 from dynchain import optimizer_hooks, optimizers
 from dynchain.backends import array_ops
+from dynchain.backends.cuda.codegen.fused import generate
+from dynchain.backends.ir.program import Group
 from dynchain.compiler import CompileWarning, versions
 from tests.compiler.running import replays
 
@@ -61,7 +63,8 @@ def rounded_if_possible(w):
 @pytest.mark.parametrize(
     "use",
     [
-        float,
+        lambda w, known=(float,): known[0](w),
+        lambda w: float(w) if type(w).__mro__[0] is float else 1.0,
         lambda w, known=(math.exp,): math.exp(w) if math.exp is known[0] else 1.0,
         lambda w: len(f"{w:.0e}") * w,
         lambda w: {w: 2.0}[w] * w,
@@ -87,6 +90,7 @@ def test_a_number_that_python_needs_is_used_by_python(place, use):
     "use",
     [
         math.exp,
+        lambda w: float(w) / 3 + int(w) + sum([float(w * i) for i in (1, 2)]),
         lambda w: (1 + math.cos(math.pi * w)) / 2 + math.floor(w) + round(w, 1),
         lambda w: numpy.exp(-5 * (1 - numpy.clip(w, 0, 2)) ** 2),
     ],
@@ -98,7 +102,7 @@ def test_functions_of_changing_numbers_are_data(place, recordings, use):
             step(x, i / 7)
             yield model.W
 
-    assert replays(place, program) >= 14 and len(recordings) == 2
+    assert replays(place, program) >= 14 and len(recordings) == 1
     assert type(numpy.exp) is numpy.ufunc and type(math.cos) is types.BuiltinFunctionType
 
 
@@ -140,6 +144,57 @@ def test_an_annealed_temperature_is_data(place, recordings):
         return (step(x, 1 / (i + 1)) for i, x in run.batches(6))
 
     assert replays(place, program) >= 4 and len(recordings) <= 2
+
+
+def in_half(function):
+    return lambda x, w: F.cast(function(F.cast(x, "e"), w), "f")
+
+
+SETTINGS = {
+    "clip": lambda x, w: F.clip(x, -w, w),
+    "half clip": in_half(lambda x, w: F.clip(x, None, w)),
+    "clipped_relu": F.clipped_relu,
+    "leaky_relu": F.leaky_relu,
+    "selu": lambda x, w: F.selu(F.elu(x, w), w, 2 * w),
+    "softplus": F.softplus,
+    "rrelu": lambda x, w: F.rrelu(x, w / 2, w),
+    "zoneout": lambda x, w: F.zoneout(-x, x, w),
+    "drop_path": F.drop_path,
+    "huber_loss": lambda x, w: F.huber_loss(x, -x, w),
+    "triplet": lambda x, w: F.triplet(x, -x, x * x, w),
+    "normalize": F.normalize,
+    "layer_normalization": lambda x, w: F.layer_normalization(x, eps=w),
+    "local_response_normalization": lambda x, w: F.local_response_normalization(x, 3, w, w, w),
+    "gaussian_nll": lambda x, w: F.gaussian_nll(x, -x, w),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_the_settings_of_formulas_are_data(place, recordings, name):
+    def program(run):
+        function = SETTINGS[name]
+        step = run.compile(lambda x, w: function(x, w))
+        for i, x in run.batches(6):
+            x = dynchain.Variable(array_ops.add(x, -0.5))
+            F.sum(y := step(x, 0.1 + i / 17)).backward()
+            yield from (y, x.grad)
+
+    assert replays(place, program) == 5 and len(recordings) == 2  # One is the backward.
+
+
+def test_a_setting_that_leaves_its_range_raises(place):
+    step, x = dynchain.compile(lambda x, w: F.clip(x, 0.5, w)), place.send(numpy.full(4, 9, "f"))
+    assert [place.fetch(step(x, w))[0] for w in (4.0, 3.0, 2.0, 1.0)] == [4, 3, 2, 1]
+    with pytest.raises(ValueError, match="must be below"):
+        step(x, 0.25)
+
+
+def test_a_number_that_decides_a_shape_is_a_shape(place, recordings):
+    def program(run):
+        step, x = run.compile(lambda x, n: F.relu(x[:n])), run.place.send(run.rng.rand(512).astype("f"))
+        return (step(x, n) for _ in range(4) for n in range(16, 336, 16))
+
+    assert replays(place, program) >= 40 and len(recordings) == 20
 
 
 def test_rebound_weights_are_inputs(place, recordings):
@@ -202,7 +257,7 @@ def test_a_dropout_ratio_is_data(place, recordings, dtype):
             for i in range(12):
                 yield step(run.place.send(numpy.ones((64, 64), dtype)), 0.9 / (i + 1.3))
 
-    assert replays(place, program) >= 10 and len(recordings) == 2
+    assert replays(place, program) >= 10 and len(recordings) == 1
 
 
 def test_many_shapes_share_their_memory(place, recordings):
@@ -216,6 +271,14 @@ def test_many_shapes_share_their_memory(place, recordings):
     assert replays(place, program) >= 41 and len(recordings) == 15
     first, *others = [each.executable.emitted.memory for each in recordings]
     assert first is not None and all(memory is first for memory in others)
+
+
+def test_the_first_of_many_shapes_share_their_kernels_too(place, recordings):
+    step = dynchain.compile(lambda x, w: x / F.sum(F.exp(x * w), 1, keepdims=True))
+    for i in range(80):
+        step(dynchain.Variable(place.send(numpy.ones((8, 9 + i % 20), "f")), requires_grad=False), 1 + i / 100)
+    groups = [x for each in recordings for x in each.executable.emitted.program.instructions if type(x) is Group]
+    assert len(recordings) == 20 and len({generate(x, x.tiling).source for x in groups}) == 1
 
 
 def test_a_run_of_new_shapes_takes_the_eager_routes(place, monkeypatch):

@@ -220,6 +220,13 @@ def uses_by_line(code: types.CodeType) -> dict[int | None, Uses]:
     return dict(found)
 
 
+def only_called(code: types.CodeType, name: str) -> bool:
+    """Whether all that the code does with this name is to call the global that has it."""
+    steps = list(_steps(code))
+    uses = [at for at, x in enumerate(steps) if type(x.value) is str and x.value == name and x.name != "LOAD_CONST"]
+    return bool(uses) and all(steps[at].name == "LOAD_GLOBAL" and _arguments(steps, at) for at in uses)
+
+
 def _is_array(step: _Step) -> bool:
     return step.name == "LOAD_ATTR" and step.value in _ARRAYS
 

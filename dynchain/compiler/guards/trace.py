@@ -48,6 +48,8 @@ _SPELLING_PATHS = {
 _RULES_NUMBERS, _RULES_FORMULA = (("dynchain.optimizers._formula_rule", x) for x in ("_launch", "build_formula"))
 _kinds: dict[int, tuple[_Kind, str | None, types.CodeType]] = {}
 """By the id of a library's code object, which is kept alive here: its kind, and the habit or effect that it shows."""
+ORIGINALS: dict[int, types.CodeType] = {}
+"""By the id of each copy of a user's code that runs in its place while a step is recorded."""
 
 _HABITS = GRADIENTS, COUNTS, ITEMS, WAITS, RANKS = "gradients", "counts", "items", "waits", "ranks"
 """What a step may do through library code: use gradients, read a rate that follows from the count of updates, take a
@@ -55,7 +57,7 @@ chain's attribute as an item, read an array's values, and ask for a Variable's d
 
 
 def _classify(frame: types.FrameType) -> tuple[_Kind, str | None, types.CodeType]:
-    module, code = frame.f_globals.get("__name__") or "", frame.f_code
+    module, code = frame.f_globals.get("__name__") or "", ORIGINALS.get(id(frame.f_code), frame.f_code)
     name, note, is_ours = code.co_name, None, module.startswith("dynchain.")
     if module.startswith(_UNWATCHED_MODULES) or (module, name) in (purity.INITIALISATION, _RULES_FORMULA):
         kind = _Kind.UNWATCHED
@@ -195,7 +197,7 @@ class Watch:
         if id(code) in self._once_only:
             self._note_new(frame)
         key = id(code), id(frame.f_globals), self.is_in_a_rule
-        ran, tracer, has_self = self._tracers.get(key) or self._start(key, frame)
+        ran, tracer, has_self = self._tracers.get(key) or self._start(key, frame, code)
         if has_self and (owner := type(frame.f_locals.get("self"))) not in ran.owners:
             self._note_new(frame)
             ran.owners.add(owner)
@@ -210,11 +212,13 @@ class Watch:
         else:
             self.effect = self.effect or f"{note} at {user_line()}"
 
-    def _start(self, key: tuple[int, int, bool], frame: types.FrameType) -> tuple[Ran, Tracer, bool]:
+    def _start(
+        self, key: tuple[int, int, bool], frame: types.FrameType, code: types.CodeType
+    ) -> tuple[Ran, Tracer, bool]:
         functions = (self._trace.of_rules if self.is_in_a_rule else self._trace).functions
         if key[:2] not in functions:
             self._note_new(frame)
-        ran = functions.setdefault(key[:2], Ran(code := frame.f_code, frame.f_globals))
+        ran = functions.setdefault(key[:2], Ran(code, frame.f_globals))
         lines, branching = ran.lines, branching_lines(code)
         by_line = uses_by_line(code) if self._forbids and "type" in code.co_names else {}
         typed = {line: uses.typed_locals for line, uses in by_line.items() if uses.typed_locals}

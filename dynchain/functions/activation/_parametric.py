@@ -11,7 +11,7 @@ from dynchain.functions._elementwise import Elementwise
 from dynchain.functions._on_arrays import full_like
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.noise._stochastic import from_uniform
-from dynchain.utils._checks import invalid, require_floating, require_same_dtype, require_same_shape
+from dynchain.utils._checks import as_real, invalid, require_floating, require_same_dtype, require_same_shape
 from dynchain.utils._dtypes import Array
 
 
@@ -70,10 +70,10 @@ def rrelu(x: Input, l: float = 1 / 8, u: float = 1 / 3, *, r: Array = None, retu
     require_same_dtype("rrelu", x=x, r=r)
     require_same_shape("rrelu", x=x, r=r)
     if config.train:
-        r = from_uniform(_between, x, x.shape, x.dtype, float(l), float(u)).array if r is None else as_array(r)
+        r = from_uniform(_between, x, x.shape, x.dtype, as_real(l), as_real(u)).array if r is None else as_array(r)
         y = Elementwise(_rrelu)(x, r)
     else:
-        y = Elementwise(_rrelu, float(l + u) / 2)(x)
+        y = Elementwise(_rrelu, as_real(l + u) / 2)(x)
         if return_r:
             r = full_like("rrelu", x, x.shape, (l + u) / 2, x.dtype).array
     return (y, r) if return_r else y

@@ -17,7 +17,7 @@ from dynchain.core.function_node import Gradients, Indexes
 from dynchain.core.thread_state import arrays_suffice
 from dynchain.core.variable import Input, Variable, wrap
 from dynchain.functions._elementwise import Elementwise, unary
-from dynchain.utils._checks import checked, delegating, require_choice
+from dynchain.utils._checks import as_real, checked, delegating, require_choice
 from dynchain.utils._dtypes import Array
 
 _FROM_AUTO = Routes(formulas, formulas, "activation_declines")
@@ -103,7 +103,7 @@ def clipped_relu(x: Input, z: float = 20.0) -> Variable:
     if not z > 0:
         raise ValueError(f"clipped_relu: z must be positive, got {z!r}")
     # Rounded as the result will be, so that a clipped element is recognised in backward.
-    return _Activation(_clipped_relu, _ONLY_IF_ALWAYS, float(checked(x).dtype.type(z)))(x)
+    return _Activation(_clipped_relu, _ONLY_IF_ALWAYS, as_real(z, checked(x).dtype))(x)
 
 
 @delegating
@@ -140,7 +140,7 @@ _rising_leaky_relu.name = "leaky_relu"
 
 def leaky_relu(x: Input, slope: float = 0.2) -> Variable:
     """`x` where it is positive, and `slope * x` elsewhere."""
-    return Elementwise(_rising_leaky_relu if 0 < slope < math.inf else _leaky_relu, float(slope))(x)
+    return Elementwise(_rising_leaky_relu if 0 < slope < math.inf else _leaky_relu, as_real(slope))(x)
 
 
 @formula
@@ -150,13 +150,13 @@ def _elu(x: Any, alpha: Any, scale: Any) -> Any:
 
 def elu(x: Input, alpha: float = 1.0) -> Variable:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
-    return Elementwise(_elu, float(alpha), 1.0)(x)
+    return Elementwise(_elu, as_real(alpha), 1.0)(x)
 
 
 @delegating
 def selu(x: Input, alpha: float = 1.6732632423543772, scale: float = 1.0507009873554805) -> Variable:
     """`scale * elu(x, alpha)`."""
-    return Elementwise(_elu, float(alpha), float(scale))(x)
+    return Elementwise(_elu, as_real(alpha), as_real(scale))(x)
 
 
 @formula
@@ -168,7 +168,7 @@ def softplus(x: Input, beta: float = 1.0) -> Variable:
     """`log(1 + exp(beta * x)) / beta`."""
     if beta == 0:
         raise ValueError("softplus: beta must not be 0")
-    return Elementwise(_softplus, float(beta))(x)
+    return Elementwise(_softplus, as_real(beta))(x)
 
 
 _NORMAL_PEAK, _LINEAR, _CUBIC = 1 / math.sqrt(2 * math.pi), 2 * math.sqrt(2 / math.pi), 0.044715

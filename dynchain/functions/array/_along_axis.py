@@ -17,7 +17,7 @@ from dynchain.functions._on_arrays import full_like
 from dynchain.functions.array._axes import flatten
 from dynchain.functions.array._broadcast import broadcast_to
 from dynchain.functions.array._take import Take, WithoutGradient, indices_beside
-from dynchain.utils._checks import axis_of, invalid, require_integer, require_same_dtype
+from dynchain.utils._checks import as_real, axis_of, invalid, require_integer, require_same_dtype
 from dynchain.utils._dtypes import Array, Shape, is_floating
 
 
@@ -84,7 +84,7 @@ def put_along_axis(x: Input, indices: Input, values: Input, axis: int | None = -
     name = "put_along_axis"
     target, indices, axis = _fitted(name, x, indices, axis)
     if isinstance(values, int | float | numpy.generic):
-        number = float(values) if is_floating(x.dtype) else x.dtype.type(values).item()
+        number = as_real(values) if is_floating(x.dtype) else x.dtype.type(values).item()
         if not is_floating(x.dtype) and number != values:
             raise invalid(name, "values that x's dtype holds", x=x, values=values)
         values = full_like(name, x, (), number, x.dtype)

@@ -18,6 +18,7 @@ from dynchain.functions.array._views import cast
 from dynchain.functions.loss._terms import narrowed, reduced
 from dynchain.functions.math._reduction import sum
 from dynchain.utils._checks import (
+    as_real,
     checked,
     require_choice,
     require_floating,
@@ -111,7 +112,7 @@ def _likelihood(term: Formula, reduce: str, **inputs: Any) -> Variable:
     like = next(iter(leading.values()))
     wide = accumulator(like.dtype)
     operands = [
-        full_like(term.name, like, (), float(x), wide) if isinstance(x, numbers.Real) else cast(x, wide)
+        full_like(term.name, like, (), as_real(x), wide) if isinstance(x, numbers.Real) else cast(x, wide)
         for x in inputs.values()
     ]
     return reduced(Elementwise(term)(*operands), reduce, like.dtype)

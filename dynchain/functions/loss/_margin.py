@@ -13,7 +13,7 @@ from dynchain.functions._on_arrays import OnArrays
 from dynchain.functions.array._views import cast
 from dynchain.functions.loss._terms import narrowed, reduced, require_alike, widened
 from dynchain.functions.math._reduction import sum
-from dynchain.utils._checks import invalid, require_choice, require_floating, require_integer, require_ndim
+from dynchain.utils._checks import as_real, invalid, require_choice, require_floating, require_integer, require_ndim
 from dynchain.utils._dtypes import Array, float64
 
 
@@ -88,7 +88,7 @@ def contrastive(x0: Input, x1: Input, y: Input, margin: float = 1, reduce: str =
     if y.shape != x0.shape[:1]:
         raise invalid("contrastive", "y with one label for each row of x0", x0=x0, y=y)
     squared = sum(Elementwise(_squared_gap)(*widened(x0, x1)), 1)
-    terms = Elementwise(_contrastive, float(margin))(squared, cast(as_array(y), squared.dtype))
+    terms = Elementwise(_contrastive, as_real(margin))(squared, cast(as_array(y), squared.dtype))
     return reduced(terms, reduce, x0.dtype)
 
 
@@ -114,4 +114,4 @@ def triplet(anchor: Input, positive: Input, negative: Input, margin: float = 0.2
     if anchor.ndim < 2:
         raise invalid("triplet", "inputs of shape (batch, size)", anchor=anchor)
     excess = sum(Elementwise(_excess)(*widened(anchor, positive, negative)), 1)
-    return reduced(Elementwise(_triplet, float(margin))(excess), reduce, anchor.dtype)
+    return reduced(Elementwise(_triplet, as_real(margin))(excess), reduce, anchor.dtype)

@@ -8,7 +8,7 @@ from dynchain.core.variable import Input, Variable
 from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.loss._terms import narrowed, reduced, require_alike, widened
 from dynchain.functions.math._reduction import sum
-from dynchain.utils._checks import invalid, require_choice
+from dynchain.utils._checks import as_real, invalid, require_choice
 
 
 @formula
@@ -60,7 +60,7 @@ def huber_loss(x: Input, t: Input, delta: float, reduce: str = "sum_along_second
     require_alike("huber_loss", x=x, t=t)
     if not delta >= 0:
         raise ValueError(f"huber_loss: delta must not be negative, got {delta!r}")
-    node = Elementwise(_huber_loss, float(delta))
+    node = Elementwise(_huber_loss, as_real(delta))
     if reduce == "no":
         return node(x, t)
     if x.ndim < 2:

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy
-
 from dynchain.backends import array_ops
 from dynchain.backends.formulas import Formula, formula
 from dynchain.backends.ir import scalar
@@ -17,7 +15,7 @@ from dynchain.functions._operands import NUMBERS, alike
 from dynchain.functions.array._take import WithoutGradient
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.math import _reduction
-from dynchain.utils._checks import normalize_axes, normalize_axis, not_an_array, require_floating
+from dynchain.utils._checks import as_real, normalize_axes, normalize_axis, not_an_array, require_floating
 from dynchain.utils._dtypes import Array, Shape, accumulator, is_floating
 
 
@@ -62,16 +60,15 @@ def between(x: Variable, low: Any, high: Any) -> Variable:
 
 def clip(x: Input, x_min: float | None, x_max: float | None) -> Variable:
     """`x` limited to [x_min, x_max]; one bound may be None. The gradient passes inside the range and at its ends."""
-    low, high = -math.inf if x_min is None else float(x_min), math.inf if x_max is None else float(x_max)
+    low, high = -math.inf if x_min is None else as_real(x_min), math.inf if x_max is None else as_real(x_max)
     if not low < high or (x_min is None and x_max is None):
         raise ValueError(f"clip: x_min must be below x_max, and only one may be None, got {x_min} and {x_max}")
     try:
         is_half = x.dtype.itemsize == 2 and is_floating(x.dtype)
     except AttributeError:
         raise not_an_array(x) from None
-    if is_half:
-        with numpy.errstate(over="ignore"):  # An element that equals the rounded bound is at the end of the range.
-            low, high = float(x.dtype.type(low)), float(x.dtype.type(high))
+    if is_half:  # An element that equals the rounded bound is at the end of the range.
+        low, high = as_real(low, x.dtype), as_real(high, x.dtype)
     return Elementwise(_clip, low, high)(x)
 
 

@@ -22,6 +22,7 @@ from dynchain.functions.math._extremes import argmax, argmin
 from dynchain.functions.math._matmul import common_dtype
 from dynchain.functions.math._reduction import Axes
 from dynchain.utils._checks import (
+    as_real,
     delegating,
     invalid,
     normalize_axes,
@@ -196,5 +197,5 @@ def cosine_similarity(x1: Input, x2: Input, axis: int = 1, eps: float = 1e-8) ->
     for i, x in enumerate(pair):  # A length is computed once for each vector, however often that is used.
         own = (1,) * (len(shape) - x.ndim) + x.shape
         pair[i] = broadcast_to(x, (*own[:axis], shape[axis], *own[axis + 1 :]))
-    terms = Elementwise(_product_of_units, float(eps))(*pair, *[_length(x, (axis,)) for x in pair])
+    terms = Elementwise(_product_of_units, as_real(eps))(*pair, *[_length(x, (axis,)) for x in pair])
     return cast(_reduction.sum(terms, axis), common_dtype(x1.dtype, x2.dtype))

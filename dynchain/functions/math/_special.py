@@ -14,7 +14,7 @@ from dynchain.backends.ir import special
 from dynchain.core.variable import Input, Variable, as_array, as_variable
 from dynchain.functions._elementwise import Elementwise, unary
 from dynchain.functions.array._views import cast
-from dynchain.utils._checks import require_floating, require_integer
+from dynchain.utils._checks import as_real, require_floating, require_integer
 
 erf = unary("erf", special.erf, "The elementwise error function.")
 erfc = unary("erfc", base_erf.erfc, "`1 - erf(x)` elementwise, accurate for large x.")
@@ -51,5 +51,5 @@ def zeta(x: Any, q: Input) -> Variable:
     x, q = as_array(x), as_variable(q)
     require_floating("zeta", q=q)
     if not is_array(x) or (isinstance(x, numpy.ndarray) and x.ndim == 0):
-        return Elementwise(_zeta, float(x))(q)
+        return Elementwise(_zeta, as_real(x))(q)
     return Elementwise(_zeta)(q, cast(x, q.dtype))

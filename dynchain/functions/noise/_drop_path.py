@@ -8,7 +8,7 @@ from dynchain.configuration import config
 from dynchain.core.variable import Input, Variable, as_variable
 from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.noise._stochastic import from_uniform
-from dynchain.utils._checks import invalid, require_floating
+from dynchain.utils._checks import as_real, invalid, require_floating
 
 
 @formula
@@ -33,5 +33,5 @@ def drop_path(x: Input, ratio: float = 0.1) -> Variable:
         raise ValueError(f"drop_path: ratio must be in [0, 1), got {ratio!r}")
     if not (config.train and ratio):
         return as_variable(x)
-    is_kept = from_uniform(_is_kept, x, (x.shape[0], *[1] * (x.ndim - 1)), bool, float(ratio))
-    return Elementwise(_drop_path, 1 / (1 - float(ratio)), integers=True)(x, is_kept)
+    is_kept = from_uniform(_is_kept, x, (x.shape[0], *[1] * (x.ndim - 1)), bool, as_real(ratio))
+    return Elementwise(_drop_path, 1 / (1 - as_real(ratio)), integers=True)(x, is_kept)

@@ -18,6 +18,7 @@ from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.connection._linear import linear
 from dynchain.functions.math._reduction import sum
 from dynchain.utils._checks import (
+    as_real,
     checked,
     delegating,
     invalid,
@@ -107,7 +108,7 @@ def zoneout(h: Input, x: Input, ratio: float = 0.5) -> Variable:
         raise ValueError(f"zoneout: ratio must be in [0, 1], got {ratio!r}")
     if not config.train:
         return as_variable(x)
-    return Elementwise(_zoneout, integers=True)(h, x, from_uniform(_survives, x, x.shape, bool, float(ratio)))
+    return Elementwise(_zoneout, integers=True)(h, x, from_uniform(_survives, x, x.shape, bool, as_real(ratio)))
 
 
 @formula
@@ -145,7 +146,7 @@ def simplified_dropconnect(
         return linear(x, W, b)
     shape = (len(x), *W.shape) if use_batchwise_mask else W.shape
     if mask is None:
-        mask = from_uniform(_survives, x, shape, bool, float(ratio))
+        mask = from_uniform(_survives, x, shape, bool, as_real(ratio))
     elif checked(mask).shape != shape:
         raise invalid(name, f"a mask of shape {shape}", mask=mask)
     scale, mask = 1 / (1 - ratio) if train else 1.0, as_array(mask)

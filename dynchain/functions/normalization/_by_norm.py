@@ -18,7 +18,7 @@ from dynchain.functions.math._norms import largest_size
 from dynchain.functions.math._reduction import Axes
 from dynchain.functions.math._reduction import sum as sum_over
 from dynchain.functions.normalization._statistics import checked_eps, widened
-from dynchain.utils._checks import as_integer, axes_of, invalid, require_floating
+from dynchain.utils._checks import as_integer, as_real, axes_of, invalid, require_floating
 from dynchain.utils._dtypes import Array, Shape, accumulator
 
 
@@ -167,7 +167,7 @@ class _LocalResponseNormalization(FusedOperation):
     def __init__(self, n: int, k: float, alpha: float, beta: float) -> None:
         if as_integer(self.name, "n", n) < 1:
             raise ValueError(f"{self.name}: n must be at least 1, got {n}")
-        self.reach, self.numbers = n // 2, (float(k), float(alpha), float(beta))
+        self.reach, self.numbers = n // 2, (as_real(k), as_real(alpha), as_real(beta))
 
     def compute(self, x: Array) -> Array:
         require_floating(self.name, x=x)

@@ -13,7 +13,7 @@ from dynchain.functions._elementwise import unary
 from dynchain.functions._on_arrays import full_like
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.math._reduction import mean
-from dynchain.utils._checks import checked, invalid, not_an_array, require_floating
+from dynchain.utils._checks import as_real, checked, invalid, not_an_array, require_floating
 from dynchain.utils._dtypes import Array, Shape, accumulator
 
 inverse_deviation = unary("inverse_deviation", scalar.inverse_deviation, "`rsqrt`, but NaN for an infinite variance.")
@@ -74,7 +74,7 @@ def check_parameters(operation: str, x: Any, shape: Shape, **parameters: Any) ->
 def checked_eps(operation: str, eps: float) -> float:
     if not eps >= 0:
         raise ValueError(f"{operation}: eps must not be negative, got {eps!r}")
-    return float(eps)
+    return as_real(eps)
 
 
 def running_arrays(operation: str, x: Array, **statistics: Any) -> list[Array]:
