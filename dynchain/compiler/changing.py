@@ -67,10 +67,13 @@ class Arithmetic:
         return Changing(self, len(self.values) - 1, frozenset([origin]))
 
     def _apply(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
-        value = function(*map(value_of, operands))
+        origins = frozenset[Any]().union(*[x._origins for x in operands if type(x) is Changing])
+        try:
+            value = function(*map(value_of, operands))
+        except Exception:  # The step may catch it, and would take that path for every number.
+            self.refuse(origins)
         self._steps.append(_Step(function, operands, value))
         self.values.append(value)
-        origins = frozenset[Any]().union(*[x._origins for x in operands if type(x) is Changing])
         if type(value) not in (*NUMBER_TYPES, bool, numpy.bool_):
             self.refuse(origins)
         return Changing(self, len(self.values) - 1, origins) if type(value) in NUMBER_TYPES else value

@@ -62,8 +62,8 @@ def _converting(identity: int, code: types.CodeType, classes: tuple[type, ...]) 
 
 
 def _replacement(slot: Slot, reach: Reach) -> Any:
-    function = slot.container.owner if type(slot.container) is Attributes and slot.key == "__code__" else None
-    if type(function) is types.FunctionType and function.__builtins__ is vars(builtins):
+    function: Any = slot.container.owner if type(slot.container) is Attributes and slot.key == "__code__" else None
+    if getattr(function, "__builtins__", None) is vars(builtins):
         classes = [x for x in (float, int) if x.__name__ not in function.__globals__]
         return _converting(id(slot.value), slot.value, tuple(classes))
     is_lifted = id(slot.value) not in reach.outside_slots and slot.is_read

@@ -257,11 +257,15 @@ class _Pass:
         is_fixed = config.cudnn_deterministic or self._reach.sets_rates or self._reach.sees_stand_ins
         return set() if is_fixed else self._step.changing - self._step.firm
 
+    def _may_be_data(self, value: Any) -> bool:
+        return type(value) in NUMBER_TYPES and not (type(value) is int and self._reach.words.may_identify_integers)
+
     def _holes(self, replay: Replay) -> list[Any]:
         step, holes, changing = self._step, list[Any](), self._changing()
         for i, value in enumerate(self._call.holes):
             is_number = type(value) in NUMBER_TYPES
-            if i in step.firm or (i not in changing if is_number else self._reach.sees_stand_ins):
+            is_data = i in changing and self._may_be_data(value) if is_number else not self._reach.sees_stand_ins
+            if i in step.firm or not is_data:
                 if not is_number and value.nbytes > MAX_GUARDED_ARGUMENT:
                     raise NotReplayable("it computes on the host with an argument that is a large NumPy array")
                 replay.guarded_holes.append((i, replay.contents(value)))
@@ -279,7 +283,7 @@ class _Pass:
         places = self._changing()
         numbers, taken = {}, dict[Place, Any]()
         for number, slot in enumerate(self._reach.slots) if places else ():
-            if type(slot.value) in NUMBER_TYPES and slot.is_read and slot.place in places:
+            if self._may_be_data(slot.value) and slot.is_read and slot.place in places:
                 if slot.place not in taken:
                     slot.assign(taken.setdefault(slot.place, self._arithmetic.source(slot.value, slot.place)))
                 numbers[number] = taken[slot.place]
@@ -339,7 +343,10 @@ class _Pass:
             if replay.placement is None:
                 step.shares_memory = True
                 raise Again
-            replay.graph = step.differentiable(replay, outputs.variables, stand_ins.leaves)
+            older = lasting | {slot.place[0] for slot in reach.slots}
+            given = [*stand_ins.leaves, *[each for each, _ in stand_ins.containers]]
+            passed = set(map(id, [*given, *containers_in(values), *outputs.variables]))
+            replay.graph = step.differentiable(replay, outputs.variables, stand_ins.leaves, older, passed)
         elif with_graph:
             if not step.may_sever:
                 raise NotReplayable("it runs backward, and has results with a graph")

@@ -59,13 +59,13 @@ class StandIns:
             self.leaves.append(leaf)
         leaves, filling = iter(self.leaves), iter(holes)
         values = [rebuilt(description, leaves, filling) for description in self._descriptions]
-        self._containers = [(each, items_of(each)) for value in values for each in containers_in(value)]
+        self.containers = [(each, items_of(each)) for value in values for each in containers_in(value)]
         return values
 
     def require_unchanged(self, outputs: list[Any]) -> list[tuple[int, Callable[[Variable], None]]]:
         """Gives the numbers of the inputs whose graphs the step has cut, each with the method that did it."""
         leaving = set(map(id, containers_in(outputs)))
-        for container, items in self._containers:
+        for container, items in self.containers:
             if len(now := items_of(container)) != len(items) or not all(map(operator.is_, now, items)):
                 raise NotReplayable(
                     "it changes an argument's items, or a stored list's; return or store a new one instead"

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import types
+import warnings
 
 import numpy
 import pytest
@@ -104,6 +105,62 @@ def test_functions_of_changing_numbers_are_data(place, recordings, use):
 
     assert replays(place, program) >= 14 and len(recordings) == 1
     assert type(numpy.exp) is numpy.ufunc and type(math.cos) is types.BuiltinFunctionType
+
+
+SEEN = []
+
+
+def inverse_or_one(w):
+    try:
+        return 1 / (w % 3)
+    except ZeroDivisionError:
+        return 1.0
+
+
+@pytest.mark.parametrize("use", [inverse_or_one, lambda w, last=7: 9.0 if w is last else w])
+def test_a_path_that_no_comparison_shows_is_taken_only_by_its_numbers(place, use):
+    def program(run):
+        step = run.compile(lambda x, w: F.relu(x) * use(w))
+        return (step(x, i + 1) for i, x in run.batches())
+
+    with warnings.catch_warnings(action="ignore", category=CompileWarning):
+        replays(place, program)
+
+
+@pytest.mark.parametrize("way", ["attribute", "tuple", "forget"])
+def test_a_users_backward_is_given_real_numbers(place, way):
+    def program(run):
+        SEEN.clear()
+
+        class Reversal(dynchain.FunctionNode):
+            def __init__(self, rate):
+                self.rate = (rate,) if way == "tuple" else rate
+
+            def forward(self, inputs):
+                return inputs
+
+            def backward(self, indexes, gys):
+                SEEN.append(rate := self.rate[0] if way == "tuple" else self.rate)
+                return (gys[0] * -rate,)
+
+        def forward(x, w):
+            def scaled(x):
+                if dynchain.config.in_recomputing:
+                    SEEN.append(w)
+                return x * w
+
+            return F.forget(scaled, x) if way == "forget" else Reversal(w).apply((x,))[0]
+
+        step = run.compile(forward)
+        for i, x in run.batches(6):
+            x = dynchain.Variable(x)
+            F.sum(step(x, 0.5 + i) * step(x, 0.25 + i)).backward()
+            yield x.grad
+        assert {type(w) for w in SEEN} == {float}
+        yield numpy.array(sorted(SEEN))
+
+    with warnings.catch_warnings(action="ignore", category=CompileWarning):
+        assert replays(place, program) >= 10 or way != "attribute"
 
 
 def test_a_number_outside_a_functions_domain_raises(place):

@@ -1,8 +1,10 @@
 """Replayed calls as nodes of the graph, with the program's own Python between them."""
 
+import contextlib
 import copy
 import gc
 import pickle
+import types
 import weakref
 
 import numpy
@@ -206,6 +208,53 @@ def test_a_users_node_and_dropout_inside_a_part(place):
     settings = {}
     with dynchain.using_config("use_cudnn", "never"):
         assert replays(place, program) == 17
+
+
+class Calling(dynchain.FunctionNode):
+    def __init__(self, use, held):
+        self.use, self.held = use, held
+
+    def forward(self, inputs):
+        return inputs
+
+    def backward(self, indexes, gys):
+        return (gys[0] * self.use(self.held),)
+
+
+def counted(table):
+    table["count"] += 1
+    return table["count"]
+
+
+NODE_STATES = {
+    "older": (counted, lambda older, given: older, True),
+    "given": (counted, lambda older, given: given, False),
+    "variable": (lambda x: setattr(x, "name", "seen") or 2.0, lambda older, given: given["x"], False),
+    "shared": (list.pop, lambda older, given: [2.0, 3.0], True),
+    "nested": (lambda x: counted(x.tables[0]), lambda *_: types.SimpleNamespace(tables=[{"count": 0}]), True),
+    "iterator": (next, lambda older, given: iter((2.0, 3.0)), False),
+}
+
+
+@pytest.mark.parametrize("name", NODE_STATES)
+def test_a_backward_changes_what_its_node_holds(place, name):
+    use, make, is_replayed = NODE_STATES[name]
+
+    def program(run):
+        older = {"count": 0}
+
+        def forward(x, given):
+            held = make(older, given)
+            return Calling(use, held).apply(Calling(use, held).apply((x,)))[0]
+
+        step = run.compile(forward)
+        for _, x in run.batches(6):
+            F.sum(step(x := dynchain.Variable(x), given := {"count": 0, "x": x})).backward()
+            yield from (x.grad, numpy.array([older["count"], given["count"], x.name == "seen"]))
+            older["count"] = 0
+
+    with contextlib.nullcontext() if is_replayed else pytest.warns(CompileWarning, match="a node holds"):
+        assert (replays(place, program) >= 4) == is_replayed
 
 
 @pytest.mark.parametrize("norm", [L.BatchNormalization, L.LayerNormalization])

@@ -49,6 +49,8 @@ class Uses:
     items: set[tuple[str, str]] = dataclasses.field(default_factory=set)
     """Such a name, and a key that is written beside it."""
     compares_identities: bool = False
+    identified_with: set[tuple[str, ...]] = dataclasses.field(default_factory=set)
+    """What stands to the right of `is`, constants aside: a path from a global, or else nothing."""
     makes_text: bool = False
     line: int | None = None
     typed_locals: set[str] = dataclasses.field(default_factory=set)
@@ -165,6 +167,7 @@ def uses_by_line(code: types.CodeType) -> dict[int | None, Uses]:
         return keeps_self and start >= 0 and steps[start][:2] == ("LOAD_GLOBAL", "super")
 
     in_paths: set[int] = set()
+    paths_ending: dict[int, tuple[str, ...]] = {}
     measured = _measured(steps)
     optional = {number for each in branching_lines(code).values() for number in each.optional}
     for at, step in enumerate(steps):
@@ -199,7 +202,7 @@ def uses_by_line(code: types.CodeType) -> dict[int | None, Uses]:
                 end += 1
             in_paths.update(range(at + 1, end))
             if step.value.isidentifier():  # pytest puts others into an `assert`, for when it fails.
-                uses.paths.add(tuple([x.value for x in steps[at:end]]))
+                uses.paths.add(paths_ending.setdefault(end, tuple([x.value for x in steps[at:end]])))
         elif step.name in _LOADS or step.name == "STORE_ATTR":
             uses.reads_values |= step.value in ("item", "tolist") and _is_array(before)
             uses.reads_values |= _branches_on_an_array(steps[at : at + 5])
@@ -213,6 +216,7 @@ def uses_by_line(code: types.CodeType) -> dict[int | None, Uses]:
             uses.of_anything.loaded.add(ANY)
         elif step.name == "IS_OP":
             uses.compares_identities |= before.name != "LOAD_CONST"
+            uses.identified_with.update([paths_ending.get(at, ())] * (before.name != "LOAD_CONST"))
             uses.asks_for_types |= before.name == "LOAD_CONST" and type(before.value) is int
         elif step.name == "LOAD_CONST":
             constants = step.value if type(step.value) in (tuple, frozenset) else [step.value]

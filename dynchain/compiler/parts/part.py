@@ -1,7 +1,7 @@
 """A recording whose results can be differentiated. Its backward is a compiled function of their gradients."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from dynchain.backends import array_ops
@@ -30,13 +30,15 @@ _UNFOLDINGS = 16
 class Part:
     """Made while `replay` is recorded, from the `variables` that come out of it, and the `stand_ins` that went in."""
 
-    def __init__(self, replay: Replay, variables: list[Variable], stand_ins: Sequence[Any]) -> None:
+    def __init__(
+        self, replay: Replay, variables: list[Variable], stand_ins: Sequence[Any], *known: Container[int]
+    ) -> None:
         if replay.tape.communicators:
             raise NotReplayable("it sums over ranks, which only a whole step may do")
         self._replay, self._memory = replay, replay.memory
         self._numbers = [i for i, x in enumerate(variables) if has_creator(x)]
         others = [x for x in variables if not has_creator(x)]
-        self.template = template = Template([variables[i] for i in self._numbers], stand_ins, others)
+        self.template = template = Template([variables[i] for i in self._numbers], stand_ins, others, *known)
         self._results = list(map(span, replay.outputs.blocks))
         self.gpu: int | None = next(iter(template.functions))._gpu
         self.depth = max(function.rank for function in template.functions)
@@ -52,7 +54,7 @@ class Part:
 
     def finish(self) -> None:
         self._layout = Layout(self._replay, self._results)
-        roots = [(f"a {type(node).__name__}", node) for node in self.template.users_nodes]
+        roots = [(f"a {type(node).__name__}", node) for node in self.template.users.nodes]
         step = Step(self._gradients, roots, shares_memory=True, is_one_of_many=scope.shapes_vary)
         self._backward = Versions(step, memory=self._memory.for_backward())
         self._backward.before_launch = self._before_launch
@@ -80,7 +82,7 @@ class Part:
         """The gradients of a call's inputs and then of the packings, and which of each packing's weights have one."""
         gys = tuple([None if gy is None else gy._data[0] for gy in grad_outputs])
         with self._memory.lock:
-            saved.move_in()
+            self._move_in(saved)
             self._saved: Any = saved
             try:
                 outcome = None if is_observed() or scope.in_compiled_step else self._backward.attempt(gys, {})
@@ -90,11 +92,15 @@ class Part:
                 if outcome is None or outcome.how is How.PLAIN:
                     return self._gradients(*gys)
                 result = self._backward.run(outcome, gys, {})
-                if not self.template.users_nodes:
+                if not self.template.users.nodes:
                     self._backward.prepare(gys)
                 return result
             finally:
                 self._saved = None
+
+    def _move_in(self, saved: Saved) -> None:
+        saved.move_in()
+        self.template.users.take_numbers()
 
     def _before_launch(self, replay: Replay) -> None:
         if replay.writes_to(self._layout.ranges):
@@ -120,7 +126,7 @@ class Part:
     def evaluate(self, saved: Saved, function: Function, sources: Sequence[Variable], arrays: Sequence[Array]) -> Any:
         """The arrays of `function`'s results for one call, whose graph ends at `sources`."""
         with self._memory.lock:
-            saved.move_in()
+            self._move_in(saved)
             saved.protect()
             with self.template.used([x.node for x in sources], saved.cut):
                 return list(map(self._own, function(list(map(wrap, arrays)))))

@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from dynchain.compiler.guards.refusals import NotReplayable
+from dynchain.compiler.parts.node_state import NodeState
 from dynchain.core.function_node import FunctionNode
 from dynchain.core.variable import Variable
 from dynchain.core.variable_node import VariableNode
@@ -30,9 +31,14 @@ def behind(
 
 
 class Template:
-    """`outputs` have a graph that ends at some `stand_ins`, and at `weights`: Variables from before the step."""
+    """`outputs` have a graph that ends at some `stand_ins`, and at `weights`: Variables from before the step.
 
-    def __init__(self, outputs: list[Variable], stand_ins: Sequence[Any], others: Sequence[Variable]) -> None:
+    `known` is for `NodeState`.
+    """
+
+    def __init__(
+        self, outputs: list[Variable], stand_ins: Sequence[Any], others: Sequence[Variable], *known: Container[int]
+    ) -> None:
         self.outputs = outputs
         for x in stand_ins:
             if type(x) is Variable and x._node is not None:
@@ -45,20 +51,22 @@ class Template:
         self.input_numbers = sorted(numbers.values())
         self.inputs = [stand_ins[i] for i in self.input_numbers]
         self.weights = [x for x in leaves.values() if id(x) not in numbers]
-        self.users_nodes = [getattr(each, "_function", each) for each in self.functions if not each._is_built_in]
+        self.users = NodeState(self.functions, *known)
 
     @contextlib.contextmanager
     def used(self, stops: Iterable[VariableNode] = (), cut: Iterable[FunctionNode] = ()) -> Iterator[None]:
         """Backward may run inside this block, and leaves no mark. It ends at `stops`, and before what is `cut`."""
         loose = [*stops, *[node for each in cut for output in each.outputs if (node := output()) is not None]]
         creators = [(node, node._creator_node) for node in loose]
-        states = [(vars(each), dict(vars(each))) for each in (*self.functions, *self.users_nodes)]
-        for attributes, _ in states:  # A backward may use up a list that forward has filled.
+        states = [(vars(each), dict(vars(each))) for each in self.functions]
+        # A backward may use up a list that forward has filled.
+        for attributes in [vars(each) for each in self.functions if each._is_built_in]:
             attributes.update({name: copy.copy(x) for name, x in attributes.items() if type(x) in (list, dict, set)})
         for node in loose:
             node._creator_node = None
         try:
-            yield
+            with self.users.kept():
+                yield
         finally:
             for node, creator in creators:
                 node._creator_node = creator
