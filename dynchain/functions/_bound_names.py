@@ -3,7 +3,6 @@
 import contextlib
 import dis
 import functools
-import numbers
 import operator
 import types
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from dynchain.core.variable import Variable
 from dynchain.utils._origins import is_users_code
 
 _UNBOUND, _ALL_ITEMS = object(), object()
-_PLAIN = (numbers.Number, str, types.NoneType, numpy.generic, Link, types.FunctionType, functools.partial)
+_PLAIN = (int, float, str, types.NoneType, numpy.generic, Link, types.FunctionType, functools.partial)
 _DEPTH, _LONGEST, _MOST = 3, 256, 4096
 """How far containers are searched, the length above which one is taken for data, and the most entries to note."""
 
@@ -68,8 +67,8 @@ def _has_graph(value: Any) -> bool:
 def _container(value: Any) -> Any:
     if isinstance(value, dict | list | tuple):
         return value
-    is_entered = isinstance(value, Link) or type(value).__name__.endswith("Namespace")
-    attributes = getattr(value, "__dict__", None) if is_entered or is_users_code(type(value).__module__) else None
+    is_entered = is_users_code(type(value).__module__) or type(value).__name__.endswith("Namespace")
+    attributes = getattr(value, "__dict__", None) if is_entered else None
     return attributes if isinstance(attributes, dict) else None
 
 
@@ -104,7 +103,7 @@ class BoundNames:
         """Says whether `holder` may be kept. One that leads to a graph may not, or graphs would keep older ones."""
         if isinstance(holder, Variable):
             return not _has_graph(holder)
-        if is_array(holder) or (depth and isinstance(holder, _PLAIN)):
+        if (depth and isinstance(holder, _PLAIN)) or is_array(holder):
             return True
         if id(holder) in self._entered:
             return self._entered[id(holder)]

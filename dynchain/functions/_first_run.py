@@ -9,6 +9,7 @@ from dynchain.backends import array_ops
 from dynchain.backends.devices import get_device_from_array
 from dynchain.core.link_hook import LinkHook
 from dynchain.utils._dtypes import Array
+from dynchain.utils._origins import is_users_code
 
 
 class _Runs(threading.local):
@@ -34,8 +35,8 @@ def as_in_first_run(array: Array) -> Array:
 class FirstRun(LinkHook):
     """Notes, inside its block, each link's attributes when it is first called, and what `as_in_first_run` gives."""
 
-    def __init__(self, on_first_call: Callable[[Any], Any]) -> None:
-        self.name, self._on_first_call = f"forget-{id(self)}", on_first_call
+    def __init__(self, on_users_link: Callable[[Any], Any]) -> None:
+        self.name, self._on_users_link = f"forget-{id(self)}", on_users_link
         self._attributes: dict[int, tuple[Any, dict[str, Any]]] = {}
         self._arrays: list[Array] = []
         self._lazy: list[Any] = []
@@ -49,7 +50,8 @@ class FirstRun(LinkHook):
     def forward_preprocess(self, args: Any) -> None:
         if id(link := args.link) not in self._attributes:
             self._attributes[id(link)] = link, vars(link).copy()
-            self._on_first_call(link)
+            if is_users_code(type(link).__module__):
+                self._on_users_link(link)
             self._lazy += [parameter for parameter in link.params() if parameter.array is None]
 
     @property
