@@ -22,9 +22,9 @@ import numpy
 
 from dynchain.backends import faults
 from dynchain.backends.cuda.codegen import epilogue
-from dynchain.backends.cuda.ops.cells import Cells
 from dynchain.backends.cuda.runtime import binaries, blas, graphs, hopper, kernel, overflow, philox, scaled_blas
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.workspace import Cells
 from dynchain.compiler import trials, user_code
 from dynchain.configuration import using_config
 from tests.host import nvrtc

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from dynchain.backends import array_ops, cudnn
-from dynchain.backends.cuda.runtime import graphs
+from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.philox import next_key
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.scalar import maximum, where
@@ -58,13 +58,13 @@ def heads_of(x: Array, parts: int, heads: int) -> list[Array]:
         (batch, heads, length, width // (parts * heads)),
         (length * row, part // heads, row, dtype.itemsize),
     )
-    return [graphs.view(x, offset, shape, dtype, strides) for offset in range(0, row, part)]
+    return [runtime.empty(shape, dtype, x.data + offset, strides) for offset in range(0, row, part)]
 
 
 def merged_heads(y: Array) -> Array:
     """cuDNN's result as a view (batch, length, heads * size)."""
     batch, heads, length, size = y.shape
-    return graphs.view(y, 0, (batch, length, heads * size), y.dtype)
+    return runtime.empty((batch, length, heads * size), y.dtype, y.data)
 
 
 class FusedCall:

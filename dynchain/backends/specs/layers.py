@@ -5,8 +5,6 @@ from typing import NamedTuple
 from dynchain.utils._dtypes import Array, Shape
 from dynchain.utils._geometry import Window
 
-HOST_BOUND_BYTES = 64 << 20
-"""A card reads and writes this much in about the time that the host takes over one call of cuDNN."""
 _GATES = {"relu": 1, "tanh": 1, "gru": 3, "lstm": 4}
 
 

@@ -8,6 +8,7 @@ import numpy
 
 from dynchain.backends import array_ops
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
+from dynchain.backends.cudnn import should_use_cudnn
 from dynchain.backends.devices import is_array
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ops import attention, decoding
@@ -103,7 +104,7 @@ def packed_attention(qkv: Variable, heads: int, dropout_ratio: float, causal: An
     x = qkv.array
     if not (on_gpu(x) and x.itemsize == 2 and x.size and runtime.is_contiguous(x) and type(causal) is bool):
         return None
-    if scope.in_compiled_step or is_observed() or x.shape[1] <= decoding.FEW_QUERIES:
+    if scope.in_compiled_step or is_observed() or x.shape[1] <= decoding.FEW_QUERIES or not should_use_cudnn(">=auto"):
         return None
     q, k, v = parts = attention.heads_of(x, 3, heads)
     options = attention.Options(q.shape[3] ** -0.5, causal, dropout_ratio if config.train else 0.0, is_packed=True)

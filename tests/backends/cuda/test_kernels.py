@@ -174,6 +174,15 @@ def test_reduce_over_any_axes(place, shape, layout, kind, data):
     assert_close([y], [getattr(x.astype(float), kind)(axes)], 1e-5, kind)
 
 
+@pytest.mark.parametrize("deterministic", [False, True], ids=["one pass", "two passes"])
+@pytest.mark.parametrize("shape", [(1, 2500, 20), (2, 8200, 4)])
+def test_sums_of_long_columns(place, shape, deterministic):
+    x = uniform(shape)
+    with dynchain.using_config("cudnn_deterministic", deterministic):
+        y = array_ops.reduce(place.send(x), "sum", (1,))
+    assert_close([place.fetch(y)], [x.astype(float).sum(1)], 1e-5, "sum")
+
+
 @pytest.mark.parametrize(("shape", "axes"), [((140000,), (0,)), ((70000, 2), (0,)), ((9000, 2, 8), (0, 2))])
 def test_half_precision_sums_do_not_overflow_on_the_way(place, shape, axes):
     x = place.send(numpy.full(shape, 3, "float16"))

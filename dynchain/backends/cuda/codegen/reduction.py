@@ -2,20 +2,23 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, blocks, ceil_power_of_two, load
+from dynchain.backends.cuda.runtime.kernel import HOST_BOUND_BYTES, THREADS, Kernel, blocks, ceil_power_of_two, load
+from dynchain.backends.cuda.runtime.workspace import cells
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.layout import dense_order, inverse
+from dynchain.configuration import config
 from dynchain.utils._dtypes import Array, Shape, accumulator, is_floating
 
 STRUCTS = {"sum": "Sum", "prod": "Product", "max": "Max", "min": "Min"}
 # Below this many accesses to a thread, a second launch costs more than splitting the axis gains.
 _MIN_ACCESSES = 16
 _RESIDENT_BLOCKS = 3  # On each multiprocessor. The parts fill one wave, as a second would be mostly idle.
+_NARROW, _MAX_ACCESSES = 2, 128  # Two vectors are one sector of memory.
 
 
 class _Pass(NamedTuple):
@@ -34,7 +37,8 @@ def reduce(
     `shape` is the result's, if that is to have further axes of length 1.
     """
     pointer = runtime.pointer
-    passes, stored_shape, restore = _plan(x.shape, x.strides, x.dtype, not pointer(x) & 15, kind, axes, dtype)
+    is_eager = not (scope.in_compiled_step or config.cudnn_deterministic)  # That one must add in a replay's order.
+    passes, stored_shape, restore = _plan(x.shape, x.strides, x.dtype, not pointer(x) & 15, kind, axes, dtype, is_eager)
     if scope.fusing is not None:
         y = runtime.empty(stored_shape, dtype) if out is None else out
         y = y.transpose(restore) if restore else y
@@ -44,8 +48,10 @@ def reduce(
         stored_shape, shape = shape, None
     for each in passes:
         kernel, grid, args, size, target = each
-        last = each is passes[-1]
-        y = out if last and out is not None else runtime.empty(stored_shape if last else size, target)
+        if last := each is passes[-1]:
+            y = runtime.empty(stored_shape, target) if out is None else out
+        else:
+            y = cells(size, target, each is passes[0])
         if scope.recorder is None:
             kernel.launch(*grid, THREADS, (pointer(x), pointer(y), *args, scale if last else 1))
         else:
@@ -57,7 +63,7 @@ def reduce(
 
 @functools.lru_cache(4096)
 def _plan(
-    shape: Shape, strides: Shape, source: numpy.dtype, aligned: bool, kind: str, axes: Shape, dtype: numpy.dtype
+    shape: Shape, strides: Shape, source: numpy.dtype, aligned: bool, kind: str, axes: Shape, dtype: Any, is_eager: bool
 ) -> tuple[list[_Pass], Shape, Shape]:
     order = dense_order(shape, strides, source.itemsize)
     assert order is not None
@@ -82,7 +88,8 @@ def _plan(
         width = 16 // source.itemsize
         if not aligned or (sizes[at] if inner == 1 else inner) % width:
             width = 1
-        name, grid, args = _shape_pass(outer, sizes[at], inner, width)
+        waits_for_host = is_eager and math.prod(sizes) * source.itemsize <= HOST_BOUND_BYTES
+        name, grid, args = _shape_pass(outer, sizes[at], inner, width, waits_for_host)
         sizes[at], reduced[at] = grid[1], grid[1] > 1
         target = combined if any(reduced) else dtype
         module = load("arrays/reduce.cu", T=source, Out=target, A=combined, Op=STRUCTS[kind], VEC=width)
@@ -97,7 +104,9 @@ def combined_in(source: numpy.dtype, result: numpy.dtype) -> numpy.dtype:
     return combined if is_floating(combined) else numpy.dtype("int64")
 
 
-def _shape_pass(outer: int, length: int, inner: int, width: int) -> tuple[str, tuple[int, int], tuple[int, ...]]:
+def _shape_pass(
+    outer: int, length: int, inner: int, width: int, waits_for_host: bool
+) -> tuple[str, tuple[int, int], tuple[int, ...]]:
     if inner == 1:
         lanes = min(ceil_power_of_two(blocks(length // width, 8)), THREADS)
         name, args, grid = "reduce_rows", (outer, length, lanes), blocks(outer, THREADS // lanes)
@@ -109,6 +118,9 @@ def _shape_pass(outer: int, length: int, inner: int, width: int) -> tuple[str, t
         name, args, grid = "reduce_columns", (length, inner, columns, tiles), outer * tiles  # type: ignore[assignment]
         accesses = length // (THREADS // columns)
     parts = min(_RESIDENT_BLOCKS * runtime.multiprocessors() // grid, accesses // _MIN_ACCESSES)
+    if waits_for_host and parts > 1 and inner > 1 and width > 1 and length <= _MAX_ACCESSES * THREADS // _NARROW:
+        tiles = blocks(inner // width, _NARROW)  # Narrow tiles cost the card less than a second launch costs the host.
+        return name, (outer * tiles, 1), (length, inner, _NARROW, tiles)
     return name, (grid, max(parts, 1)), args
 
 

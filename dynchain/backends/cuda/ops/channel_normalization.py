@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy
 
 from dynchain.backends.array_ops import copy_into, dense
-from dynchain.backends.cuda.ops.cells import cells
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, Module, blocks, by_value, ceil_power_of_two, load
+from dynchain.backends.cuda.runtime.workspace import cells
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ir.scalar import inverse_deviation, rsqrt

@@ -17,9 +17,10 @@ from dynchain.backends.cuda.ops.convolution import has_direct_kernels
 from dynchain.backends.cuda.ops.join import copies
 from dynchain.backends.cuda.ops.products import Products
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.kernel import HOST_BOUND_BYTES
 from dynchain.backends.layout import channels_last, dense_strides, lies_in
 from dynchain.backends.specs.columns import is_pointwise
-from dynchain.backends.specs.layers import HOST_BOUND_BYTES, ConvolutionSpec
+from dynchain.backends.specs.layers import ConvolutionSpec
 from dynchain.utils._dtypes import Array, Shape, float32
 
 

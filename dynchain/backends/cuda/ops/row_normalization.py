@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy
 
 from dynchain.backends.array_ops import dense
-from dynchain.backends.cuda.ops.cells import cells
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, Module, blocks, ceil_power_of_two, load
+from dynchain.backends.cuda.runtime.workspace import cells
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.specs import spelled_out
 from dynchain.utils._dtypes import Array, accumulator

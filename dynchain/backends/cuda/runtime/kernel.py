@@ -20,6 +20,8 @@ from dynchain.utils._dtypes import Array
 
 THREADS = 256
 """The block size of kernels that have no reason for another."""
+HOST_BOUND_BYTES = 64 << 20
+"""A card reads and writes this much in about the time that the host takes over one call of cuDNN."""
 
 _C_TYPES = {
     "bool": "bool",
@@ -195,10 +197,10 @@ class Kernel:
             return
         if scope.recorder is not None and self._record(scope.recorder, grid, block, args):
             return
-        values = [*args]
+        values, pointer = [*args], runtime.pointer
         for i in self._pointers:
             if type(array := values[i]) is not int:
-                values[i] = 0 if array is None else runtime.pointer(array)
+                values[i] = 0 if array is None else pointer(array)
         self.launch(columns, rows, block, values)
 
     def launch(self, columns: int, rows: int, block: int, values: Sequence[Any]) -> None:
