@@ -258,7 +258,7 @@ class _Pass:
         return set() if is_fixed else self._step.changing - self._step.firm
 
     def _may_be_data(self, value: Any) -> bool:
-        return type(value) in NUMBER_TYPES and not (type(value) is int and self._reach.words.may_identify_integers)
+        return type(value) in NUMBER_TYPES and not self._reach.words.may_identify_numbers
 
     def _holes(self, replay: Replay) -> list[Any]:
         step, holes, changing = self._step, list[Any](), self._changing()

@@ -18,3 +18,5 @@ class _Clock:
 
 
 clock = _Clock()
+BY_COPYING = -1
+"""Stands for an optimizer's id, where values were copied or loaded into a parameter."""

@@ -13,6 +13,7 @@ import numpy
 from dynchain.backends import array_ops
 from dynchain.backends.devices import copyto, get_device_from_array, is_array
 from dynchain.configuration import get_dtype
+from dynchain.core.clock import BY_COPYING, clock
 from dynchain.core.device_resident import DeviceResident, DeviceResidentsVisitor
 from dynchain.core.link_hook import ForwardPostprocessArgs, ForwardPreprocessArgs, LinkHook
 from dynchain.core.loading_checks import PartialShape, comparing_tied_values, require_shape
@@ -438,6 +439,8 @@ class Link(DeviceResident):
                 _initialize_from(param, loaded, serializer)
             elif param.array is not None and loaded is None and is_loading(serializer):
                 warnings.warn(f"{path} was saved uninitialised, and so keeps its present value", stacklevel=2)
+            elif param.array is not None and is_loading(serializer):
+                param._last_update = clock.tick(), BY_COPYING
         for name in sorted(self._persistent):
             own = getattr(self, name)
             loaded = serializer(name, own)

@@ -16,7 +16,7 @@ from dynchain.backends.cuda._transfer import gpu
 from dynchain.backends.devices import CPU, Device, copyto, get_device, get_device_from_array, is_array
 from dynchain.configuration import config
 from dynchain.core import conversions, gradient_sum
-from dynchain.core.clock import clock
+from dynchain.core.clock import BY_COPYING, clock
 from dynchain.core.dlpack_capsule import to_capsule
 from dynchain.core.thread_state import state
 from dynchain.core.variable_node import VariableNode
@@ -370,6 +370,7 @@ class Variable(OtherDevices):
         elif self.array is None:
             self._initialize_like(var)
         copyto(self.array, var.array)
+        self._last_update = clock.tick(), BY_COPYING
 
     def _initialize_like(self, other: Variable) -> None:
         self.array = self.device.send(numpy.zeros(other.shape, other.dtype))

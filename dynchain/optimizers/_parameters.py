@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from dynchain.core.clock import BY_COPYING
 from dynchain.core.link import Link
 from dynchain.core.parameter import Parameter
 from dynchain.optimizers._hyperparameter import USUAL_NAMES, is_built_in
@@ -70,13 +71,14 @@ def path_of(link: Link, param: Parameter) -> str:
 
 
 def require_current_gradients(optimizer: Any, params: Sequence[Parameter]) -> None:
-    own = id(optimizer)
+    outdating = id(optimizer), BY_COPYING
     for param in params:
-        if param._grad_var is not None and param._grad_var._outdated_by == own:
+        if param._grad_var is not None and param._grad_var._outdated_by in outdating:
             raise RuntimeError(
                 f"{type(optimizer).__name__}.update: the gradient of {path_of(optimizer.target, param)} comes from a "
-                "forward pass that ran before this optimizer's last update, so it mixes new weights with old "
-                "activations. Run forward again after an update, and unchain any state that is carried across it"
+                "forward pass that ran before this optimizer's last update, or before weights were copied or loaded "
+                "in, so it mixes new weights with old activations. Run forward again after an update, and unchain any "
+                "state that is carried across it"
             )
 
 

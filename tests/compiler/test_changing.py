@@ -127,6 +127,15 @@ def test_a_path_that_no_comparison_shows_is_taken_only_by_its_numbers(place, use
         replays(place, program)
 
 
+def test_a_float_that_stands_for_a_default_is_recognised(place):
+    def program(run, weights=(0.5, 0.25, 0.125, 0.75, 1.5, 2.5)):
+        step = run.compile(lambda x, w, default=weights[4]: F.relu(x) * (9.0 if w is default else w))
+        return (step(x, weights[i % 6]) for i, x in run.batches())
+
+    with warnings.catch_warnings(action="ignore", category=CompileWarning):
+        replays(place, program)
+
+
 @pytest.mark.parametrize("way", ["attribute", "tuple", "forget"])
 def test_a_users_backward_is_given_real_numbers(place, way):
     def program(run):

@@ -113,7 +113,9 @@ def test_a_maximum_is_found_again_in_another_kernel(at):
 
 
 @pytest.mark.parametrize("at", KERNEL_PLACES[:2])
-def test_a_small_classifiers_last_layer_needs_no_product(at):
+def test_a_small_classifiers_last_layer_needs_no_product_on_other_cards(at, mocker):
+    mocker.patch("dynchain.backends.cuda.runtime.hopper.is_present", return_value=False)
+
     def layer(x, W, b):
         return F.linear(F.relu(x), W, b)
 

@@ -242,6 +242,17 @@ def test_a_graph_from_before_the_last_update_is_refused(place, through, clears):
     assert_weights(model, 0.7)
 
 
+@pytest.mark.parametrize("overwrite", [dynchain.Link.copyparams, lambda a, b: a.load_state_dict(b.state_dict())])
+def test_weights_that_are_overwritten_before_backward_are_not_updated(overwrite):
+    model = dynchain.links.Linear(2, 1)
+    optimizer, loss = SGD(0.1).setup(model), F.sum(model(numpy.ones((1, 2), "f")))
+    overwrite(model, dynchain.links.Linear(2, 1, initialW=3))
+    with pytest.raises(RuntimeError, match="copied or loaded"):
+        optimizer.update(lambda: loss)
+    optimizer.update(lambda: F.sum(model(numpy.ones((1, 2), "f"))))
+    numpy.testing.assert_allclose(model.W.array, 2.9)
+
+
 @pytest.mark.parametrize("shares_an_optimizer", [False, True])
 def test_the_usual_order_of_a_gan_keeps_its_numbers(shares_an_optimizer):
     model = pair()
