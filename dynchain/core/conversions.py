@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy
 
+from dynchain.utils._checks import as_real
 from dynchain.utils._dtypes import float32, is_bfloat16, is_floating, is_half
 from dynchain.utils._origins import is_users_code
 
@@ -136,6 +137,8 @@ def refuse_inside_cupy() -> None:
 
 def refuse_inside_an_operation() -> None:
     """Such as a Parameter given for the slope of `leaky_relu`."""
-    frame = sys._getframe(2)
+    frame: Any = sys._getframe(2)
+    if frame.f_code is as_real.__code__:
+        frame = frame.f_back
     if frame.f_globals.get("__name__", "").startswith(("dynchain.functions.", "dynchain.links.")):
         raise TypeError(f"{frame.f_code.co_name}: got a Variable where it takes a number, which can have no gradient")

@@ -250,6 +250,9 @@ def test_one_element_as_a_number():
             refused(Variable(X))
     with pytest.raises(TypeError, match=r"leaky_relu.*takes a number"):
         F.leaky_relu(X, loss)
+    for setting in (lambda: F.clip(X, 0.0, loss), lambda: F.elu(X, loss), lambda: F.huber_loss(X, X, loss)):
+        with pytest.raises(TypeError, match="takes a number"):
+            setting()
 
 
 def test_detach_shares_the_array_and_stops_both_modes():
