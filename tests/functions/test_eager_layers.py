@@ -126,6 +126,26 @@ def test_a_small_1x1_convolution_is_left_to_cudnn_on_request(setting, value, rou
     assert (routes[-1].operation, routes[-1].route) == ("convolution_2d", route)
 
 
+@pytest.mark.gpu
+@pytest.mark.cudnn
+@pytest.mark.parametrize(("use_cudnn", "route"), [("auto", "kernel"), ("always", "cudnn")])
+def test_a_small_batch_normalization_is_left_to_cudnn_on_request(use_cudnn, route):
+    x, gamma = dynchain.get_device(0).send(random((2, 4, 4, 8), (8,)))
+    with dynchain.autocast(), dynchain.using_config("use_cudnn", use_cudnn), testing.record_routes() as routes:
+        F.batch_normalization(channels_last(x), gamma, gamma)
+    assert (routes[-1].operation, routes[-1].route) == ("batch_normalization", route)
+
+
+@pytest.mark.parametrize("way", ["plain", "turned"])
+@pytest.mark.parametrize("size", [24, 7])
+def test_a_normalization_adds_to_the_gradient_that_went_around_it(place, size, way):
+    def block(x, gamma, beta):
+        h = x + F.layer_normalization(x, gamma, beta)
+        return h + F.rms_normalization(h, gamma)
+
+    agrees(place, block, random((37, size), (size,), (size,)), way)
+
+
 @pytest.mark.parametrize("place", KERNEL_PLACES[2:], indirect=True)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("causal", [False, True])

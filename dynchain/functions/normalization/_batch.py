@@ -10,6 +10,7 @@ import numpy
 from dynchain.backends import array_ops
 from dynchain.backends.cpu import channel_normalization as on_cpu
 from dynchain.backends.cuda.ops import channel_normalization as on_cuda
+from dynchain.backends.cuda.runtime.kernel import HOST_BOUND_BYTES
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.scalar import rsqrt
 from dynchain.backends.layout import empty_like
@@ -78,6 +79,12 @@ def _are_plain(x: Array, shape: Shape, gamma: Array, beta: Array, mean: Any, var
     )
 
 
+def _reason_to_avoid_cudnn(x: Array) -> str | None:
+    may_choose = config.autocast is not None and config.use_cudnn == "auto"
+    is_small = x.itemsize == 2 and 2 * x.nbytes <= HOST_BOUND_BYTES
+    return "calling cuDNN takes longer than this batch normalization" if may_choose and is_small else None
+
+
 class _BatchNormalization(FusedOperation):
     name = "batch_normalization"
     _lowered_by_autocast = ()
@@ -94,7 +101,7 @@ class _BatchNormalization(FusedOperation):
             mean, var = running_arrays(self.name, x, running_mean=mean, running_var=var)
             check_parameters(self.name, x, axes.parameter_shape, running_mean=mean, running_var=var)
         self._input_indexes_to_retain = (0, 1, 2)
-        self._route = ROUTES.choose(x, gamma, axes.channel_axis, True)
+        self._route = ROUTES.choose(x, gamma, axes.channel_axis, True, refuse_cudnn=_reason_to_avoid_cudnn(x))
         if not x.size:
             return empty_like(x)
         if x.size == gamma.size:

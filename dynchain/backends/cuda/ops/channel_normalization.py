@@ -7,8 +7,6 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-import numpy
-
 from dynchain.backends.array_ops import copy_into, dense
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, Module, blocks, by_value, ceil_power_of_two, load
@@ -87,16 +85,21 @@ def _in_view(array: Array, view: ChannelView) -> Array:
     return array if array.strides == view.strides else dense(array, view.order)
 
 
-def _sum_and_apply(kernel: Kernel, fold: Kernel, tiling: _Tiling, dtype: numpy.dtype, *args: Any) -> None:
+def _sum_and_apply(kernel: Kernel, fold: Kernel, tiling: _Tiling, arrays: tuple[Any, ...], *numbers: Any) -> None:
     _, grid, statistics, folds, fields = tiling
-    if (parts := grid[1]) == 1:
-        kernel(grid, THREADS, fields, _SUM_AND_APPLY, 1, None, *args)
-        return
-    partials = cells(4 * parts * statistics, accumulator(dtype), True)  # Moments are the larger.
-    kernel(grid, THREADS, fields, _SUM, parts, partials, *args)
-    if folds:
-        _fold(fold, partials, statistics, parts)
-    kernel(grid, THREADS, fields, _APPLY, 1 if folds else parts, partials, *args)
+    partials, stages = None, [(_SUM_AND_APPLY, 1)]
+    if (parts := grid[1]) > 1:
+        partials = cells(4 * parts * statistics, accumulator(arrays[0].dtype), True)  # Moments are the larger.
+        stages = [(_SUM, parts), (_APPLY, 1 if folds else parts)]
+    pointer = runtime.pointer
+    addresses = scope.recorder is None and [0 if x is None else pointer(x) for x in (partials, *arrays)]
+    for stage in stages:
+        if folds and stage[0] == _APPLY:
+            _fold(fold, partials, statistics, parts)
+        if addresses:
+            kernel.launch(*grid, THREADS, (fields, *stage, *addresses, *numbers))
+        else:
+            kernel(grid, THREADS, fields, *stage, partials, *arrays, *numbers)
 
 
 def _fold(fold: Kernel, sums: Array, length: int, parts: int, *targets: Array) -> None:
@@ -122,12 +125,13 @@ def _forward(
     tiling = _tiling(view.sizes, groups, aligned, runtime.device_id(), dtype, gamma.dtype, like_running.dtype)
     module, y = tiling.module, runtime.empty(x.shape, dtype, None, view.strides)
     if decay is None:
-        args: tuple = x, gamma, beta, y, None, None, *running, eps, 0
+        args = x, gamma, beta, y, None, None, *running, eps, 0
         module.forward(tiling.grid, THREADS, tiling.fields, _APPLY_FIXED, 0, None, *args)
         return y, None, None
     mean, inv_std = cells(tiling.statistics, float64), cells(tiling.statistics, float64)
-    args = x, gamma, beta, y, mean, inv_std, *running, eps, decay
-    _sum_and_apply(module.forward, module.fold_moments, tiling, dtype, *args)
+    _sum_and_apply(
+        module.forward, module.fold_moments, tiling, (x, gamma, beta, y, mean, inv_std, *running), eps, decay
+    )
     return y, mean, inv_std
 
 
@@ -150,8 +154,8 @@ def _backward(
     ggamma, gbeta = runtime.empty(shape, kind), runtime.empty(shape, kind)
     samples, _, channels, _ = view.sizes
     of_samples = cells(2 * tiling.statistics, accumulator(dtype)) if samples > 1 else None
-    args = x, gy, gamma, mean, inv_std, gx, ggamma, gbeta, of_samples, fixed
-    _sum_and_apply(module.backward, module.fold_sums, tiling, dtype, *args)
+    arrays = x, gy, gamma, mean, inv_std, gx, ggamma, gbeta, of_samples
+    _sum_and_apply(module.backward, module.fold_sums, tiling, arrays, fixed)
     if samples > 1:
         _fold(module.fold_samples, of_samples, channels, samples, ggamma, gbeta)
     return gx, ggamma, gbeta
