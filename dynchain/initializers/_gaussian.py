@@ -4,7 +4,9 @@ Each attempt at a pair of them takes four words of the generator, and some attem
 in stretches, which is quick, although nobody knows beforehand how many values a stretch holds.
 """
 
+import collections
 import concurrent.futures
+import contextlib
 import os
 import threading
 from typing import Any
@@ -34,18 +36,20 @@ def normal(scale: float, size: int) -> numpy.ndarray:
 
     filled = numpy.random.get_state(legacy=False)["has_gauss"]  # The second of an earlier pair.
     values[:filled] = numpy.random.normal(0.0, scale, filled)
-    with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
-        stretches = []
+    # A pool refuses work once the main thread has ended. The lock keeps other threads from drawing the same words.
+    with contextlib.suppress(RuntimeError), words.lock, concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+        dealer, stretches = numpy.random.MT19937(0), collections.deque[Any]()
+        dealer.state = words.state
         for _ in range(count):
-            stretches.append((start := numpy.random.get_state(), pool.submit(stretch, start)))
-            words.random_raw(4 * attempts, output=False)
-        stretches.reverse()
+            drawing = pool.submit(stretch, dealer.state)
+            dealer.random_raw(4 * attempts, output=False)
+            stretches.append((drawing, dealer.state))
         while stretches:
-            start, drawing = stretches.pop()
+            drawing, end = stretches.popleft()
             if len(drawn := drawing.result()) > size - filled:
-                numpy.random.set_state(start)
                 break
             values[filled : filled + len(drawn)] = drawn
             filled += len(drawn)
+            words.state = end
     values[filled:] = numpy.random.normal(0.0, scale, size - filled)
     return values

@@ -1,5 +1,6 @@
 """Draws on several cores are NumPy's own."""
 
+import concurrent.futures
 from unittest import mock
 
 import hypothesis
@@ -21,3 +22,20 @@ def test_the_values_and_the_state_are_those_of_one_call(seed, before, size, gues
     reference = numpy.random.RandomState(seed)
     numpy.testing.assert_array_equal(array, reference.normal(0, 0.3, before + size)[before:])
     numpy.testing.assert_array_equal(numpy.random.normal(size=3), reference.normal(size=3))
+
+
+@mock.patch("os.cpu_count", lambda: 8)
+@mock.patch.object(_gaussian, "_FEWEST_ATTEMPTS", 1 << 10)
+def test_threads_never_draw_the_same_values():
+    arrays = numpy.empty((16, 50_000))
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(initializers.Normal(1), arrays))
+    assert numpy.unique(arrays).size == arrays.size
+
+
+@mock.patch("os.cpu_count", lambda: 8)
+@mock.patch("concurrent.futures.thread._shutdown", True)
+def test_a_thread_that_outlives_the_main_one_draws_alone():
+    numpy.random.seed(0)
+    initializers.Normal(1)(array := numpy.empty(300_000))
+    numpy.testing.assert_array_equal(array, numpy.random.RandomState(0).normal(size=array.size))
