@@ -31,7 +31,8 @@ class Binary:
         self._code, self._lock = b"", threading.Lock()
 
     def start(self) -> None:
-        threading.Thread(target=self._make_ahead, name="dynchain build").start()
+        with contextlib.suppress(RuntimeError):  # With no thread to be had, it is made when it is needed.
+            threading.Thread(target=self._make_ahead, name="dynchain build").start()
 
     def _make_ahead(self) -> None:
         with _cores, contextlib.suppress(RuntimeError):  # Whoever needs it meets the failure again.
