@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from dynchain.backends.ir.program import Program
 from dynchain.compiler.passes.attention import attention
@@ -36,10 +37,14 @@ Obstacles = dict[tuple[str, str], tuple[int, str]]
 """For a writer and its reader that stayed apart, by their names: the bytes between them, and why."""
 
 
+def _given(function: Callable[..., Program], **options: Any) -> Pass:
+    return functools.wraps(function)(functools.partial(function, **options))
+
+
 def passes(obstacles: Obstacles | None = None, in_chunks: bool = False, judge: Judge | None = None) -> tuple[Pass, ...]:
     """Without a `judge`, all products stay the library's."""
     refused: Refusals = {}
-    fusing = functools.wraps(fuse)(functools.partial(fuse, refused=refused))
+    fusing = _given(fuse, refused=refused)
 
     def note_obstacles(program: Program) -> Program:
         remaining, found = set(program.instructions), {} if obstacles is None else obstacles
@@ -52,12 +57,13 @@ def passes(obstacles: Obstacles | None = None, in_chunks: bool = False, judge: J
 
     return (
         *[centres] * bool(judge),
-        functools.wraps(thin_products)(functools.partial(thin_products, has_epilogues=bool(judge))),
-        *(version, shared_heads, simplify, attention, orient, layout, products, rolls, shifts, pieces),
+        _given(thin_products, has_epilogues=bool(judge)),
+        *(version, shared_heads, simplify, attention, orient, layout),
+        *(_given(products, saves_memory=in_chunks), rolls, shifts, pieces),
         *(chunks if in_chunks else joins, scatters, group),
         # Each of these makes room for the other.
         *(fusing, recompute, fusing, recompute, fusing, vector_norms, note_obstacles),
-        *([functools.wraps(epilogues)(functools.partial(epilogues, judge=judge))] if judge else []),
+        *([_given(epilogues, judge=judge)] if judge else []),
         # A reduction's second kernel is joined with what follows it.
         *(split_reductions, fusing, tile, horizontal),
     )

@@ -230,3 +230,18 @@ def test_a_transformer_that_would_run_out_of_memory():
     actual, step = losses_within(room)
     assert actual == pytest.approx(expected, rel=2e-3)
     assert step.calls["replayed"] == 3 and "the free memory is its limit" in step.explain()
+
+
+def test_layers_that_share_a_weight_need_not_hold_all_their_activations(place, arenas):
+    link = L.Linear(WIDTH, WIDTH).to_device(place.device)
+    x = place.send(numpy.random.RandomState(0).randn(4 * ROWS, WIDTH).astype("f"))
+
+    def gradient(h):
+        for _ in range(24):
+            h = F.tanh(link(h))
+        return dynchain.grad([F.sum(h)], [link.W])[0].array
+
+    expected, step = place.fetch(gradient(x)), dynchain.compile(gradient, memory_limit=16 * x.nbytes)
+    for _ in range(3):
+        numpy.testing.assert_allclose(place.fetch(step(x)), expected, 1e-4, 1e-4 * abs(expected).max())
+    assert max(arenas) <= 16 * x.nbytes

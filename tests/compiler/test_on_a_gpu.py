@@ -256,3 +256,15 @@ def test_first_values_are_no_foreign_work(gpu, cupy):
         assert not run.compiles or "foreign" not in step.explain(program=True)
 
     assert replays(gpu, program) == 3
+
+
+def test_a_penalty_on_the_gradient_of_a_cross_entropy(gpu):
+    def penalised(x, t):
+        x = dynchain.Variable(x)
+        (gx,) = dynchain.grad([F.softmax_cross_entropy(x, t)], [x], enable_double_backprop=True)
+        return dynchain.grad([F.sum(gx * gx)], [x])[0].array
+
+    step, rng = dynchain.compile(penalised, strict=True), numpy.random.RandomState(0)
+    for _ in range(5):
+        x, t = rng.randn(9, 4), rng.randint(-1, 4, 9)
+        numpy.testing.assert_allclose(gpu.fetch(step(gpu.send(x), gpu.send(t))), penalised(x, t), 1e-9, 1e-12)

@@ -23,8 +23,9 @@ _FILLS_THE_CARD = 1e11
 _MOST_BYTES = 128 << 20
 
 
-def products(program: Program) -> Program:
-    return _accumulate(layout(_share_operands(layout(_join_sums(program)))))
+def products(program: Program, saves_memory: bool = False) -> Program:
+    """A joined sum, such as a weight's gradient from many uses, holds the operands of all its terms at once."""
+    return _accumulate(layout(_share_operands(program if saves_memory else layout(_join_sums(program)))))
 
 
 def _is_plain(each: Any) -> bool:
