@@ -136,6 +136,15 @@ def test_a_small_batch_normalization_is_left_to_cudnn_on_request(use_cudnn, rout
     assert (routes[-1].operation, routes[-1].route) == ("batch_normalization", route)
 
 
+@pytest.mark.parametrize("groups", [None, 2, 8])
+def test_normalizations_of_long_channels_in_one_launch(place, groups):
+    def layer(x, gamma, beta):
+        x = channels_last(x)
+        return F.group_normalization(x, groups, gamma, beta) if groups else F.batch_normalization(x, gamma, beta)
+
+    agrees(place, layer, random((2, 37, 33, 24), (24,), (24,)))
+
+
 @pytest.mark.parametrize("way", ["plain", "turned"])
 @pytest.mark.parametrize("size", [24, 7])
 def test_a_normalization_adds_to_the_gradient_that_went_around_it(place, size, way):

@@ -55,6 +55,7 @@ def exact(function, arrays):
 def as_on_a_large_gpu(place):
     """The host runs kernels in as many parts as a real GPU would, and folds them sooner."""
     with place.active(), contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(kernels, "is_eager", lambda: False))  # Which would take one launch.
         if not place.on_gpu:
             stack.enter_context(mock.patch.dict(vars(runtime), multiprocessors=lambda: 32))
             stack.enter_context(mock.patch.object(kernels, "_MAX_GATHERED", 64))

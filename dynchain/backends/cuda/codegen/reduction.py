@@ -18,7 +18,9 @@ STRUCTS = {"sum": "Sum", "prod": "Product", "max": "Max", "min": "Min"}
 # Below this many accesses to a thread, a second launch costs more than splitting the axis gains.
 _MIN_ACCESSES = 16
 _RESIDENT_BLOCKS = 3  # On each multiprocessor. The parts fill one wave, as a second would be mostly idle.
-_NARROW, _MAX_ACCESSES = 2, 128  # Two vectors are one sector of memory.
+NARROW, MAX_NARROW_ACCESSES = 2, 128
+"""A tile of two vectors, one sector of memory, may take a whole column in up to so many accesses to a thread. That
+costs the card less than a second launch costs a host that it is waiting for."""
 
 
 class _Pass(NamedTuple):
@@ -29,6 +31,11 @@ class _Pass(NamedTuple):
     dtype: numpy.dtype
 
 
+def is_eager() -> bool:
+    """Whether sums may be planned to spare the host. Under `cudnn_deterministic` they keep a replay's order."""
+    return not (scope.in_compiled_step or config.cudnn_deterministic)
+
+
 def reduce(
     x: Array, kind: str, axes: Shape, dtype: numpy.dtype, scale: float, out: Array = None, shape: Shape | None = None
 ) -> Array:
@@ -37,8 +44,8 @@ def reduce(
     `shape` is the result's, if that is to have further axes of length 1.
     """
     pointer = runtime.pointer
-    is_eager = not (scope.in_compiled_step or config.cudnn_deterministic)  # That one must add in a replay's order.
-    passes, stored_shape, restore = _plan(x.shape, x.strides, x.dtype, not pointer(x) & 15, kind, axes, dtype, is_eager)
+    aligned = not pointer(x) & 15
+    passes, stored_shape, restore = _plan(x.shape, x.strides, x.dtype, aligned, kind, axes, dtype, is_eager())
     if scope.fusing is not None:
         y = runtime.empty(stored_shape, dtype) if out is None else out
         y = y.transpose(restore) if restore else y
@@ -118,9 +125,9 @@ def _shape_pass(
         name, args, grid = "reduce_columns", (length, inner, columns, tiles), outer * tiles  # type: ignore[assignment]
         accesses = length // (THREADS // columns)
     parts = min(_RESIDENT_BLOCKS * runtime.multiprocessors() // grid, accesses // _MIN_ACCESSES)
-    if waits_for_host and parts > 1 and inner > 1 and width > 1 and length <= _MAX_ACCESSES * THREADS // _NARROW:
-        tiles = blocks(inner // width, _NARROW)  # Narrow tiles cost the card less than a second launch costs the host.
-        return name, (outer * tiles, 1), (length, inner, _NARROW, tiles)
+    if waits_for_host and parts > 1 and inner > 1 and width > 1 and length <= MAX_NARROW_ACCESSES * THREADS // NARROW:
+        tiles = blocks(inner // width, NARROW)
+        return name, (outer * tiles, 1), (length, inner, NARROW, tiles)
     return name, (grid, max(parts, 1)), args
 
 

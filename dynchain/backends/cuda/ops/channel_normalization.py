@@ -8,15 +8,25 @@ import math
 from typing import Any, NamedTuple
 
 from dynchain.backends.array_ops import copy_into, dense
+from dynchain.backends.cuda.codegen.reduction import MAX_NARROW_ACCESSES, NARROW, is_eager
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, Module, blocks, by_value, ceil_power_of_two, load
+from dynchain.backends.cuda.runtime.kernel import (
+    HOST_BOUND_BYTES,
+    THREADS,
+    Kernel,
+    Module,
+    blocks,
+    by_value,
+    ceil_power_of_two,
+    load,
+)
 from dynchain.backends.cuda.runtime.workspace import cells
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ir.scalar import inverse_deviation, rsqrt
 from dynchain.backends.specs import spelled_out
 from dynchain.backends.specs.channels import MAX_GROUP, ChannelAxis, ChannelView, channel_view
-from dynchain.utils._dtypes import Array, accumulator, float64, is_half
+from dynchain.utils._dtypes import Array, Shape, accumulator, float64, is_half
 
 _SUM_AND_APPLY, _SUM, _APPLY, _APPLY_FIXED = range(4)
 _RESIDENT_BLOCKS = 2  # On each multiprocessor, as the kernels' launch bounds promise.
@@ -39,7 +49,7 @@ class _Tiling(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def _tiling(sizes: tuple[int, int, int, int], groups: int | None, aligned: bool, device: int, *dtypes: Any) -> _Tiling:
+def _tiling(sizes: Shape, groups: int | None, aligned: bool, is_eager: bool, device: int, *dtypes: Any) -> _Tiling:
     """`dtypes` are those of x, of gamma and of the running statistics."""
     samples, outer, channels, inner = sizes
     last, group, itemsize = inner == 1, 1 if groups is None else channels // groups, dtypes[0].itemsize
@@ -54,9 +64,13 @@ def _tiling(sizes: tuple[int, int, int, int], groups: int | None, aligned: bool,
     if last:
         span = max(span, _contiguous_channels(channels, itemsize, math.prod(sizes) * itemsize))
     span = max(min(span, THREADS, ceil_power_of_two(channels)), ceil_power_of_two(unit))
+    narrow = min(span, max(NARROW * own, ceil_power_of_two(unit)))
+    waits_for_host = is_eager and last and 2 * math.prod(sizes) * itemsize <= HOST_BOUND_BYTES
+    if is_one_launch := waits_for_host and vector > 1 and rows <= MAX_NARROW_ACCESSES * THREADS * own // narrow:
+        span = narrow if rows > _MAX_ACCESSES_IN_ONE_LAUNCH * THREADS * own // span else span
     lanes, tile_channels = THREADS * own // span, span - span % unit
     tiles = blocks(channels, tile_channels)
-    parts = _parts(samples * tiles, blocks(rows, lanes))
+    parts = 1 if is_one_launch else _parts(samples * tiles, blocks(rows, lanes))
     step_in_outer, step_in_plane = divmod(parts * lanes, plane)
     step = step_in_outer * channels * inner + step_in_plane * vector
     fields = by_value([*sizes, group, span, tile_channels, tiles, *divmod(rows, parts * lanes), step, step_in_plane])
@@ -120,9 +134,9 @@ def _forward(
     x, gamma, beta = _in_view(x, view), dense(gamma), dense(beta)
     if scope.fusing is not None:
         return spelled_out.channel_normalization_forward(view, groups, x, gamma, beta, eps, running, decay)
-    dtype, like_running = x.dtype, gamma if running[0] is None else running[0]
+    dtype, running_dtype = x.dtype, (gamma if running[0] is None else running[0]).dtype
     aligned = not runtime.pointer(x) & 15
-    tiling = _tiling(view.sizes, groups, aligned, runtime.device_id(), dtype, gamma.dtype, like_running.dtype)
+    tiling = _tiling(view.sizes, groups, aligned, is_eager(), runtime.device_id(), dtype, gamma.dtype, running_dtype)
     module, y = tiling.module, runtime.empty(x.shape, dtype, None, view.strides)
     if decay is None:
         args = x, gamma, beta, y, None, None, *running, eps, 0
@@ -149,7 +163,7 @@ def _backward(
     if hasattr(mean, "rest"):  # Forward was recorded, even if this is not.
         return spelled_out.channel_normalization_backward(view, groups, x, gamma, gy, mean, inv_std)
     dtype, shape, kind, aligned = x.dtype, gamma.shape, gamma.dtype, not (runtime.pointer(x) | runtime.pointer(gy)) & 15
-    tiling = _tiling(view.sizes, groups, aligned, runtime.device_id(), dtype, kind, kind)
+    tiling = _tiling(view.sizes, groups, aligned, is_eager(), runtime.device_id(), dtype, kind, kind)
     module, gx = tiling.module, runtime.empty(x.shape, dtype, None, view.strides)
     ggamma, gbeta = runtime.empty(shape, kind), runtime.empty(shape, kind)
     samples, _, channels, _ = view.sizes
