@@ -11,7 +11,7 @@ import dynchain
 import dynchain.functions as F
 from dynchain import testing
 from dynchain.backends.cpu.convolution import NumPyConvolution
-from dynchain.backends.cuda.ops.convolution import KernelConvolution
+from dynchain.backends.cuda.ops.convolution.general import KernelConvolution
 from dynchain.backends.layout import is_channels_last
 from dynchain.backends.specs.tensor_core import should_use_cudnn_tensor_core
 from dynchain.utils._dtypes import as_dtype

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynchain.backends.cuda.ops import depthwise
+from dynchain.backends.cuda.ops.convolution import depthwise
 from dynchain.utils._dtypes import as_dtype
 from dynchain.utils._geometry import Window
 from tests.functions.test_convolution import products, uniform

@@ -10,8 +10,13 @@ from typing import Any
 import numpy
 
 from dynchain.backends.array_ops import converted, copy_into
-from dynchain.backends.cuda.ops.convolution import KernelConvolution
-from dynchain.backends.cuda.ops.folded_rows import folded_filters, folded_image, folded_spec, unfolded_filters
+from dynchain.backends.cuda.ops.convolution.folded_rows import (
+    folded_filters,
+    folded_image,
+    folded_spec,
+    unfolded_filters,
+)
+from dynchain.backends.cuda.ops.convolution.general import KernelConvolution
 from dynchain.backends.cuda.runtime import tuning
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.workspace import scratch

@@ -8,8 +8,8 @@ import numpy
 from dynchain.backends import array_ops
 from dynchain.backends.array_ops import rearranged
 from dynchain.backends.cpu.convolution import NumPyConvolution
-from dynchain.backends.cuda.ops import depthwise, eager_convolution
-from dynchain.backends.cuda.ops.convolution import KernelConvolution, has_direct_kernels
+from dynchain.backends.cuda.ops.convolution import depthwise, eager
+from dynchain.backends.cuda.ops.convolution.general import KernelConvolution, has_direct_kernels
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.cuda.runtime.tuning import scope
 from dynchain.backends.layout import channels_last, empty, image_order
@@ -34,10 +34,10 @@ def reason_to_avoid_cudnn(x: Array, W_shape: Shape, spec: ConvolutionSpec) -> st
 
 
 def eager_layer(x: Array, W: Array, b: Array, spec: ConvolutionSpec) -> Any:
-    """For a convolution whose W `autocast` lowers: the layer of `eager_convolution` that is to run it, or None."""
+    """For a convolution whose W `autocast` lowers: the eager layer that is to run it, or None."""
     if scope.in_compiled_step or config.cudnn_deterministic or config.use_cudnn == "always" or not on_gpu(x):
         return None
-    return eager_convolution.layer_for(x, W, b, spec)
+    return eager.layer_for(x, W, b, spec)
 
 
 def can_use_tensor_cores(x: Array) -> bool:

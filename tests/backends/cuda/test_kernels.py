@@ -11,7 +11,7 @@ import dynchain.functions as F
 from dynchain.backends import array_ops, seeding
 from dynchain.backends.array_ops import converted
 from dynchain.backends.cpu.dropout import philox
-from dynchain.backends.cuda.ops import folded_rows
+from dynchain.backends.cuda.ops.convolution import folded_rows
 from dynchain.backends.cuda.runtime import blas, kernel
 from dynchain.backends.cudnn import _patches
 from dynchain.backends.formulas import formula

@@ -8,7 +8,7 @@ import numpy
 import pytest
 
 from dynchain.backends import array_ops, cudnn
-from dynchain.backends.cuda.ops import folded_rows
+from dynchain.backends.cuda.ops.convolution import folded_rows
 from dynchain.backends.cuda.runtime import tuning
 from dynchain.backends.cudnn import _convolution, _dropout, _patches, libcudnn
 from dynchain.backends.layout import is_channels_last

@@ -48,7 +48,7 @@ class Products:
         *starts, total = itertools.accumulate([count + -count % _ALIGNED_CELLS for count in sizes])
         self._bytes, self._offsets = total * dtype.itemsize, [start * dtype.itemsize for start in starts]
         if total:
-            self._kernel = load("arrays/round_together.cu", T=dtype, VEC=_VECTOR).round_together
+            self._kernel = load("layers/round_together.cu", T=dtype, VEC=_VECTOR).round_together
             self._grid, self._geometry = blocks(total // _VECTOR), (*sizes, *starts)
 
     def forward(self, x: int, W: int, b: int, y: int) -> tuple[int, int, Any]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from dynchain.backends import array_ops
-from dynchain.backends.cuda.ops import depthwise
+from dynchain.backends.cuda.ops.convolution import depthwise
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import (
     THREADS,

@@ -12,8 +12,8 @@ import numpy
 
 from dynchain.backends import array_ops
 from dynchain.backends.cuda.codegen.elementwise import evaluate_at
-from dynchain.backends.cuda.ops import depthwise
-from dynchain.backends.cuda.ops.convolution import has_direct_kernels
+from dynchain.backends.cuda.ops.convolution import depthwise
+from dynchain.backends.cuda.ops.convolution.general import has_direct_kernels
 from dynchain.backends.cuda.ops.join import copies
 from dynchain.backends.cuda.ops.products import Products
 from dynchain.backends.cuda.runtime.cupy_calls import runtime

@@ -1,0 +1,1 @@
+"""Convolution by dynchain's own kernels."""
