@@ -245,7 +245,9 @@ def test_the_settings_of_formulas_are_data(place, recordings, name):
             F.sum(y := step(x, 0.1 + i / 17)).backward()
             yield from (y, x.grad)
 
-    assert replays(place, program) == 5 and len(recordings) == 2  # One is the backward.
+    # Under 'always', clipped_relu's ceiling is baked into one of cuDNN's descriptors.
+    with dynchain.using_config("use_cudnn", dynchain.config.use_cudnn.replace("always", "auto")):
+        assert replays(place, program) == 5 and len(recordings) == 2  # One is the backward.
 
 
 def test_a_setting_that_leaves_its_range_raises(place):

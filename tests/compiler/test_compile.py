@@ -295,7 +295,9 @@ def test_evaluation_between_updates(place):
     for _ in range(7):
         x, t = world.batch()
         loss = train(world, x, t)
-        numpy.testing.assert_allclose(place.fetch(compiled(x)["scores"]), place.fetch(predict(x)["scores"]), rtol=1e-5)
+        actual, expected = (place.fetch(each(x)["scores"]) for each in (compiled, predict))
+        # Terms near 1 are summed in another order, which a score near 0 shows.
+        numpy.testing.assert_allclose(actual, expected, 1e-5, 2 * numpy.finfo("f").eps)
     assert replays(compiled) == replays(train) == 6
     with pytest.raises(RuntimeError, match="no graph"):
         loss.backward()

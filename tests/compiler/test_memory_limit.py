@@ -238,7 +238,7 @@ def test_layers_that_share_a_weight_need_not_hold_all_their_activations(place, a
 
     def gradient(h):
         for _ in range(24):
-            h = F.tanh(link(h))
+            h = F.sin(link(h))
         return dynchain.grad([F.sum(h)], [link.W])[0].array
 
     expected, step = place.fetch(gradient(x)), dynchain.compile(gradient, memory_limit=16 * x.nbytes)

@@ -172,7 +172,8 @@ def test_pairs_summed_by_either_member(at, monkeypatch):
 
 @pytest.mark.parametrize("at", KERNEL_PLACES[:2])
 @pytest.mark.parametrize("is_kept", [False, True], ids=["over its operand", "beside its operand"])
-def test_a_factor_of_one_is_stored_unless_it_is_there_already(at, is_kept):
+def test_a_factor_of_one_is_stored_unless_it_is_there_already(at, is_kept, mocker):
+    mocker.patch("dynchain.backends.cuda.runtime.hopper.is_present", return_value=False)  # So it is no epilogue.
     a, b = numpy.random.RandomState(0).randint(-3, 4, (2, 72, 72)).astype("f")
     with at.active():
         arrays, factor = (at.send(a), at.send(b)), at.send(numpy.ones((), "f"))
