@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.programs import __main__ as programs
 
-BRIEFLY = ["--warm-up", "8", "--round", "1"]
+BRIEFLY = ["--warm-up", "8", "--round", "1", "--rounds", "3"]
 SMALLER = {
     "dcgan": ["--channels", "8", "--batchsize", "2"],
     "language_model": ["--units", "8", "--vocabulary", "16", "--bproplen", "3"],
@@ -31,6 +31,6 @@ def test_they_run_on_the_cpu():
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", programs.PROGRAMS)
 def test_compiling_changes_no_loss(name):
-    eager, compiled = (run.figures() for run in programs.warm_pairs([name], BRIEFLY + SMALLER[name])[name])
+    eager, compiled = programs.timed(programs.warm_pairs([name], BRIEFLY + SMALLER[name])[name])
     assert compiled["loss"] == pytest.approx(eager["loss"], rel=2e-2)
     assert compiled["summary"].startswith("dynchain --compile: replayed")

@@ -1,6 +1,6 @@
 """Times each program unchanged, under `dynchain run` with and without `--compile`. Other options go to the programs.
 
-They warm up side by side, and are timed one at a time.
+They warm up side by side. A program's two runs then take turns at their rounds, since a host's speed keeps changing.
 """
 
 import argparse
@@ -23,18 +23,26 @@ class Run:
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, text=True)
 
-    def wait_until_warm(self):
-        self._process.stdout.readline()
+    def wait(self):
+        """For the end of its warm-up, or of a round."""
+        self._line = self._process.stdout.readline()
+
+    def take_turn(self):
+        """False if it has no more rounds."""
+        if has_more := self._line == "ready\n":
+            print(file=self._process.stdin, flush=True)
+            self.wait()
+        return has_more
 
     def figures(self):
         """The program's own, and as 'summary' the last line that dynchain wrote."""
-        output, _ = self._process.communicate("\n")
+        self._process.communicate()
         with self._log:
             self._log.seek(0)
             errors = self._log.read()
         if self._process.returncode:
             raise RuntimeError(f"{self._name} failed:\n{errors}")
-        return json.loads(output.splitlines()[-1]) | {"summary": "".join(errors.splitlines()[-1:])}
+        return json.loads(self._line) | {"summary": "".join(errors.splitlines()[-1:])}
 
 
 def warm_pairs(names, options):
@@ -42,8 +50,15 @@ def warm_pairs(names, options):
     pairs = {name: [Run(name, compiles, options) for compiles in (False, True)] for name in names}
     for pair in pairs.values():
         for run in pair:
-            run.wait_until_warm()
+            run.wait()
     return pairs
+
+
+def timed(pair):
+    """The figures of both runs."""
+    while sum(run.take_turn() for run in pair):
+        pass
+    return [run.figures() for run in pair]
 
 
 def main(arguments=None):
@@ -52,7 +67,7 @@ def main(arguments=None):
     known, options = parser.parse_known_args(arguments)
     print("| program | eager, ms | `--compile`, ms | ratio | warm-up, s | early losses |\n|---|--:|--:|--:|--:|---|")
     for name, pair in warm_pairs(known.only, options).items():
-        eager, compiled = (run.figures() for run in pair)
+        eager, compiled = timed(pair)
         before, after = eager["seconds"] * 1e3, compiled["seconds"] * 1e3
         losses = f"{eager['loss']:.4f}, {compiled['loss']:.4f}"
         print(f"| {name} | {before:.2f} | {after:.2f} | {before / after:.2f} | {compiled['warm_up']:.1f} | {losses} |")

@@ -8,19 +8,17 @@ import time
 import chainer
 import numpy as np
 
-ROUNDS = 5
-
 
 class Stopwatch:
     """Call it after each of `iterations` steps. The time is the median of a few rounds, after `warm_up` steps."""
 
     def __init__(self, warm_up, **sizes):
         parser = argparse.ArgumentParser()
-        for name, default in {"gpu": 0, "warm-up": warm_up, "round": 20, **sizes}.items():
+        for name, default in {"gpu": 0, "warm-up": warm_up, "round": 20, "rounds": 11, **sizes}.items():
             parser.add_argument(f"--{name}", type=int, default=default)
-        parser.add_argument("--waits", action="store_true", help="once warm, print a line and wait for one")
+        parser.add_argument("--waits", action="store_true", help="before each round, print a line and wait for one")
         self.args = parser.parse_args()
-        self.iterations = self.args.warm_up + ROUNDS * self.args.round
+        self.iterations = self.args.warm_up + self.args.rounds * self.args.round
         self._count, self._times, self._start = 0, [], time.perf_counter()
         np.random.seed(0)
         if self.args.gpu >= 0:
@@ -33,11 +31,11 @@ class Stopwatch:
             self._loss = float(chainer.as_array(loss))
         if self._count >= self.args.warm_up and not (self._count - self.args.warm_up) % self.args.round:
             chainer.cuda.get_device_from_id(self.args.gpu).synchronize()
-            if not self._times:
-                self._warm_up = time.perf_counter() - self._start
-                if self.args.waits:
-                    input("warm\n")
-            self._times.append(time.perf_counter())
+            self._times.append(time.perf_counter() - self._start)
+            if self.args.waits and self._count < self.iterations:
+                input("ready\n")
+            self._start = time.perf_counter()
         if self._count == self.iterations:
-            seconds = statistics.median(np.diff(self._times)) / self.args.round
-            print(json.dumps({"seconds": seconds, "warm_up": self._warm_up, "loss": self._loss}))
+            warm_up, *rounds = self._times
+            seconds = statistics.median(rounds) / self.args.round
+            print(json.dumps({"seconds": seconds, "warm_up": warm_up, "loss": self._loss}))
