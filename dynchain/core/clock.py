@@ -6,7 +6,7 @@ import threading
 class _Clock:
     def __init__(self) -> None:
         self.now = 0
-        """How many updates have begun. A function notes this when it joins a graph."""
+        """How many updates, copies and loads of values have begun. A function notes this when it joins a graph."""
         self.first_gradients = 0
         """How many Parameters have had a gradient from backward."""
         self._lock = threading.Lock()

@@ -54,7 +54,7 @@ class Variable(OtherDevices):
     """Whether the gradient, which nothing has set or cleared yet, is made when it is first read."""
     _awaits_first_gradient = False
     _last_update: tuple[int, int] | None = None
-    """When an optimizer last changed the array, and that optimizer's id."""
+    """When the array was last changed, and by what: an optimizer's id, or `BY_COPYING`."""
     _empty_device: Device = CPU
     _stands_for_tied_parameter = False
     """Of a copy that `func.grad` or its kin made: a transform further in must keep the tie."""
@@ -67,7 +67,7 @@ class Variable(OtherDevices):
     _packed: tuple[Any, int] | None = None
     """Of a gradient: the `PackedGradients` that it was made in, and its offset there."""
     _outdated_by: int | None = None
-    """Of a gradient: the id of the optimizer that changed the parameter between forward and backward."""
+    """Of a gradient: what changed the parameter between forward and backward, as in `_last_update`."""
     _last_read: tuple[int, float | None] = (-1, None)
     """Of a gradient: when it was read with a loss scale, and that scale."""
 
