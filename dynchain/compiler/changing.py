@@ -69,7 +69,7 @@ class Arithmetic:
     def _apply(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
         origins = frozenset[Any]().union(*[x._origins for x in operands if type(x) is Changing])
         try:
-            value = function(*map(value_of, operands))
+            value = _result(function, operands)
         except Exception:  # The step may catch it, and would take that path for every number.
             self.refuse(origins)
         self._steps.append(_Step(function, operands, value))
@@ -87,7 +87,7 @@ class Arithmetic:
         self.values = values = sources
         try:
             for function, operands, example in self._steps:
-                values.append(value := function(*map(value_of, operands)))
+                values.append(value := _result(function, operands))
                 if type(value) is not type(example) or (type(value) not in NUMBER_TYPES and value != example):
                     return False
         except (ArithmeticError, TypeError, ValueError):
@@ -121,6 +121,12 @@ class Arithmetic:
 
 def value_of(x: Any) -> Any:
     return x._arithmetic.values[x._index] if type(x) is Changing else x
+
+
+def _result(function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    if function is operator.eq and all(x != x for x in map(value_of, operands)):
+        raise ValueError("`in` takes a NaN for equal to itself")
+    return function(*map(value_of, operands))
 
 
 def is_integer(x: Any) -> bool:

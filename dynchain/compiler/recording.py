@@ -19,6 +19,7 @@ from dynchain.compiler.changing import Arithmetic, Converted, HostArgument
 from dynchain.compiler.cupy_work import CupyWork
 from dynchain.compiler.executable import Executable, MemoryLimitError
 from dynchain.compiler.guards.checks import Guards, changed_slots, may_move, undo
+from dynchain.compiler.guards.identities import require_recognisable
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.reads import Reads
 from dynchain.compiler.guards.refusals import Again, NotReplayable, Spoilt, Unforeseen
@@ -191,6 +192,9 @@ class _Pass:
         leaves, descriptions = list(self._call.leaves), [self._call.description]
         descriptions += [flatten(slot.value, leaves) for slot in reach.inputs]
         self._find_aliases(leaves, words)
+        if words.identifies_values:
+            _, _, args, kwargs = self._call.description
+            require_recognisable([*args[2:], *kwargs[2:], *descriptions[1:]], words.identifies_values)
         if words.walks_graphs and any(type(x) is Variable and has_creator(x) for x in leaves):
             raise NotReplayable(LOOKS_INTO_A_GRAPH)
         if step.shares_memory:
@@ -258,7 +262,7 @@ class _Pass:
         return set() if is_fixed else self._step.changing - self._step.firm
 
     def _may_be_data(self, value: Any) -> bool:
-        return type(value) in NUMBER_TYPES and not self._reach.words.may_identify_numbers
+        return type(value) in NUMBER_TYPES and not self._reach.words.identifies_values
 
     def _holes(self, replay: Replay) -> list[Any]:
         step, holes, changing = self._step, list[Any](), self._changing()
@@ -269,6 +273,7 @@ class _Pass:
                 if not is_number and value.nbytes > MAX_GUARDED_ARGUMENT:
                     raise NotReplayable("it computes on the host with an argument that is a large NumPy array")
                 replay.guarded_holes.append((i, replay.contents(value)))
+                replay.pinned_holes += [(i, value)] if self._reach.words.identifies_values else []
                 holes.append(value if is_number else value.copy())
             else:
                 self._as_data.add(i)

@@ -101,6 +101,8 @@ class Replay:
         self.executable, self.tape, self.inputs, self.arithmetic = executable, tape, inputs, arithmetic
         self.memory, self._supplies, self.placement = memory, supplies, placement
         self.guarded_holes: list[tuple[int, Any]] = []
+        self.pinned_holes: list[tuple[int, Any]] = []
+        """Those that have to be the very same objects."""
         self.number_holes: list[int] = []
         self._gradients: list[Any] = []
         self.count = 0
@@ -152,6 +154,8 @@ class Replay:
         for i, contents in self.guarded_holes:
             if self.contents(holes[i]) != contents:
                 return None
+        if self.pinned_holes and any(holes[i] is not value for i, value in self.pinned_holes):
+            return None
         guards, lender = self.guards, self.memory.lender
         if (found := guards.check()) is None:
             return None

@@ -44,7 +44,8 @@ def fingerprint(value: Any) -> Any:
     """Equal for two values only if no step can tell them apart: 1, 1.0 and True differ, and so do 0.0 and -0.0."""
     kind = type(value)
     if kind in PLAIN_TYPES:
-        return kind, repr(value) if issubclass(kind, (float, complex, numpy.generic, range)) else value
+        is_inexact = issubclass(kind, (float, complex, numpy.generic, range))
+        return kind, repr(value) if is_inexact and value == value else value  # `in` tells one NaN from another.
     if kind is tuple:
         return kind, *map(fingerprint, value)
     if kind is slice:

@@ -7,6 +7,7 @@ import functools
 import operator
 import sys
 import types
+import warnings
 from unittest import mock
 
 import numpy
@@ -360,6 +361,65 @@ def test_an_argument_is_recognised_by_its_identity(place, way):
 
     with pytest.warns(CompileWarning, match="compares identities"):
         assert replays(place, program) == 8
+
+
+EQUALS = {
+    "float": lambda: float("0.5"),
+    "NaN": lambda: float("nan"),
+    "int": lambda: int("1000"),
+    "string": lambda: "train"[:2] + "train"[2:].lower(),
+    "tuple": lambda: tuple(range(2)),
+    "list": lambda: [1, 2],
+    "array": lambda: numpy.ones(2),
+}
+PLACES_OF_EQUALS = {
+    "argument": lambda s, v: v,
+    "attribute": lambda s, v: s.value,
+    "long list": lambda s, v: s.values[70],
+    "key": lambda s, v: max(s.table),
+    "config": lambda s, v: dynchain.config.own_setting,
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "where", "compare"),
+    [
+        *[(kind, "argument", lambda a, b: a is b) for kind in EQUALS],
+        *[("float", where, lambda a, b: a is float(b)) for where in PLACES_OF_EQUALS],
+        *[("string", "attribute", each) for each in (operator.is_, lambda a, b: id(a) == id(b))],
+        *[("NaN", where, lambda a, b: a in (None, b)) for where in ("argument", "attribute")],
+    ],
+)
+def test_equal_values_are_told_apart(place, kind, where, compare):
+    def program(run):
+        s, known, read = types.SimpleNamespace(), EQUALS[kind](), PLACES_OF_EQUALS[where]
+        step = run.compile(lambda x, v: dynchain.as_variable(x) * (1.0 + compare(read(s, v), known)))
+        for i, x in run.batches(14):
+            v = i / 3 if kind == "NaN" and i < 4 else known if i % 7 > 3 else EQUALS[kind]()
+            s.value, s.values, s.table = v, values, table
+            values[70] = v
+            table.clear()
+            table[v if where == "key" else 0] = 0
+            with dynchain.using_config("own_setting", v if where == "config" else None):
+                yield step(x, v if where == "argument" else None)
+
+    values, table = [0.0] * 100, {}
+    with warnings.catch_warnings(action="ignore", category=CompileWarning):
+        replays(place, program)
+
+
+def test_is_between_other_objects_leaves_numbers_data(place, recordings):
+    def program(run):
+        s = types.SimpleNamespace(activation=dynchain.functions.relu, unset=object())
+
+        def forward(x, memory, weights):
+            is_own = x is memory or type(x) is type(memory) or weights[0] is s.unset
+            return s.activation(x) * weights[0] if is_own and s.activation is not dynchain.functions.tanh else x
+
+        step = run.compile(forward)
+        return (step(x, x, [i / 7]) for i, x in run.batches())
+
+    assert replays(place, program) == 11 and len(recordings) == 1
 
 
 @pytest.mark.parametrize("read", [lambda x: x.rank, lambda x: len(x.creator.label), lambda x: x.array.base is None])

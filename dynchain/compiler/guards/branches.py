@@ -74,7 +74,7 @@ def _result(each: dis.Instruction, stack: list[Any], frame: types.FrameType) -> 
     if name == "LOAD_GLOBAL" and type(frame.f_globals) is dict:
         return value_of(frame.f_globals[each.argval])
     if name == "LOAD_ATTR":
-        return value_of(_attribute(stack.pop(), each.argval))
+        return value_of(attribute(stack.pop(), each.argval))
     if name == "COPY":
         return stack[-each.argval]
     if name in ("TO_BOOL", "UNARY_NOT"):
@@ -87,7 +87,8 @@ def _result(each: dis.Instruction, stack: list[Any], frame: types.FrameType) -> 
     return value_of(_OPERATORS[symbol](left, _simple(right)))
 
 
-def _attribute(owner: Any, name: str) -> Any:
+def attribute(owner: Any, name: str) -> Any:
+    """Raises TypeError if taking it might run code."""
     kind: Any = type(owner)
     member = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
     if kind.__getattribute__ not in _USUAL_LOOKUPS or hasattr(type(member), "__get__"):

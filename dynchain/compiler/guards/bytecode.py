@@ -35,6 +35,15 @@ class Names:
         self.stored |= other.stored
 
 
+class Operand(NamedTuple):
+    """A variable and then attributes; or the result of calling a global."""
+
+    name: str
+    is_local: bool
+    attributes: tuple[str, ...] = ()
+    is_called: bool = False
+
+
 @dataclasses.dataclass
 class Uses:
     """`paths` start with a global, and go on with the attributes that are taken of it straight away."""
@@ -49,8 +58,8 @@ class Uses:
     items: set[tuple[str, str]] = dataclasses.field(default_factory=set)
     """Such a name, and a key that is written beside it."""
     compares_identities: bool = False
-    identified_with: set[tuple[str, ...]] = dataclasses.field(default_factory=set)
-    """What stands to the right of `is`, constants aside: a path from a global, or else nothing."""
+    identified: set[tuple[Operand, ...]] = dataclasses.field(default_factory=set)
+    """For each `is` that is not with None or a bool, those of its operands that can be looked up."""
     makes_text: bool = False
     line: int | None = None
     typed_locals: set[str] = dataclasses.field(default_factory=set)
@@ -119,9 +128,34 @@ def _settled_local(steps: Sequence[_Step], at: int) -> str | None:
     if list(map(len, arguments := _arguments(steps, at))) != [1]:
         return None
     (given,) = arguments[0]
+    return given.value if _is_settled(steps, given, steps[at].line) else None
+
+
+def _is_settled(steps: Sequence[_Step], given: _Step, line: int | None) -> bool:
     is_assigned = any(x.name.startswith("STORE") and x[1:3] == given[1:3] for x in steps)
-    is_local = given.name.startswith(("LOAD_FAST", "LOAD_DEREF")) and given.line == steps[at].line
-    return given.value if is_local and not is_assigned else None
+    return given.name.startswith(("LOAD_FAST", "LOAD_DEREF")) and given.line == line and not is_assigned
+
+
+def _operands(steps: Sequence[_Step], at: int) -> Iterator[Operand]:
+    """Of the comparison `steps[at]`, from the right, for as long as they are simple."""
+    end, line = at, steps[at].line
+    for _ in range(2):
+        start = end - 1
+        while steps[start].name == "LOAD_ATTR":
+            start -= 1
+        if steps[end - 1].name == "CALL":
+            calls = (i for i in range(end - 3, -1, -1) if steps[i].name == "LOAD_GLOBAL")
+            start = next((i for i in calls if i + 2 + sum(map(len, _arguments(steps, i))) == end), start)
+        first, rest = steps[start], steps[start + 1 : end]
+        is_local = _is_settled(steps, first, line)
+        if any(x.is_target for x in steps[start + 1 : at + 1]) or first.effect != 1:
+            return
+        if is_local or first.name == "LOAD_GLOBAL":
+            is_called = steps[end - 1].name == "CALL"
+            yield Operand(first.value, is_local, () if is_called else tuple([x.value for x in rest]), is_called)
+        elif not first.name.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_CONST")):
+            return
+        end = start
 
 
 def _measured(steps: Sequence[_Step]) -> set[int]:
@@ -167,7 +201,6 @@ def uses_by_line(code: types.CodeType) -> dict[int | None, Uses]:
         return keeps_self and start >= 0 and steps[start][:2] == ("LOAD_GLOBAL", "super")
 
     in_paths: set[int] = set()
-    paths_ending: dict[int, tuple[str, ...]] = {}
     measured = _measured(steps)
     optional = {number for each in branching_lines(code).values() for number in each.optional}
     for at, step in enumerate(steps):
@@ -202,7 +235,7 @@ def uses_by_line(code: types.CodeType) -> dict[int | None, Uses]:
                 end += 1
             in_paths.update(range(at + 1, end))
             if step.value.isidentifier():  # pytest puts others into an `assert`, for when it fails.
-                uses.paths.add(paths_ending.setdefault(end, tuple([x.value for x in steps[at:end]])))
+                uses.paths.add(tuple([x.value for x in steps[at:end]]))
         elif step.name in _LOADS or step.name == "STORE_ATTR":
             uses.reads_values |= step.value in ("item", "tolist") and _is_array(before)
             uses.reads_values |= _branches_on_an_array(steps[at : at + 5])
@@ -215,9 +248,10 @@ def uses_by_line(code: types.CodeType) -> dict[int | None, Uses]:
         elif step.name == "MATCH_CLASS":
             uses.of_anything.loaded.add(ANY)
         elif step.name == "IS_OP":
-            uses.compares_identities |= before.name != "LOAD_CONST"
-            uses.identified_with.update([paths_ending.get(at, ())] * (before.name != "LOAD_CONST"))
-            uses.asks_for_types |= before.name == "LOAD_CONST" and type(before.value) is int
+            is_constant = before.name == "LOAD_CONST" and not step.is_target
+            uses.compares_identities |= not is_constant
+            if not (is_constant and type(before.value) in (type(None), bool, type(...))):
+                found[step.line].identified.add(tuple(_operands(steps, at)))
         elif step.name == "LOAD_CONST":
             constants = step.value if type(step.value) in (tuple, frozenset) else [step.value]
             uses.strings.update([x for x in constants if type(x) is str])

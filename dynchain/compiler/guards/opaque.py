@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy
 
-from dynchain.compiler.guards import purity, slots
+from dynchain.compiler.guards import identities, purity, slots
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.slots import Attributes, Fact, Items, fact
 from dynchain.compiler.guards.walk import CONTAINERS, Walk
@@ -187,6 +187,10 @@ def _visit_container(walk: Walk, value: Any, base: Any, path: str, parent: int) 
     restore = functools.partial(slots.refill, value, base, saved)
     entries = [x for pair in saved for x in pair] if is_mapping else saved
     is_plain = len(saved) > _MANY and type(value) in (list, dict) and PLAIN_TYPES.issuperset(map(type, entries))
+    if walk.words.identifies_values:
+        is_plain = False
+        if is_mapping or base is set:
+            walk.facts.append(identities.pinned(functools.partial(base.__iter__, value), path, parent, restore))
     if is_plain and (contents := slots.plain_contents(value)) is not None:
         walk.add_host_bytes(len(contents), path)
         walk.facts.append(Fact(slots.plain_contents, value, contents, path, parent, restore))

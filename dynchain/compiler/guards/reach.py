@@ -14,7 +14,7 @@ from typing import Any
 
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu
 from dynchain.backends.devices import is_array
-from dynchain.compiler.guards import opaque, purity, relevance
+from dynchain.compiler.guards import identities, opaque, purity, relevance
 from dynchain.compiler.guards.bytecode import names_all
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.slots import MISSING, Attributes, Members, Place, Slot, fact, read, shape_of, strides_of
@@ -52,7 +52,7 @@ class Reach(Walk):
         self._alike: set[frozenset[str]] = set()
         known = None
         # The walk may come upon `getattr` under another name.
-        while known != (known := (len(words.of_anything.loaded), len(self._alike))):
+        while known != (known := (len(words.of_anything.loaded), len(self._alike), words.identifies_values)):
             try:
                 self._walk(roots)
             except Exception as error:  # An object may answer anything to a question about itself.
@@ -63,6 +63,7 @@ class Reach(Walk):
         for key in words.codes.keys() - self._functions - words.made_by_the_step():
             code = words.codes[key]
             raise NotReplayable(f"no guard reaches {code.co_qualname} at {code.co_filename}:{code.co_firstlineno}")
+        self.facts += identities.facts_of(self.slots) if words.identifies_values else []
         self.sees_stand_ins = words.asks_for_types or not _OF_STAND_INS.isdisjoint(words.taken)
         """Whether the step could tell a changing number, or a NumPy argument, from what stands for it."""
 
@@ -138,7 +139,9 @@ class Reach(Walk):
             self._pin_layout(value, path, parent)
         elif id(value) not in self.seen:
             self.seen[id(value)] = value
-            self.words.compares_identities |= purity.tells_identity(value)
+            if purity.tells_identity(value):
+                self.words.compares_identities = True
+                self.words.identifies_values = self.words.identifies_values or f"with {path}"
             if kind in _SLOTS_IN_C and (value.__name__ == "__init__" or names_all({value.__name__})):
                 self.words.reflect(value.__name__)
             if purity.reflects(value):

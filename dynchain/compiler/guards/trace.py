@@ -18,6 +18,7 @@ from dynchain.compiler.guards import purity
 from dynchain.compiler.guards.branches import branching_lines
 from dynchain.compiler.guards.bytecode import uses_by_line
 from dynchain.compiler.guards.counts import noting_counts
+from dynchain.compiler.guards.identities import may_tell_equals_apart
 from dynchain.compiler.guards.refusals import Again, NotReplayable, Unforeseen
 from dynchain.compiler.user_code import collector_paused, is_standard, user_line
 
@@ -51,9 +52,10 @@ _kinds: dict[int, tuple[_Kind, str | None, types.CodeType]] = {}
 ORIGINALS: dict[int, types.CodeType] = {}
 """By the id of each copy of a user's code that runs in its place while a step is recorded."""
 
-_HABITS = GRADIENTS, COUNTS, ITEMS, WAITS, RANKS = "gradients", "counts", "items", "waits", "ranks"
+_HABITS = GRADIENTS, COUNTS, ITEMS, WAITS, RANKS, IDENTIFIES = "gradients", "counts", "items", "waits", "ranks", "is"
 """What a step may do through library code: use gradients, read a rate that follows from the count of updates, take a
-chain's attribute as an item, read an array's values, and ask for a Variable's depth in its graph."""
+chain's attribute as an item, read an array's values, and ask for a Variable's depth in its graph. The last is its own:
+to use `is` on what may be equal values."""
 
 
 def _classify(frame: types.FrameType) -> tuple[_Kind, str | None, types.CodeType]:
@@ -220,13 +222,17 @@ class Watch:
             self._note_new(frame)
         ran = functions.setdefault(key[:2], Ran(code, frame.f_globals))
         lines, branching = ran.lines, branching_lines(code)
-        by_line = uses_by_line(code) if self._forbids and "type" in code.co_names else {}
-        typed = {line: uses.typed_locals for line, uses in by_line.items() if uses.typed_locals}
+        by_line = {} if self.is_in_a_rule else uses_by_line(code)
+        typed = {line: uses.typed_locals for line, uses in by_line.items() if uses.typed_locals and self._forbids}
+        identified = {line: uses.identified for line, uses in by_line.items() if uses.identified}
 
         def on_line(frame: types.FrameType, event: str, argument: Any) -> Tracer:
             if typed and event == "line":
                 require_values(map(frame.f_locals.get, typed.get(frame.f_lineno, ())))
             if event == "line":
+                is_new = frame.f_lineno in identified and IDENTIFIES not in self._trace.habits
+                if is_new and may_tell_equals_apart(identified[frame.f_lineno], frame):
+                    self._note(frame, IDENTIFIES)
                 running = {frame.f_lineno}
                 if (branches := branching.get(frame.f_lineno)) and not branches.optional <= lines:
                     running |= branches.may_run(frame)

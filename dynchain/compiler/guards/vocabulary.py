@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from dynchain.compiler.guards import purity
 from dynchain.compiler.guards.bytecode import ANY, Names, Uses, names_all, nested_in, uses_by_line
-from dynchain.compiler.guards.trace import RANKS, WAITS, Ran, Trace
-from dynchain.compiler.trees import NUMBER_TYPES
+from dynchain.compiler.guards.trace import IDENTIFIES, RANKS, WAITS, Ran, Trace
 
 _FIELD = re.compile(r"\{[\w\[\]]*(\.|$)")
 """One that takes an attribute, or is to be completed while the step runs."""
@@ -43,8 +42,8 @@ class Vocabulary:
         """The attributes that it assigns to, of any object."""
         self.keys_of: dict[str, set[str]] = {}
         self.compares_identities = self.makes_text = self.asks_for_types = False
-        self.may_identify_numbers = False
-        """Equal ones are mostly one object, which their stand-ins are not."""
+        self.identifies_values = f"at {trace.habits[IDENTIFIES]}" if IDENTIFIES in trace.habits else None
+        """Where it may tell equal values apart."""
         self.reads_values_at = trace.habits.get(WAITS)
         for ran in trace.functions.values():
             for line, uses in uses_by_line(ran.code).items():
@@ -75,7 +74,6 @@ class Vocabulary:
         for name, key in uses.items:
             self.keys_of.setdefault(name, set()).add(key)
         self.compares_identities |= uses.compares_identities
-        self.may_identify_numbers |= any(_may_be_a_number(ran.scope, names) for names in uses.identified_with)
         self.makes_text |= uses.makes_text
         self.asks_for_types |= uses.asks_for_types
         self.reads_values_at = self.reads_values_at or (line if uses.reads_values else None)
@@ -108,13 +106,6 @@ class Vocabulary:
     def made_by_the_step(self) -> set[int]:
         """The ids of the code objects that its own functions may have made functions of."""
         return {id(inner) for code in self.codes.values() for inner in nested_in(code)}
-
-
-def _may_be_a_number(scope: dict[str, Any], names: tuple[str, ...]) -> bool:
-    value = scope.get(names[0]) if names else 0
-    for name in names[1:]:
-        value = vars(value).get(name, 0) if isinstance(value, types.ModuleType | type) else 0
-    return type(value) in NUMBER_TYPES
 
 
 def member_of(module: types.ModuleType, name: str) -> Any:
