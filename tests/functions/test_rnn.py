@@ -1,6 +1,7 @@
 """Recurrent stacks: against PyTorch, with dropout, and on cuDNN."""
 
 import contextlib
+from unittest import mock
 
 import hypothesis
 import hypothesis.strategies as st
@@ -12,6 +13,7 @@ from dynchain import functions as F
 from dynchain import links as L
 from dynchain import testing
 from dynchain.backends.cuda.ops import recurrent_step
+from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.seeding import get_random_state, set_random_state
 from dynchain.utils._dtypes import as_dtype
 from tests.operations.harness import assert_close
@@ -106,7 +108,7 @@ def test_unused_outputs(used, at):
         ("NStepRNNTanh", "float32", 20, (2,) * 19),
     ],
 )
-def test_a_small_batch_takes_one_launch_a_step(at, name, dtype, hidden, lengths, mocker):
+def test_a_small_batch_takes_one_launch(at, name, dtype, hidden, lengths, mocker):
     expected = Problem(name, lengths, layers=1, sizes=(3, hidden)).results()
     passes = [mocker.spy(recurrent_step, direction) for direction in ("forward", "backward")]
     with at.active(), dynchain.using_config("allow_tf32", True):
@@ -115,10 +117,30 @@ def test_a_small_batch_takes_one_launch_a_step(at, name, dtype, hidden, lengths,
     assert_close(actual, expected, 3e-2 if dtype == "bfloat16" else 4e-3, "result")
 
 
+@pytest.mark.host_kernels
+@pytest.mark.parametrize("resident", [64, 3])
+def test_blocks_share_the_units_and_the_sequences_out(resident, mocker):
+    """A host runs one block after another, so there a launch can have only one step."""
+    expected = Problem("NStepBiGRU", (2, 3, 1) * 3, layers=1, sizes=(3, 24)).results()
+    mocker.patch.object(recurrent_step, "_MOST_STEPS", 1)
+    with (at := Place("host_kernels")).active(), mock.patch.dict(vars(runtime), cooperating_blocks=lambda: resident):
+        actual = Problem("NStepBiGRU", (2, 3, 1) * 3, at, layers=1, sizes=(3, 24), dtype="float16").results()
+    assert_close(actual, expected, 4e-3, "result")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_a_small_batch_in_a_wide_layer(dtype, mocker):
-    test_a_small_batch_takes_one_launch_a_step(Place("kernel"), "NStepLSTM", dtype, 650, (5,) * 20, mocker)
+@pytest.mark.parametrize(
+    ("name", "hidden", "lengths"),
+    [
+        ("NStepLSTM", 650, (5,) * 20),
+        ("NStepBiLSTM", 1200, (4, 2, 3) * 15),
+        ("NStepBiGRU", 512, (300, 7, 129, 128) * 3),
+        ("NStepRNNTanh", 2400, (3, 2) * 5),
+    ],
+)
+def test_a_small_batch_in_a_wide_layer(name, hidden, lengths, dtype, mocker):
+    test_a_small_batch_takes_one_launch(Place("kernel"), name, dtype, hidden, lengths, mocker)
 
 
 def test_a_second_backward_gives_the_same(place):

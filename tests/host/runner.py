@@ -323,6 +323,8 @@ def kernels_on_host():
         "shared_with_host": lambda size: numpy.zeros(size, numpy.int64),
         "draw_seed": lambda: 1,
         "multiprocessors": lambda: 2,
+        "cooperating_blocks": lambda: 1,
+        "shared_bytes": lambda: 99 << 10,
         "compute_capability": lambda: 90,
     }
     with (

@@ -1,4 +1,4 @@
-"""One launch for each step of a recurrent layer on a small batch: the state's product, then the cell's formula.
+"""All steps of a recurrent layer on a small batch in one launch. See `recurrent_steps.cuh`.
 
 With a few dozen rows a step is all latency, and a library's product takes two launches of its own.
 """
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from dynchain.backends.array_ops import zeros
 from dynchain.backends.cuda.codegen.scalar_source import device_function
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.cuda.runtime.kernel import Kernel, addressing, blocks, by_value, c_type, generated
@@ -17,53 +18,51 @@ from dynchain.configuration import config
 from dynchain.utils._dtypes import Array
 
 _MAX_BATCH, _MAX_WEIGHT_BYTES = 48, 24 << 20  # Beyond these, rereading from the cache costs more than the launches.
-_FORWARD_WARPS, _BACKWARD_WARPS, _BACKWARD_TILES = 4, 8, 1
+_MOST_STEPS, _COLUMNS, _LONG_ROW_BYTES, _NO_ROWS = 128, 8, 6 << 10, slice(0, 0)
 
 _TEMPLATE = """{function}
 using W = {weights};
-constexpr int WARPS = {warps}, TILES = {tiles}, GATES = {gates}, UNITS = 16 / GATES;
-#include "thin_product.cuh"
+constexpr int WARPS = {warps}, BANDS = {bands}, HELD = {held}, GATES = {gates}, ARRAYS = {count}, MOST_STEPS = {steps};
+#include "recurrent_steps.cuh"
 
-// A packed array has rows for every step, and a state only one for each sequence.
-struct Matrix {{ void* cells; Index pitch, is_packed; }};
-struct Table {{ Matrix at[{count}]; }};
-
-// A block takes UNITS hidden units of COLUMNS sequences. Of those, `multiplied` get a product, and `stepped` the cell.
-KERNEL __launch_bounds__(WARPS * 32, 16 / WARPS) {name}_step(
-    const W* weights, const W* x, W* next_x, int pitch, int length, int hidden, int multiplied, int stepped,
-    Index first_row, const Table table) {{
-    __shared__ float sums[WARPS][COLUMNS][17];
-    int own = threadIdx.x % UNITS, column = threadIdx.x / UNITS;
-    int unit = blockIdx.x * UNITS + own, sequence = blockIdx.y * COLUMNS + column;
-    bool exists = column < COLUMNS && unit < hidden, steps = exists && sequence < stepped;
-    bool has_product = exists && sequence < multiplied;
-    auto at = [&](int k) {{ return (table.at[k].is_packed * first_row + sequence) * table.at[k].pitch + unit; }};
-    {loads}
-    thin_product(
-        sums,
-        [&](int row) {{
-            int its_unit = blockIdx.x * UNITS + row % UNITS;
-            Index start = Index(row / UNITS * hidden + its_unit) * length;
-            return row < GATES * UNITS && its_unit < hidden ? weights + start : nullptr;
-        }},
-        [&](int row) {{ return (row += blockIdx.y * COLUMNS) < multiplied ? x + Index(row) * pitch : nullptr; }},
-        length);
-    if (!has_product && !steps) return;
-    float products[GATES] = {{}};
-    UNROLL for (int gate = 0; gate < GATES; gate++) {{
-        UNROLL for (int warp = 0; warp < WARPS; warp++) products[gate] += sums[warp][column][gate * UNITS + own];
+struct Cell {{
+    float {operands};
+    __device__ __forceinline__ Cell(const Place& place) {{
+        {loads}
     }}
-    {joining}
-    float {results};
-    compute({arguments});
-    {stores}
-}}
+    __device__ __forceinline__ float finish(const Place& place, const float (&products)[GATES]) {{
+        {joining}
+        float {results};
+        compute({operands}, {results});
+        {stores}
+        return {first_result};
+    }}
+}};
+
+KERNEL __launch_bounds__(THREADS, 1) {name}_steps(const __grid_constant__ Job job) {{ run_steps<Cell>(job); }}
 """
 
 
 class Operand(NamedTuple):
     array: Array
     is_packed: bool
+
+
+class _Blocks(NamedTuple):
+    """Each has `bands` of 16 rows of weights, and keeps `held` turns of them in shared memory."""
+
+    warps: int
+    bands: int
+    held: int
+    gates: int
+
+    @property
+    def units(self) -> int:
+        return 16 * self.bands // self.gates
+
+    @property
+    def turn_bytes(self) -> int:
+        return 16 * self.bands * self.warps * 64
 
 
 def suits(batch: int, weights: Array, x: Array) -> bool:
@@ -77,37 +76,78 @@ def suits(batch: int, weights: Array, x: Array) -> bool:
 
 
 @functools.lru_cache(64)
+def _blocks_for(hidden: int, gates: int, row_bytes: int, resident: int, shared_bytes: int) -> _Blocks:
+    """The smallest of which the card has room for three to a unit, unless larger ones could not hold their weights."""
+
+    def having(bands: int) -> _Blocks:
+        warps = 16 if bands == 1 and row_bytes > _LONG_ROW_BYTES else 8
+        room = shared_bytes - warps * _COLUMNS * (16 * bands + 4) * 4
+        return _Blocks(warps, bands, room // _Blocks(warps, bands, 0, gates).turn_bytes, gates)
+
+    chosen = having(1)
+    for larger in map(having, (2, 4)):
+        count, holds = blocks(hidden, chosen.units), larger.held * larger.warps * 64 >= row_bytes
+        if larger.units * _COLUMNS <= 32 * larger.warps and count * (3 if holds else 1) > resident:
+            chosen = larger
+    return chosen
+
+
+@functools.lru_cache(64)
 def _kernel(
-    program: ScalarFunction, dtypes: tuple[numpy.dtype, ...], weights: numpy.dtype, joining: str, *shape: int
+    program: ScalarFunction,
+    dtypes: tuple[numpy.dtype, ...],
+    weights: numpy.dtype,
+    joining: str,
+    each: _Blocks,
+    steps: int,
 ) -> Kernel:
     """`joining` is the code that brings `products` into the operands v0, v1, ..."""
-    count, (warps, tiles, gates) = len(program.operands), shape
-    cells = [f"static_cast<{c_type(dtype)}*>(table.at[{k}].cells)[at({k})]" for k, dtype in enumerate(dtypes)]
-    names = [f"v{k}" for k in range(len(dtypes))]
+    count, names = len(program.operands), [f"v{k}" for k in range(len(dtypes))]
+    cells = [f"place.in<{c_type(dtype)}>({k})" for k, dtype in enumerate(dtypes)]
     source = _TEMPLATE.format(
+        **each._asdict(),
         function=device_function(program, dtypes[:count], dtypes[count:]),
         name=program.name,
         weights=c_type(weights),
-        warps=warps,
-        tiles=tiles,
-        gates=gates,
         count=len(dtypes),
-        loads="\n    ".join(f"float v{k} = steps ? float({cells[k]}) : 0;" for k in range(count)),
-        joining=joining.format(*cells),
+        steps=steps,
+        operands=", ".join(names[:count]),
         results=", ".join(names[count:]),
-        arguments=", ".join(names),
-        stores="\n    ".join(f"{cells[k]} = v{k};" for k in range(count, len(dtypes)))
-        + f"\n    if (next_x) next_x[Index(sequence) * pitch + unit] = v{count};",
+        loads="\n        ".join(f"v{k} = place.steps ? float({cells[k]}) : 0;" for k in range(count)),
+        joining=joining.format(*cells),
+        stores="\n        ".join(f"{cells[k]} = v{k};" for k in range(count, len(dtypes))),
+        first_result=names[count],
     )
-    return getattr(generated(source), f"{program.name}_step")
+    return getattr(generated(source, each.held * each.turn_bytes, is_cooperative=True), f"{program.name}_steps")
 
 
-def _table(operands: Sequence[Operand], program: ScalarFunction) -> tuple[Array, tuple[numpy.dtype, ...]]:
-    cells = [n for x, is_packed in operands for n in (runtime.pointer(x), x.strides[0] // x.itemsize, is_packed)]
-    arrays = [x for x, _ in operands]
+def _launch(
+    program: ScalarFunction,
+    joining: str,
+    weights: Array,
+    gates: int,
+    xs: Sequence[Array],
+    operands: Sequence[Operand],
+    steps: Sequence[slice],
+) -> None:
+    """`xs` are the two states that take turns at being multiplied, or else one packed array."""
+    arrays, hidden, length = [x for x, _ in operands], len(weights) // gates, weights.shape[1]
+    resident = runtime.cooperating_blocks()
+    each = _blocks_for(hidden, gates, length * weights.itemsize, resident, runtime.shared_bytes())
+    kernel = _kernel(program, tuple([x.dtype for x in arrays]), weights.dtype, joining, each, _MOST_STEPS)
+    across = min(blocks(hidden, each.units), resident)
+    grid = across, min(blocks(max([rows.stop - rows.start for rows in steps]), _COLUMNS), resident // across)
+    sizes = xs[0].strides[0] // weights.itemsize, length, hidden
+    table = [n for x, is_packed in operands for n in (runtime.pointer(x), x.strides[0] // x.itemsize, is_packed)]
     # A state is written even where it is only an operand, by steps that its sequence has no part in.
-    written = arrays[len(program.operands) :] + [x for x, is_packed in operands if not is_packed]
-    return addressing(by_value(cells), arrays, written), tuple([x.dtype for x in arrays])
+    written = [*xs, *arrays[len(program.operands) :], *[x for x, is_packed in operands if not is_packed]]
+    runs = [0, *[rows.start | rows.stop - rows.start << 32 for rows in steps]]
+    for first in range(0, len(steps), _MOST_STEPS):
+        arrivals, own = zeros(weights, (1,), numpy.dtype("int32")), runs[first : first + _MOST_STEPS + 1]
+        turns = [*map(runtime.pointer, xs[::-1] if first % 2 else xs), 0][:2]
+        cells = [runtime.pointer(weights), *turns, runtime.pointer(arrivals), *sizes, len(own) - 1, *table]
+        job = by_value(cells + own, len(cells) + _MOST_STEPS + 1)
+        kernel(grid, 32 * each.warps, addressing(job, [weights, *arrays], [arrivals, *written]))
 
 
 def forward(cell: Any, weights: Array, both_h: Array, operands: Sequence[Operand], steps: Sequence[slice]) -> None:
@@ -115,29 +155,16 @@ def forward(cell: Any, weights: Array, both_h: Array, operands: Sequence[Operand
 
     Other blocks still read the old h while the new one is written, so `both_h` has two copies that take turns.
     """
-    (table, dtypes), gates = _table(operands, cell.forward), cell.slots - cell.shift
-    hidden, length, tiles = len(weights) // gates, weights.shape[1], min(blocks(both_h.shape[1], 8), 3)
-    tiles = min(tiles, _FORWARD_WARPS * 4 // (16 // gates))
+    gates = cell.slots - cell.shift
     joining = " ".join(f"v{cell.shift + gate} += products[{gate}];" for gate in range(gates))
-    kernel = _kernel(cell.forward, dtypes, weights.dtype, joining, _FORWARD_WARPS, tiles, gates)
-    old, new = both_h
-    for rows in steps:
-        count = rows.stop - rows.start
-        grid = blocks(hidden, 16 // gates), blocks(count, 8 * tiles)
-        kernel(grid, 32 * _FORWARD_WARPS, weights, old, new, length, length, hidden, count, count, rows.start, table)
-        old, new = new, old
+    if steps:
+        _launch(cell.forward, joining, weights, gates, list(both_h), operands, steps)
 
 
 def backward(
     cell: Any, transposed: Array, gradient: Array, operands: Sequence[Operand], steps: Sequence[slice]
 ) -> None:
     """Run `cell.backward` over the steps. Its second operand, h's gradient, takes each step's `gradient @ weights`."""
-    (table, dtypes), (hidden, length) = _table(operands, cell.backward), transposed.shape
-    carried = "(steps ? v1 : {1}) + " * cell.carries_h
-    joining = f"if (has_product) v1 = {carried}products[0]; if (!steps) {{{{ {{1}} = v1; return; }}}}"
-    kernel = _kernel(cell.backward, dtypes, transposed.dtype, joining, _BACKWARD_WARPS, _BACKWARD_TILES, 1)
-    sizes = gradient.strides[0] // gradient.itemsize, length, hidden
-    for before, rows in zip([slice(0, 0), *steps], [*steps, slice(0, 0)]):
-        counts = before.stop - before.start, rows.stop - rows.start
-        grid = blocks(hidden, 16), blocks(max(counts), 8 * _BACKWARD_TILES)
-        kernel(grid, 32 * _BACKWARD_WARPS, transposed, gradient[before], None, *sizes, *counts, rows.start, table)
+    carried = "(place.steps ? v1 : {1}) + " * cell.carries_h
+    joining = f"if (place.has_product) v1 = {carried}products[0]; if (!place.steps) return {{1}} = v1;"
+    _launch(cell.backward, joining, transposed, 1, [gradient], operands, [*steps, _NO_ROWS])

@@ -11,6 +11,8 @@ import numpy
 
 from dynchain.utils._dtypes import Array
 
+_MOST_DYNAMIC_SHARED_BYTES = 8  # A CUfunction_attribute.
+
 
 @functools.cache
 def unavailable_reason() -> str | None:
@@ -122,6 +124,22 @@ class Runtime:
         launch.function = function  # Its code is unloaded with it.
         return launch
 
+    def launcher_of_struct(self, function: Any, shared_bytes: int, is_cooperative: bool) -> Any:
+        """As `launcher`, for a kernel that has one parameter and dynamic shared memory."""
+        driver = self.xp.cuda.driver
+        driver.funcSetAttribute(function.ptr, _MOST_DYNAMIC_SHARED_BYTES, shared_bytes)
+
+        def launch(*arguments: int) -> None:
+            # Only the driver knows where an over-aligned parameter goes. The table's second cell points to it.
+            *sizes, _, stream, _, table = arguments
+            if is_cooperative:
+                driver.launchCooperativeKernel(function.ptr, *sizes, shared_bytes, stream, table + 8)
+            else:
+                driver.launchKernel(function.ptr, *sizes, shared_bytes, stream, table + 8, 0)
+
+        launch.function = function  # type: ignore[attr-defined]
+        return launch
+
     def shared_with_host(self, size: int) -> numpy.ndarray:
         """Zeroed int64 cells that kernels can write and the host can read without a copy."""
         cells = numpy.frombuffer(self.xp.cuda.alloc_pinned_memory(8 * size), numpy.int64, size)
@@ -132,7 +150,15 @@ class Runtime:
         return int(self.xp.random.rand().item() * 2**53)
 
     def multiprocessors(self) -> int:
-        return _multiprocessors(self.device_id())
+        return _attributes(self.device_id())["MultiProcessorCount"]
+
+    def cooperating_blocks(self) -> int:
+        """How many blocks of any size can run at once, and so wait for each other."""
+        return self.multiprocessors()
+
+    def shared_bytes(self) -> int:
+        """The most that a block can have."""
+        return _attributes(self.device_id())["MaxSharedMemoryPerBlockOptin"]
 
     def compute_capability(self) -> int:
         return compute_capabilities()[self.device_id()]
@@ -142,8 +168,8 @@ runtime = Runtime()
 
 
 @functools.cache
-def _multiprocessors(device_id: int) -> int:
-    return runtime.xp.cuda.Device(device_id).attributes["MultiProcessorCount"]
+def _attributes(device_id: int) -> dict[str, int]:
+    return runtime.xp.cuda.Device(device_id).attributes
 
 
 def on_gpu(array: Array) -> bool:

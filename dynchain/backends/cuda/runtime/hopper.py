@@ -1,31 +1,16 @@
-"""What kernels with Hopper's own instructions need, and CuPy does not offer: launches and tensor maps."""
+"""What kernels with Hopper's own instructions need, and CuPy does not offer: tensor maps."""
 
 import ctypes
-from typing import Any
 
 from dynchain.backends.cuda.runtime import driver
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 
 BOX = 64
-_SIXTEEN_BITS, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES, _MOST_DYNAMIC_SHARED_BYTES = 1, 3, 2, 8
+_SIXTEEN_BITS, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 1, 3, 2
 
 
 def is_present() -> bool:
     return runtime.compute_capability() == 90
-
-
-def launcher(function: Any, shared_bytes: int) -> Any:
-    """As `Runtime.launcher`, for a kernel that has one parameter."""
-    cuda = runtime.xp.cuda
-    cuda.driver.funcSetAttribute(function.ptr, _MOST_DYNAMIC_SHARED_BYTES, shared_bytes)
-
-    def launch(*arguments: int) -> None:
-        # Only the driver knows where an over-aligned parameter goes. The table's second cell points to it.
-        *sizes, _, stream, _, table = arguments
-        cuda.driver.launchKernel(function.ptr, *sizes, shared_bytes, stream, table + 8, 0)
-
-    launch.function = function  # type: ignore[attr-defined]
-    return launch
 
 
 def tensor_map(address: int, width: int, height: int, step: int) -> bytes:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy
 
-from dynchain.backends.cuda.runtime import binaries, hopper
+from dynchain.backends.cuda.runtime import binaries
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Launcher
 from dynchain.backends.ir.recorder import scope
@@ -111,15 +111,16 @@ class Module:
 
     `grid` is an int or a pair, and an empty one launches nothing. A pointer takes an array, an address or
     None; a number is converted to its parameter's type; a struct takes `by_value(...)`, inside `addressing` if it
-    holds arrays' addresses. A kernel may write only through pointers that are not `const`. Only kernels for Hopper
-    alone have `shared_bytes`.
+    holds arrays' addresses. A kernel may write only through pointers that are not `const`. Kernels that have
+    `shared_bytes` take one struct, and are for Hopper alone unless they are cooperative. The blocks of a cooperative
+    one all run at once.
     """
 
-    def __init__(self, source: str, shared_bytes: int = 0) -> None:
-        self.shared_bytes = shared_bytes
+    def __init__(self, source: str, shared_bytes: int = 0, is_cooperative: bool = False) -> None:
+        self.shared_bytes, self.is_cooperative = shared_bytes, is_cooperative
         self.source = _read("prelude.cuh") + (own := _resolve_includes(source))
         self.is_repeatable = "atomic" not in own
-        self.waits = not _MAY_LOAD_EARLY.search(self.source)
+        self.waits = not (is_cooperative or _MAY_LOAD_EARLY.search(self.source))
         self._started: dict[tuple[str, str], binaries.Binary] = {}
 
     def __getattr__(self, name: str) -> "Kernel":
@@ -155,7 +156,8 @@ class Module:
         return _SIGNATURE.sub(lambda x: x[0] + wait if x["name"] == name else unused + x["head"], self.source)
 
     def _target(self) -> str:
-        return binaries.HOPPER_ALONE if self.shared_bytes else binaries.target(runtime.device_id())
+        is_for_hopper = self.shared_bytes and not self.is_cooperative
+        return binaries.HOPPER_ALONE if is_for_hopper else binaries.target(runtime.device_id())
 
     def start_building(self, name: str) -> None:
         if (key := (name, self._target())) not in self._started:
@@ -165,7 +167,9 @@ class Module:
     def launcher(self, name: str) -> Any:
         binary = self._started.get((name, self._target())) or binaries.Binary(self.source_of(name), self._target())
         function = runtime.load(binary.code(), name)
-        return hopper.launcher(function, self.shared_bytes) if self.shared_bytes else runtime.launcher(function)
+        if self.shared_bytes:
+            return runtime.launcher_of_struct(function, self.shared_bytes, self.is_cooperative)
+        return runtime.launcher(function)
 
 
 class _Launches(threading.local):
@@ -298,8 +302,8 @@ def is_first_call() -> bool:
 
 
 @functools.lru_cache(2048)
-def generated(source: str, shared_bytes: int = 0) -> Module:
-    return Module(source, shared_bytes)
+def generated(source: str, shared_bytes: int = 0, is_cooperative: bool = False) -> Module:
+    return Module(source, shared_bytes, is_cooperative)
 
 
 @functools.lru_cache(2048, typed=True)
