@@ -232,6 +232,9 @@ SETTINGS = {
     "layer_normalization": lambda x, w: F.layer_normalization(x, eps=w),
     "local_response_normalization": lambda x, w: F.local_response_normalization(x, 3, w, w, w),
     "gaussian_nll": lambda x, w: F.gaussian_nll(x, -x, w),
+    "pad": lambda x, w: F.pad(x, 1, "constant", constant_values=w),
+    "attention": lambda x, w: F.scaled_dot_product_attention(x[None, None], x[None, None], x[None, None], scale=w),
+    "attention's dropout": lambda x, w: F.scaled_dot_product_attention(*[x[None, None]] * 3, dropout_ratio=w),
 }
 
 
@@ -248,6 +251,30 @@ def test_the_settings_of_formulas_are_data(place, recordings, name):
     # Under 'always', clipped_relu's ceiling is baked into one of cuDNN's descriptors.
     with dynchain.using_config("use_cudnn", dynchain.config.use_cudnn.replace("always", "auto")):
         assert replays(place, program) == 5 and len(recordings) == 2  # One is the backward.
+
+
+def test_the_settings_of_links_are_data(place, recordings):
+    def program(run):
+        norm, rnn = (x.to_device(run.place.device) for x in (L.BatchNormalization(8), L.NStepRNNTanh(2, 8, 8, 0)))
+        step = run.compile(lambda x: rnn(None, [norm(x)[:2]])[1][0].array)
+        for i, x in run.batches(8):
+            norm.decay, rnn.dropout = 1 - 1 / (i + 2), 0.5 / (i + 1)
+            yield from (step(x), norm.avg_mean, norm.avg_var)
+
+    with dynchain.using_config("use_cudnn", "never"):
+        assert replays(place, program) >= 6 and len(recordings) == 2
+
+
+@pytest.mark.parametrize(("queries", "dtype", "tolerance"), [(1, "f", 1e-5), (1, "e", 4e-3), (16, "e", 4e-3)])
+def test_the_scale_of_attentions_kernels_is_data(place, recordings, queries, dtype, tolerance):
+    rng = numpy.random.RandomState(0)
+    q, k, v = (rng.uniform(-1, 1, (1, 2, n, 8)).astype(dtype) for n in (queries, 16, 16))
+    step = dynchain.compile(lambda *arrays, scale: F.scaled_dot_product_attention(*arrays, scale=scale).array)
+    for scale in (0.9, 0.8, 0.7, -0.3, 1.5, 2.0, 2.5, 3.0):
+        weights = numpy.exp(scale * q.astype("d") @ k.swapaxes(2, 3))
+        y = place.fetch(step(*map(place.send, (q, k, v)), scale=scale))
+        numpy.testing.assert_allclose(y, weights / weights.sum(3, keepdims=True) @ v, atol=tolerance)
+    assert step.calls["replayed"] >= 6 and len(recordings) <= 2
 
 
 def test_a_setting_that_leaves_its_range_raises(place):

@@ -301,7 +301,8 @@ def attention_declines(
     if k.dtype != q.dtype or v.dtype != q.dtype or (bias is not None and bias.dtype != q.dtype):
         return "q, k, v and the mask must have one dtype"
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
-    options = scale, causal, dropout_ratio, config.cudnn_deterministic, window, is_padded
+    # Other dtypes are declined anyway, and a compiled step may be taking their ratio for data.
+    options = scale, causal, dropout_ratio if is_half(q.dtype) else 0.0, config.cudnn_deterministic, window, is_padded
     problem = _problem([q, k, v], bias, *options, (q, k, v) if is_packed else ())
     return _declines(problem, config.train and config.enable_backprop)
 

@@ -133,7 +133,7 @@ def batch_normalization_forward_training_ex(
     libcudnn.batchNormalizationForwardTraining(
         get_handle(), plan.mode, _UNFUSED, plan.one, plan.zero,
         plan.tensor, x.data.ptr, None, None, plan.tensor, y.data.ptr,
-        plan.vectors, gamma.data.ptr, beta.data.ptr, 1.0 - decay, address(new_mean), address(new_var),
+        plan.vectors, gamma.data.ptr, beta.data.ptr, 1.0 - float(decay), address(new_mean), address(new_var),
         eps, mean, inv_std, None, workspace.ptr, plan.forward_size, None, 0,
     )  # fmt: skip
     if plan.repair:

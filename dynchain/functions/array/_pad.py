@@ -14,7 +14,7 @@ from dynchain.functions.array._slice import kept_order, slice_axis
 from dynchain.functions.array._take import ConstantLike, Take, WithoutGradient, take_constant
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.math import _reduction
-from dynchain.utils._checks import require_choice, require_floating
+from dynchain.utils._checks import as_real, require_choice, require_floating
 from dynchain.utils._dtypes import Array, accumulator
 
 # Each mode's keyword, and its default.
@@ -55,10 +55,10 @@ def pad(x: Input, pad_width: Any, mode: str, **keywords: Any) -> Variable:
     if any(min(pair) < 0 for pair in widths):
         raise ValueError(f"pad: pad_width must not be negative, got {pad_width!r}")
     is_constant = mode in ("constant", "empty")
-    if is_constant and numpy.ndim(option) == 0:
+    if is_constant and (isinstance(option, float | int) or numpy.ndim(option) == 0):
         shape = tuple([n + sum(pair) for n, pair in zip(x.shape, widths)])
         place = (*[slice(before, before + n) for n, (before, _) in zip(x.shape, widths)], ...)
-        return Join("pad", shape, [place], kept_order(x.array), float(option))(x)
+        return Join("pad", shape, [place], kept_order(x.array), as_real(option))(x)
     if keyword == "reflect_type":
         require_choice("pad", keyword, option, ("even", "odd"))
     options = _pairs(keyword or "", option, x.ndim)

@@ -31,7 +31,15 @@ from dynchain.functions.connection._attention_masks import (
     unless_blind,
     without_padding,
 )
-from dynchain.utils._checks import as_integer, checked, invalid, require_choice, require_floating, require_same_dtype
+from dynchain.utils._checks import (
+    as_integer,
+    as_real,
+    checked,
+    invalid,
+    require_choice,
+    require_floating,
+    require_same_dtype,
+)
 from dynchain.utils._dtypes import Array, Shape, float32, is_floating
 
 _NAME = "scaled_dot_product_attention"
@@ -112,10 +120,21 @@ def packed_attention(qkv: Variable, heads: int, dropout_ratio: float, causal: An
     return route and _PackedAttention(route, options, parts).apply((qkv,))[0]
 
 
+def _with_fixed_scale(q: Variable, scale: float) -> tuple[Variable, float]:
+    """A kernel's scale is part of a graph. So one that is data goes into q, but for a factor that might overflow it."""
+    if not hasattr(scale, "stands_for_a_number"):
+        return q, scale
+    fixed = 1.0
+    while abs(scale) > fixed:
+        fixed *= 16
+    return q * (scale / fixed), fixed
+
+
 def _on_cudnn(
     q: Variable, k: Variable, v: Variable, mask: Input, band: Band, scale: float, ratio: float
 ) -> Variable | None:
     """With the band in cuDNN's own terms if it has them, and otherwise as a bias."""
+    q, scale = _with_fixed_scale(q, scale)
     (lead, window, offset, lengths, _), arrays = band, (q.array, k.array, v.array)
     queries, keys, is_padded = q.shape[-2], k.shape[-2], lengths is not None
     is_plain = not (lead or window or offset is not None)
@@ -156,6 +175,7 @@ def is_decoding(q: Variable, k: Variable, v: Variable) -> bool:
 def _decoded(q: Variable, k: Variable, v: Variable, band: Band, scale: float) -> Variable | None:
     if not is_decoding(q, k, v) or (config.use_cudnn == "always" and band.offset is None):
         return None
+    q, scale = _with_fixed_scale(q, scale)
     limits = {name: x for name in ("offset", "lengths") if (x := getattr(band, name)) is not None}
 
     def attend(q: Array, k: Array, v: Array, *arrays: Array) -> Array:
@@ -263,7 +283,7 @@ def scaled_dot_product_attention(
             )
     scores = _checked_scores(q, k, v, mask, dropout_ratio)
     band = _band(q, scores, causal, window, lengths, offset)
-    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else as_real(scale)
     ratio = dropout_ratio if config.train else 0.0
     if not math.prod(scores):
         mask, band = None, _EVERY_KEY

@@ -35,7 +35,7 @@ from dynchain.functions.normalization._statistics import (
     widened,
     zero_gradients,
 )
-from dynchain.utils._checks import invalid, normalize_axes
+from dynchain.utils._checks import as_real, invalid, normalize_axes
 from dynchain.utils._dtypes import Array, Shape, accumulator, float32, is_floating, is_half
 
 ROUTES = Routes(on_cpu, on_cuda, "batch_normalization_declines")
@@ -90,7 +90,7 @@ class _BatchNormalization(FusedOperation):
     _lowered_by_autocast = ()
 
     def __init__(self, eps: float, running_mean: Any, running_var: Any, decay: float, axis: Axis) -> None:
-        self.eps, self.decay, self.axis = checked_eps(self.name, eps), float(decay), axis
+        self.eps, self.decay, self.axis = checked_eps(self.name, eps), as_real(decay), axis
         self.running_mean, self.running_var = running_mean, running_var
 
     def compute(self, x: Array, gamma: Array, beta: Array) -> Array:

@@ -25,7 +25,7 @@ from dynchain.functions._elementwise import Elementwise
 from dynchain.functions.array._join import Split, concat, split_axis, stack
 from dynchain.functions.array._views import cast
 from dynchain.functions.connection._linear import linear
-from dynchain.utils._checks import as_integer, autocast_joins, checked, invalid, require_floating
+from dynchain.utils._checks import as_integer, as_real, autocast_joins, checked, invalid, require_floating
 from dynchain.utils._dtypes import Array, Shape, accumulator, float32
 
 ROUTES = Routes(recurrent, recurrent, "rnn_declines")
@@ -248,7 +248,7 @@ def run_stack(
     if checked(ws[0][0]).ndim != 2:
         raise invalid(name, "ws[0][0] of 2 axes", **{"ws[0][0]": ws[0][0]})
     spec = _spec(mode, layers, directions, len(ws[0][0]), 0.0, batch_sizes)
-    node = _Stack(name, spec, float(dropout_ratio) if config.train else 0, [state is not None for state in states])
+    node = _Stack(name, spec, as_real(dropout_ratio) if config.train else 0, [state is not None for state in states])
     return node.apply((x, *[state for state in states if state is not None], *itertools.chain(*ws, *bs)))
 
 
