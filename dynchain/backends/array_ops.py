@@ -17,7 +17,7 @@ from dynchain.backends.cuda.runtime import blas
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
-from dynchain.backends.ir.scalar import equal, not_equal
+from dynchain.backends.ir.scalar import equal, not_equal, unless_overflowed
 from dynchain.backends.layout import array_module, axis_order, empty, lies_in
 from dynchain.utils._dtypes import Array, Shape, accumulator, float32, is_floating
 
@@ -42,6 +42,14 @@ def _assign(target: Any, value: Any) -> Any:
 @formula
 def _differs(a: Any, b: Any) -> Any:
     return not_equal(a, b) & (equal(a, a) | equal(b, b))
+
+
+@formula
+def is_counted(label: Any, ignored: Any) -> Any:
+    return not_equal(label, ignored)
+
+
+overflow_as_nan = formula(unless_overflowed)
 
 
 @formula

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy
 
-from dynchain.backends.array_ops import kept_shape
+from dynchain.backends.array_ops import is_counted, kept_shape
 from dynchain.backends.formulas import formula
-from dynchain.backends.ir.scalar import maximum, not_equal
+from dynchain.backends.ir.scalar import maximum
 from dynchain.configuration import config, force_backprop_mode
 from dynchain.core.backprop import grad
 from dynchain.core.function_node import FunctionNode
@@ -47,11 +47,6 @@ def _embedding(node: _EmbedID, W: Variable, x: Variable) -> Variable:
 
 
 @formula
-def _counts(t: Any, ignored: Any) -> Any:
-    return not_equal(t, ignored)
-
-
-@formula
 def _per_label(total: Any, labels: Any) -> Any:
     return total / maximum(labels, 1)
 
@@ -61,7 +56,7 @@ def _mean_loss(node: Any, x: Variable, t: Variable, *weights: Variable) -> Varia
     each.reduce = "no"
     total = sum(each(cast(x, wide), t, *weights))
     if node.normalize:
-        mean = Elementwise(_per_label)(total, sum(Detached(_counts, node.ignore_label, dtype=wide)(t)))
+        mean = Elementwise(_per_label)(total, sum(Detached(is_counted, node.ignore_label, dtype=wide)(t)))
     else:
         mean = total / max(len(x), 1)
     return cast(mean, x.dtype if config.autocast is None else wide)

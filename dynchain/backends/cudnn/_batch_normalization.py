@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy
 
-from dynchain.backends.array_ops import cast, copy_into
+from dynchain.backends.array_ops import cast, copy_into, overflow_as_nan
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import THREADS, load
 from dynchain.backends.cuda.runtime.workspace import scratch
@@ -26,14 +26,11 @@ from dynchain.backends.cudnn._tensors import (
     tensor_declines,
     tensor_descriptor,
 )
-from dynchain.backends.formulas import formula
-from dynchain.backends.ir.scalar import unless_overflowed
 from dynchain.utils._dtypes import Array, Shape, accumulator, float16
 
 _MAX_TRAINING_BATCH = 880_801
 _MAX_INFERENCE_BATCH = 65_535
 _UNFUSED = libcudnn.CUDNN_BATCHNORM_OPS_BN
-_unless_overflowed = formula(unless_overflowed)
 
 
 def _as_image(shape: Shape, order: Shape | None, channel_axis: int) -> tuple[Shape, bool]:
@@ -170,7 +167,7 @@ def batch_normalization_forward_inference(
     plan = _plan(x.shape, x.strides, x.dtype, channel_axis, runtime.device_id())
     x, y = plan.layout.of(x), plan.layout.empty()
     if var.itemsize == 2:  # This is its cast. Given infinity, cuDNN gives beta.
-        var = _unless_overflowed(var, dtype=plan.wide)
+        var = overflow_as_nan(var, dtype=plan.wide)
     gamma, beta, mean, var = map(plan.vector, (gamma, beta, mean, var))
     libcudnn.batchNormalizationForwardInference(
         get_handle(), libcudnn.CUDNN_BATCHNORM_SPATIAL, plan.one, plan.zero,

@@ -137,11 +137,6 @@ def softmax_cross_entropy(
 
 
 @formula
-def _is_counted(t: Any, ignore: Any) -> Any:
-    return not_equal(t, ignore)
-
-
-@formula
 def _if_counted(value: Any, is_counted: Any) -> Any:
     return where(is_counted, value, 0)
 
@@ -149,7 +144,7 @@ def _if_counted(value: Any, is_counted: Any) -> Any:
 def _uniform_loss(x: Input, t: Input, class_weight: Array, node: _SoftmaxCrossEntropy) -> Variable:
     """What `node` would give if every label that it counts were all classes in equal parts."""
     wide = accumulator(x.dtype)
-    counted = Detached(_is_counted, node.ignore_label, dtype=bool)(cast(t, numpy.int64))
+    counted = Detached(array_ops.is_counted, node.ignore_label, dtype=bool)(cast(t, numpy.int64))
     scores = Elementwise(_if_counted, integers=True)(cast(x, wide), reshape(counted, kept_shape(x.shape, (1,))))
     terms = -log_softmax(scores)
     if class_weight is not None:

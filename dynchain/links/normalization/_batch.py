@@ -8,8 +8,6 @@ import numpy
 
 from dynchain.backends import array_ops
 from dynchain.backends.devices import get_device_from_array
-from dynchain.backends.formulas import formula
-from dynchain.backends.ir.scalar import unless_overflowed
 from dynchain.backends.masters import refresh_master, rounding_error
 from dynchain.configuration import config, get_dtype
 from dynchain.core.link import Link
@@ -28,8 +26,6 @@ from dynchain.initializers import generate_array
 from dynchain.initializers._generate import with_dtype
 from dynchain.links.normalization._parameters import initialize_missing, initializer_of
 from dynchain.utils._dtypes import Array, Shape, float32, is_half
-
-_unless_overflowed = formula(unless_overflowed)
 
 
 class RunningStatistics(Link):
@@ -154,7 +150,7 @@ class BatchNormalization(RunningStatistics):
         """An infinite variance, as a float16 link may leave, becomes NaN. In float32 it would give beta."""
         if (var := self.avg_var) is not None and not is_half(var.dtype):
             with get_device_from_array(var).create_context():
-                _unless_overflowed(var, out=var)
+                array_ops.overflow_as_nan(var, out=var)
 
     @property
     def printable_specs(self) -> Iterator[tuple[str, Any]]:

@@ -12,7 +12,7 @@ from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import THREADS, Module, blocks, ceil_power_of_two, load
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
-from dynchain.backends.ir.scalar import maximum, not_equal, where
+from dynchain.backends.ir.scalar import maximum
 from dynchain.backends.ir.views import row_chunks
 from dynchain.backends.layout import axis_order, empty
 from dynchain.backends.specs import spelled_out
@@ -151,7 +151,7 @@ def _by_formulas(x: Array, t: Array, ignore: int, divisor: int | None, dtype: An
     else:
         lookup.record_check(scope.fusing)
     labels = array_ops.cast(t, _INT64).reshape(len(x), 1, *x.shape[2:])
-    losses, lines = spelled_out.cross_entropy_forward(x, labels, _counts(labels, ignore))
+    losses, lines = spelled_out.cross_entropy_forward(x, labels, array_ops.is_counted(labels, ignore))
     if divisor is None:
         return array_ops.cast(losses.reshape(t.shape), dtype), _SavedByFormulas(lines)
     scale = _scale_from_labels(t, ignore, divisor, losses.dtype) if scale is None else scale
@@ -230,11 +230,6 @@ def cross_entropy_backward(saved: Any, gy: Array) -> Array:
 
 
 @formula
-def _counts(t: Any, ignore: Any) -> Any:
-    return where(not_equal(t, ignore), 1, 0)
-
-
-@formula
 def _share(count: Any) -> Any:
     return 1 / maximum(count, 1)
 
@@ -243,5 +238,5 @@ def _scale_from_labels(t: Array, ignore: int, divisor: int, dtype: numpy.dtype) 
     """That of `cross_entropy_mean`, without waiting for the scores."""
     if divisor:
         return array_ops.fill(runtime.empty((), dtype), 1 / divisor)
-    counts = _counts(array_ops.cast(t, _INT64).reshape(-1), ignore)
+    counts = array_ops.is_counted(array_ops.cast(t, _INT64).reshape(-1), ignore)
     return _share(array_ops.reduce(counts, "sum", (0,)), dtype=dtype)
