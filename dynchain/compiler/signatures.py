@@ -9,7 +9,9 @@ from typing import Any
 
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.compiler.changing import is_integer
+from dynchain.compiler.guards.fixed import Fixed
 from dynchain.compiler.guards.matching import Source
+from dynchain.compiler.guards.slots import Slot, fact
 from dynchain.compiler.recording import MAX_GUARDED_ARGUMENT, Call
 from dynchain.compiler.replay import Replay
 from dynchain.compiler.trees import Constant, fingerprint, repeats_in
@@ -59,11 +61,13 @@ def shortcut(call: Call) -> Callable[[Any, Any], Any]:
         source.require(f"{source.name(repeats_in)}([{', '.join(source.leaves)}]) == {repeats}")
     elif len(source.leaves) > 1:
         source.require(f"len({{{', '.join(f'id({x})' for x in source.leaves)}}}) == {len(source.leaves)}")
-    for each in (global_config, config):
-        values = source.local(f"{source.name(each)}.__dict__")
-        source.require(f"len({values}) == {len(vars(each))}")
-        for name, value in vars(each).items():
-            source.require(f"{values}.get({name!r}, args) is {source.name(value)}")
+    own = source.local(f"{source.name(config)}.__dict__")
+    source.require(f"len({own}) == {len(vars(config))}")
+    for name, value in vars(config).items():
+        source.require(f"{own}.get({name!r}, args) is {source.name(value)}")
+    shared = vars(global_config)
+    settings = Fixed([fact(tuple, shared, ""), *[Slot(shared, name, value, "") for name, value in shared.items()]])
+    source.require(f"{source.name(settings.hold)}()")
     return source.test("args, kwargs")
 
 

@@ -1,17 +1,21 @@
 """What must be unchanged for a recording to stand for a new call, and what the step itself changes."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from dynchain.compiler.changing import Changing
+from dynchain.compiler.guards.fixed import Fixed
 from dynchain.compiler.guards.matching import Source
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import Again, NotReplayable
-from dynchain.compiler.guards.slots import MISSING, Fact, Slot, fact, strides_of
+from dynchain.compiler.guards.slots import MISSING, Fact, Slot, fact
 from dynchain.compiler.guards.walk import dropped
 from dynchain.compiler.trees import flatten, is_movable, objects_in, same
 from dynchain.core.variable import Variable
+
+_loss_scale = operator.attrgetter("_loss_scale")
 
 
 def may_move(slot: Slot, value: Any) -> bool:
@@ -126,6 +130,7 @@ class Guards:
         }
         """By their ids, the arrays and Variables that the graph reads where they are."""
         self.written = [slot._replace(value=None) for slot in self.written]
+        self._counts = [slot for slot in reach.unguarded if slot.key == "t"]
         self._alive = reach.seen
         """So that no other object gets the id of one that a guard knows by that."""
 
@@ -144,27 +149,15 @@ class Guards:
             source.require(f"type({x}) is {source.name(type(slot.value))}")
         for slot in self.replaced_unread:  # Code can tell None from a Variable without reading it.
             source.require(f"type({source.read(slot)}) is {source.name(Variable)}")
-        for slot in {slot.place: slot for slot in self._fixed}.values():
-            source.require_unchanged(slot)
-        for each in self._facts:
-            if each.measure is _loss_scale:
-                source.require(f"{source.name(each.subject)}._loss_scale == {source.name(each.value)}")
-            elif each.measure in (tuple, len) and not each.value:
-                source.require(f"not {source.name(each.subject)}")
-            elif each.measure is strides_of:
-                source.require(f"{source.name(each.subject)}.strides == {source.name(each.value)}")
-            elif each.measure is type:
-                source.require(f"type({source.name(each.subject)}) is {source.name(each.value)}")
-            elif each.measure is len:
-                source.require(f"len({source.name(each.subject)}) == {each.value}")
-            else:
-                source.require(f"{source.name(each.measure)}({source.name(each.subject)}) == {source.name(each.value)}")
         self._test: Callable[[], Any] = source.test("")
+        restless = [slot.container for slot in (*self._counts, *self.written, *self.numbers)]
+        self.fixed_ones_hold = Fixed([*{x.place: x for x in self._fixed}.values(), *self._facts], restless).hold
+        self.are_all_fixed = not source.lines
 
     def check(self) -> tuple[list[Any], list[Any]] | None:
         """The leaves of the inputs and the values of the numbers, or None if the recording does not stand."""
         try:
-            return self._test()
+            return self._test() if self.fixed_ones_hold() else None
         except Exception:  # Something has been deleted.
             return None
 
@@ -191,7 +184,3 @@ class Guards:
 
     def __len__(self) -> int:
         return len(self._fixed) + len(self._facts) + len(self.inputs) + len(self.numbers)
-
-
-def _loss_scale(variable: Variable) -> float | None:
-    return variable._loss_scale

@@ -5,7 +5,7 @@ import keyword
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dynchain.compiler.guards.slots import MISSING, Attributes, Members, Slot
+from dynchain.compiler.guards.slots import MISSING, Attributes, Fact, Members, Slot, strides_of
 from dynchain.compiler.trees import (
     OWN_ATTRIBUTES,
     PLAIN_TYPES,
@@ -65,6 +65,19 @@ class Source:
             self.require(f"{slot.key!r} not in {self.name(slot.container)}")
         else:
             self.require(f"{self.name(slot.current)}() is {self.name(MISSING)}")
+
+    def require_fact(self, fact: Fact) -> None:
+        measure, subject, value = fact.measure, self.name(fact.subject), self.name(fact.value)
+        if measure in (tuple, len) and not fact.value:
+            self.require(f"not {subject}")
+        elif measure is strides_of:
+            self.require(f"{subject}.strides == {value}")
+        elif measure is type:
+            self.require(f"type({subject}) is {value}")
+        elif measure is len:
+            self.require(f"len({subject}) == {fact.value}")
+        else:
+            self.require(f"{self.name(measure)}({subject}) == {value}")
 
     def match(self, expression: str, description: Any, examples: Iterator[Any]) -> None:
         """Test that `flatten` would give this description. `examples` are the leaves that it gave with it."""

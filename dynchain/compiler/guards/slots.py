@@ -8,7 +8,7 @@ import marshal
 import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -119,6 +119,8 @@ class Fact(NamedTuple):
     path: str
     parent: int = -1
     restore: Callable[[], Any] | None = None
+    tables: Sequence[Any] = ()
+    """If given, the dicts on whose entries alone the measure depends."""
 
     def holds(self) -> bool:
         return bool(self.measure(self.subject) == self.value)

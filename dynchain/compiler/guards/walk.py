@@ -150,7 +150,7 @@ class Walk:
             for each in namespaces:
                 _remove_others(each, allowed, each)
 
-        self.facts.append(Fact(has_none, namespaces, True, f"the attributes of {path}", parent, restore))
+        self.facts.append(Fact(has_none, namespaces, True, f"the attributes of {path}", parent, restore, namespaces))
 
     def pin_members(self, kinds: list[type], path: str) -> None:
         """A library's class may be patched, and which of its methods ran is not traced. The cycle collector lists
@@ -174,7 +174,7 @@ class Walk:
                 checked = counts
             return True
 
-        self.facts.append(Fact(are_unchanged, namespaces, True, path, -1, restore))
+        self.facts.append(Fact(are_unchanged, namespaces, True, path, -1, restore, namespaces))
 
     def count_entries(self, namespace: Any, path: str, parent: int, container: Any = None) -> None:
         """A new attribute may hide a class's, or answer `hasattr`."""
