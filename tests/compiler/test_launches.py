@@ -231,7 +231,16 @@ def test_a_group_keeps_a_tiling_when_its_results_are_no_longer_stored():
     assert all(each.tiling for each in program.instructions if type(each) is Group)
 
 
-def test_kernels_for_many_shapes_serve_new_ones(monkeypatch):
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(300, 50), (301, 64), (512, 33), (97, 200), (777, 18)],
+        [(9000, 400), (8200, 132), (20000, 64), (7001, 900)],
+        [(9000, 401), (8200, 134), (20000, 65), (7001, 902)],
+    ],
+    ids=["small", "large, in vectors", "large"],
+)
+def test_kernels_for_many_shapes_serve_new_ones(monkeypatch, shapes):
     def layer(x, bias, gamma):
         return F.softmax(F.layer_normalization(F.relu(x + bias), gamma, None), 1)
 
@@ -240,8 +249,8 @@ def test_kernels_for_many_shapes_serve_new_ones(monkeypatch):
         return {generate(x, x.tiling).source for each in groups for x in getattr(each, "groups", [each])}
 
     monkeypatch.setattr(scope, "shapes_vary", True)
-    built = sources(300, 50)
-    assert all(sources(rows, width) <= built for rows, width in [(301, 64), (512, 33), (97, 200), (777, 18)])
+    built = sources(*shapes[0])
+    assert all(sources(*shape) <= built for shape in shapes[1:])
 
 
 def test_threads_follow_a_tables_rows_when_what_is_gathered_is_never_stored():

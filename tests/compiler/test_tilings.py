@@ -72,11 +72,14 @@ def replayed(at, work):
 
 @pytest.mark.parametrize("at", KERNEL_PLACES[:2])
 @pytest.mark.parametrize(
-    ("function", "shape", "layout", "dtype", "shapes_vary"),
-    [(*case, False) for case in CASES] + [(*CASES[i], True) for i in (0, 3, 5, 9, 10)],
+    ("function", "shape", "layout", "dtype", "varying"),
+    [(*case, None) for case in CASES]
+    + [(*CASES[i], "small") for i in (0, 3, 5, 9, 10)]
+    + [(*CASES[i], "large") for i in (0, 1, 5, 10)],
 )
-def test_against_float64(at, function, shape, layout, dtype, shapes_vary, monkeypatch):
-    monkeypatch.setattr(scope, "shapes_vary", shapes_vary)
+def test_against_float64(at, function, shape, layout, dtype, varying, monkeypatch):
+    monkeypatch.setattr(scope, "shapes_vary", bool(varying))
+    monkeypatch.setattr(tiling, "_SMALL", 0 if varying == "large" else tiling._SMALL)
     rng, length = numpy.random.RandomState(0), shape[1 if len(shape) == 4 else -1]
     arrays = [F.cast(rng.randn(*each), dtype).array for each in (shape, (length,), (length,), shape, shape)]
     expected = with_gradients(function, [x.astype(float) for x in arrays[:4]], arrays[4].astype(float))
@@ -132,7 +135,7 @@ def test_a_small_classifiers_last_layer_needs_no_product_on_other_cards(at, mock
 @pytest.mark.parametrize("at", KERNEL_PLACES[:2])
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_messages_along_sorted_edges(at, dtype, monkeypatch):
-    monkeypatch.setattr(tiling, "_GENERAL_SIZE", 0)
+    monkeypatch.setattr(tiling, "_SMALL", 0)
     rng = numpy.random.RandomState(0)
     senders, receivers = rng.randint(-40, 40, (2, 203)).astype(dtype)
     receivers.sort()
@@ -154,7 +157,7 @@ def test_messages_along_sorted_edges(at, dtype, monkeypatch):
 @pytest.mark.parametrize("at", KERNEL_PLACES[:2])
 def test_pairs_summed_by_either_member(at, monkeypatch):
     """Neighbours that have one index for the one scatter go to different cells of its row."""
-    monkeypatch.setattr(tiling, "_GENERAL_SIZE", 0)
+    monkeypatch.setattr(tiling, "_SMALL", 0)
     x, groups = numpy.random.RandomState(0).randn(9, 9, 32).astype("f"), numpy.arange(9, dtype="i") // 4
 
     def work(x, groups):

@@ -21,7 +21,7 @@ _REGISTERS, _SPARE_REGISTERS = 65536, 32  # Of a multiprocessor; and what a thre
 _MOST_VIEWS, _MOST_MEMBERS = 40, 160
 _CACHED_BYTES = 4 << 20  # Below this a kernel's time is latency, and short runs of memory do no harm.
 _BYTES_IN_FLIGHT = 64  # For each thread, to keep the memory busy.
-_GENERAL_SIZE = 1 << 20  # Up to here, a kernel that is made for the shape would save a microsecond or two.
+_SMALL = 1 << 20  # Up to so many elements, vectors and unrolling would save a microsecond or two.
 _RUN = 4
 _ROW_LANES = (1, 2, 4, 8, 16, *range(32, 256, 32), *range(256, 1025, 128))
 
@@ -88,10 +88,19 @@ class _Needs:
         self.fastest = max(votes, key=votes.__getitem__, default=len(group.shape) - 1) if fastest is None else fastest
         self.crossed = [view for view in self.large if view.strides[self.fastest] not in (0, 1) and 1 in view.strides]
         self.itemsize = max((view.dtype.itemsize for view in self.large), default=4)
-        self.is_general = scope.shapes_vary and group.size <= _GENERAL_SIZE
-        self.looks_up = group.size > 4 * _GENERAL_SIZE and any(isinstance(x, Indexed) for x in group.members)
+        self.is_general = scope.shapes_vary
+        self.is_scalar = self.is_general and group.size <= _SMALL
+        """Whether it does without vectors and unrolling, so that one kernel serves any small shape."""
+        is_large = group.size > (_SMALL if self.is_general else 4 * _SMALL)
+        self.looks_up = is_large and any(isinstance(x, Indexed) for x in group.members)
         """Whether finding rows in tables is much of its work. Each lane repeats that, and atomics queue up."""
-        self.vector = 1 if self.is_general else math.gcd(min(16 // self.itemsize, 8), group.shape[self.fastest])
+        self.vector = self.neighbours(self.itemsize, self.fastest)
+
+    def neighbours(self, itemsize: int, axis: int) -> int:
+        """How many a thread moves at once."""
+        most = 1 if self.is_scalar else min(16 // itemsize, 8)
+        count = math.gcd(most, self.group.shape[axis])
+        return 1 if self.is_general and count < most else count
 
     def arrange(self, across: frozenset[int], down: frozenset[int]) -> None:
         shape, reads = self.group.shape, self.reads
@@ -129,8 +138,9 @@ class _Needs:
 
     def unrolling(self, most: int, blocks_without: int, wide: int = 1, in_flight: int = _BYTES_IN_FLIGHT) -> int:
         """Places for each thread: enough loads in flight, as long as there are blocks for the whole card."""
-        count = 1 if self.is_general else min(ceil_power_of_two(blocks(in_flight, self.loaded * wide)), most)
-        while count > 1 and (blocks_without < 2 * count * self.multiprocessors or self.registers(wide, count) > 96):
+        count = 1 if self.is_scalar else min(ceil_power_of_two(blocks(in_flight, self.loaded * wide)), most)
+        fewest = 0 if self.is_general else 2 * self.multiprocessors
+        while count > 1 and (blocks_without < count * fewest or self.registers(wide, count) > 96):
             count //= 2
         return count
 
@@ -155,7 +165,7 @@ class _Needs:
         resident = min(max(_REGISTERS // (bound(tiling.lanes * tiling.rows) * registers), 1), 4)
         resident = max(resident, 2) if tiling.lanes * tiling.rows <= THREADS else resident
         places = resident * self.multiprocessors * (bound(tiling.lanes * tiling.rows) // (tiling.lanes * tiling.rows))
-        resident = 1 if self.is_general else resident
+        resident = 1 if self.is_scalar else resident
         rounds = blocks(tiling.chunks, max(places // (tiling.tiles * self.slabs), 1))
         rounds = tiling.chunks if tiling.chunks <= few else rounds
         return tiling._replace(
@@ -227,8 +237,8 @@ def _flat(needs: _Needs, everything: frozenset[int]) -> Tiling:
         widest = max(needs.crossed, key=lambda view: view.nbytes)
         other = widest.strides.index(1)
         needs.arrange(everything - {other}, frozenset([other]))
-        deep = math.gcd(min(16 // widest.dtype.itemsize, 8), shape[other])
-        while deep > 1 and (needs.is_general or not needs.fits(1, deep, THREADS)):
+        deep = needs.neighbours(widest.dtype.itemsize, other)
+        while deep > 1 and not needs.fits(1, deep, THREADS):
             deep //= 2
         rows = min(shape[other] // deep, 16)
         return needs.tiling(1, deep, min(THREADS // rows, needs.width), rows)._replace(transposes=deep > 1)
@@ -259,7 +269,8 @@ def _rows(needs: _Needs, whole: bool, batched: bool) -> Tiling:
     width, count = needs.width, needs.depth * needs.slabs
     if batched and not whole and count == 1:
         return needs.tiling(4 if needs.fits(4, 1, THREADS) else 1, 1, THREADS, 1)
-    for wide in ((4, 16, 8, 2, 1) if whole else (1,)) * needs.is_general:  # Few choices make for few kernels.
+    choices = (4, 16, 8, 2, 1) if whole else (1,) if needs.is_scalar else (4, 2, 1)
+    for wide in choices * needs.is_general:  # Few choices make for few kernels.
         if needs.fits(wide, 1, THREADS) and (wide * THREADS >= width or not whole):
             lanes = min(ceil_power_of_two(blocks(width, wide)), THREADS)
             return needs.tiling(wide, 1, lanes, THREADS // lanes)
@@ -301,14 +312,14 @@ def _rows_with_a_vector(needs: _Needs) -> Tiling:
 
 
 def _columns(needs: _Needs, whole: bool) -> Tiling:
-    if needs.is_general and not whole and needs.fits(1, 4, THREADS):
+    if needs.is_scalar and not whole and needs.fits(1, 4, THREADS):
         lanes = min(needs.width, 8)
         return needs.streaming(needs.tiling(1, 4, lanes, THREADS // lanes), 8)
     is_small, sector = needs.nbytes <= 2 * _CACHED_BYTES, max(32 // (needs.vector * needs.itemsize), 1)
     lanes = 32
     while lanes > sector * (1 if is_small else 4) and needs.width < lanes * needs.multiprocessors:
         lanes //= 2
-    while (whole or is_small) and lanes >= (1 if is_small else 2 * sector):
+    while (whole or (is_small and not needs.is_general)) and lanes >= (1 if is_small else 2 * sector):
         share = min(lanes, needs.width)
         for threads in (THREADS, 2 * THREADS):
             deep = max(ceil_power_of_two(blocks(needs.depth, threads // share)), 4 * needs.is_general)
