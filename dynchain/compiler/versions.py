@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from dynchain.backends.cuda.runtime import overflow
 from dynchain.backends.ir.recorder import scope
-from dynchain.compiler import deferred, ranks
+from dynchain.compiler import deferred, head_start, ranks
 from dynchain.compiler.guards.checks import may_move
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import NotReplayable, Spoilt, Unforeseen
@@ -401,6 +401,8 @@ class Versions:
         roots, has_arrays = self.step.roots_of(call), bool(call.leaves)
         tape.limit, tape.at_limit = self._longest, _leaving_off(sys.gettrace(), gc.isenabled())
         del call
+        if has_arrays:
+            head_start.begin()
         with self._overflowing(tape), as_in_a_graph(True, miss.signature.is_one_of_many), tape.running():
             result = self.call_python(args, kwargs)
         with self.lock:

@@ -17,14 +17,14 @@ _FEWEST_ATTEMPTS, _MOST_ATTEMPTS, _THREADS = 1 << 15, 1 << 18, 4
 _YIELD = 1.6  # A little over the mean number of values to an attempt.
 
 
-def normal(scale: float, size: int) -> numpy.ndarray:
-    """`numpy.random.normal(0, scale, size)`, to the bit, which also leaves the generator in the same state."""
+def normal(scale: float, size: int, dtype: Any = float) -> numpy.ndarray:
+    """`numpy.random.normal(0, scale, size).astype(dtype)`, to the bit, leaving the generator in the same state."""
     words = numpy.random.get_bit_generator()  # type: ignore[attr-defined]
     attempts = min(max(int(size / _YIELD) // (3 * _THREADS), _FEWEST_ATTEMPTS), _MOST_ATTEMPTS)
     count = int(size / (_YIELD * attempts))
     if count < 4 or (os.cpu_count() or 1) < 4 or type(words) is not numpy.random.MT19937:
-        return numpy.random.normal(0.0, scale, size)
-    values, own = numpy.empty(size), threading.local()
+        return numpy.random.normal(0.0, scale, size).astype(dtype, copy=False)
+    values, own = numpy.empty(size, dtype), threading.local()
 
     def stretch(start: Any) -> numpy.ndarray:
         generator = own.generator = getattr(own, "generator", None) or numpy.random.RandomState(0)
@@ -32,7 +32,9 @@ def normal(scale: float, size: int) -> numpy.ndarray:
         squares = numpy.square(generator.uniform(-1, 1, 2 * attempts))
         radii = squares[::2] + squares[1::2]
         generator.set_state(start)
-        return generator.normal(0.0, scale, 2 * numpy.count_nonzero((radii < 1) & (radii > 0)))
+        return generator.normal(0.0, scale, 2 * numpy.count_nonzero((radii < 1) & (radii > 0))).astype(
+            dtype, copy=False
+        )
 
     filled = numpy.random.get_state(legacy=False)["has_gauss"]  # The second of an earlier pair.
     values[:filled] = numpy.random.normal(0.0, scale, filled)

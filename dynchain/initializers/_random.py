@@ -32,11 +32,6 @@ class _Random(Initializer):
         copyto(on_host, drawn)
         return on_host
 
-    def _normal(self, shape: Shape, gain: int = 1, fan: int = 1) -> numpy.ndarray:
-        if self.rng is None:
-            return _gaussian.normal(self._spread(gain, fan), math.prod(shape)).reshape(shape)
-        return self._sample("normal", 0.0, self._spread(gain, fan), size=shape)
-
     def _uniform(self, shape: Shape, gain: int = 1, fan: int = 1) -> numpy.ndarray:
         bound = self._spread(gain, fan)
         return self._sample("uniform", -bound, bound, size=shape)
@@ -45,14 +40,24 @@ class _Random(Initializer):
         return self.scale * math.sqrt(gain / max(fan, 1))  # An empty weight has a fan of 0.
 
 
-class Normal(_Random):
+class _Gaussian(_Random):
+    def __call__(self, array: Array) -> None:
+        deviation = self._deviation(array.shape)
+        if self.rng is None:
+            values = _gaussian.normal(deviation, array.size, array.dtype).reshape(array.shape)
+        else:
+            values = self._sample("normal", 0.0, deviation, size=array.shape)
+        fill_from_host(self, array, values)
+
+    def _deviation(self, shape: Shape) -> float:
+        return self._spread(1, 1)
+
+
+class Normal(_Gaussian):
     """Normal values with mean 0 and standard deviation `scale`."""
 
     def __init__(self, scale: float = 0.05, dtype: Any = None, *, rng: Any = None) -> None:
         super().__init__(scale, dtype, rng=rng)
-
-    def _draw(self, shape: Shape) -> numpy.ndarray:
-        return self._normal(shape)
 
 
 class TruncatedNormal(_Random):
@@ -82,31 +87,31 @@ def _share_between(lower: float, upper: float) -> float:
     return (math.erf(upper / math.sqrt(2)) - math.erf(lower / math.sqrt(2))) / 2
 
 
-class LeCunNormal(_Random):
+class LeCunNormal(_Gaussian):
     """Normal values with standard deviation `scale * sqrt(1 / fan_in)`, for a weight (out, in, *kernel)."""
 
-    def _draw(self, shape: Shape) -> numpy.ndarray:
-        return self._normal(shape, 1, get_fans(shape)[0])
+    def _deviation(self, shape: Shape) -> float:
+        return self._spread(1, get_fans(shape)[0])
 
 
-class GlorotNormal(_Random):
+class GlorotNormal(_Gaussian):
     """Normal values with standard deviation `scale * sqrt(2 / (fan_in + fan_out))`, for (out, in, *kernel)."""
 
-    def _draw(self, shape: Shape) -> numpy.ndarray:
-        return self._normal(shape, 2, sum(get_fans(shape)))
+    def _deviation(self, shape: Shape) -> float:
+        return self._spread(2, sum(get_fans(shape)))
 
 
-class HeNormal(_Random):
+class HeNormal(_Gaussian):
     """Normal values with standard deviation `scale * sqrt(2 / fan)`; `fan_option` is 'fan_in' or 'fan_out'."""
 
     def __init__(self, scale: float = 1.0, dtype: Any = None, fan_option: str = "fan_in", *, rng: Any = None) -> None:
         super().__init__(scale, dtype, rng=rng)
         self.fan_option = fan_option
 
-    def _draw(self, shape: Shape) -> numpy.ndarray:
+    def _deviation(self, shape: Shape) -> float:
         require_choice("HeNormal", "fan_option", self.fan_option, ("fan_in", "fan_out"))
         fan_in, fan_out = get_fans(shape)
-        return self._normal(shape, 2, fan_in if self.fan_option == "fan_in" else fan_out)
+        return self._spread(2, fan_in if self.fan_option == "fan_in" else fan_out)
 
 
 class Uniform(_Random):

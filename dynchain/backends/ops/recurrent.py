@@ -1,8 +1,8 @@
 """Recurrent networks on NumPy and on generated kernels, with the functions and shapes of `backends.cudnn`'s.
 
-A layer is one product for all its inputs, and then one small product and one formula for each step, which one kernel
-does where it suits. The states are updated in place, each step touching only the sequences that it holds, so unequal
-lengths need no other care in either direction. The states may have more rows than any step; those pass through.
+A layer is one product for all its inputs, and then one small product and one formula for each step, or where it suits
+one kernel for all the steps. The states are updated in place, each step touching only the sequences that it holds, so
+unequal lengths need no other care in either direction. The states may have more rows than any step; those pass through.
 """
 
 import functools
@@ -18,6 +18,7 @@ from dynchain.backends.cuda.ops import recurrent_step as fused
 from dynchain.backends.cuda.ops.recurrent_step import Operand
 from dynchain.backends.cuda.runtime.blas import aligned_length
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu
+from dynchain.backends.cuda.runtime.kernel import is_first_call
 from dynchain.backends.layout import empty
 from dynchain.backends.specs.cells import CELLS, Cell
 from dynchain.backends.specs.layers import RNNSpec
@@ -111,6 +112,8 @@ def _forward_pass(
     kept = [*slots, old_h, *[empty(x, y.shape, sums.dtype) for _ in range(cell.kept - cell.slots - 1)]]
     transposed, states = state_weights.T, [states[0], states[0][:, : y.shape[1]], *states[1:]]
     if fused.suits(len(states[0]), state_weights, states[0]):
+        if is_first_call():
+            fused.start_building_backward(cell, state_weights, kept)
         packed, own = [Operand(x, True) for x in (y, *kept)], [Operand(state, False) for state in states[1:]]
         both_h = copy_into(empty(x, (2, *states[0].shape), x.dtype), states[0])
         fused.forward(

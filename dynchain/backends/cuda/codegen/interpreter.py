@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import c_type, generated
+from dynchain.backends.cuda.runtime.kernel import Kernel, c_type, generated
 from dynchain.backends.ir import erf, limits, scalar
 from dynchain.backends.ir.expression import Dtypes, ScalarFunction, compute_dtype
 from dynchain.utils._dtypes import Shape, float32
@@ -69,6 +69,10 @@ def _source() -> str:
     return _TEMPLATE.format(**sizes, moves=" ".join(moves), operations="\n                ".join(operations))
 
 
+def kernel() -> Kernel:
+    return generated(_source()).interpret
+
+
 class Interpreted:
     """Is called as a formula's own kernel is, with one element to a thread."""
 
@@ -83,7 +87,7 @@ class Interpreted:
         numbers = [x for x, dtype in zip(arguments, self._dtypes) if dtype is None] + self._constants
         with numpy.errstate(over="ignore"):
             given = self._pack(*addresses, numpy.array(numbers, float32).tobytes())
-        generated(_source()).interpret(grid, threads, self._program + given)
+        kernel()(grid, threads, self._program + given)
 
 
 def interpreted(

@@ -39,6 +39,7 @@ KERNEL {name}_many({parameters}int count, const Table table) {{
             {vector_step}
         }}
     }} else {{
+        _Pragma("unroll 1")
         for (Index at = start + threadIdx.x; at < start + PER_BLOCK && at < size; at += {threads}) {{
             {scalar_step}
         }}

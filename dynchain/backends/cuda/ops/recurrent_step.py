@@ -15,7 +15,7 @@ from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.cuda.runtime.kernel import Kernel, addressing, blocks, by_value, c_type, generated
 from dynchain.backends.ir.expression import ScalarFunction
 from dynchain.configuration import config
-from dynchain.utils._dtypes import Array
+from dynchain.utils._dtypes import Array, accumulator
 
 _MAX_BATCH, _MAX_WEIGHT_BYTES = 48, 24 << 20  # Beyond these, rereading from the cache costs more than the launches.
 _MOST_STEPS, _COLUMNS, _LONG_ROW_BYTES, _NO_ROWS = 128, 8, 6 << 10, slice(0, 0)
@@ -23,6 +23,7 @@ _MOST_STEPS, _COLUMNS, _LONG_ROW_BYTES, _NO_ROWS = 128, 8, 6 << 10, slice(0, 0)
 _TEMPLATE = """{function}
 using W = {weights};
 constexpr int WARPS = {warps}, BANDS = {bands}, HELD = {held}, GATES = {gates}, ARRAYS = {count}, MOST_STEPS = {steps};
+constexpr bool HOLDS_ALL = {holds_all:d};
 #include "recurrent_steps.cuh"
 
 struct Cell {{
@@ -55,6 +56,7 @@ class _Blocks(NamedTuple):
     bands: int
     held: int
     gates: int
+    holds_all: bool = False
 
     @property
     def units(self) -> int:
@@ -76,20 +78,24 @@ def suits(batch: int, weights: Array, x: Array) -> bool:
 
 
 @functools.lru_cache(64)
-def _blocks_for(hidden: int, gates: int, row_bytes: int, resident: int, shared_bytes: int) -> _Blocks:
+def _blocks_on(resident: int, shared_bytes: int, hidden: int, gates: int, row_bytes: int) -> _Blocks:
     """The smallest of which the card has room for three to a unit, unless larger ones could not hold their weights."""
 
     def having(bands: int) -> _Blocks:
         warps = 16 if bands == 1 and row_bytes > _LONG_ROW_BYTES else 8
         room = shared_bytes - warps * _COLUMNS * (16 * bands + 4) * 4
-        return _Blocks(warps, bands, room // _Blocks(warps, bands, 0, gates).turn_bytes, gates)
+        held = room // _Blocks(warps, bands, 0, gates).turn_bytes
+        return _Blocks(warps, bands, held, gates, held * warps * 64 >= row_bytes)
 
     chosen = having(1)
     for larger in map(having, (2, 4)):
-        count, holds = blocks(hidden, chosen.units), larger.held * larger.warps * 64 >= row_bytes
-        if larger.units * _COLUMNS <= 32 * larger.warps and count * (3 if holds else 1) > resident:
-            chosen = larger
-    return chosen
+        count = blocks(hidden, chosen.units) * (3 if larger.holds_all else 1)
+        chosen = larger if count > resident and larger.units * _COLUMNS <= 32 * larger.warps else chosen
+    return chosen if blocks(hidden, chosen.units) <= resident else chosen._replace(held=0, holds_all=False)
+
+
+def _blocks_for(hidden: int, gates: int, row_bytes: int) -> _Blocks:
+    return _blocks_on(runtime.cooperating_blocks(), runtime.shared_bytes(), hidden, gates, row_bytes)
 
 
 @functools.lru_cache(64)
@@ -118,7 +124,7 @@ def _kernel(
         stores="\n        ".join(f"{cells[k]} = v{k};" for k in range(count, len(dtypes))),
         first_result=names[count],
     )
-    return getattr(generated(source, each.held * each.turn_bytes, is_cooperative=True), f"{program.name}_steps")
+    return getattr(generated(source, max(each.held, 1) * each.turn_bytes, is_cooperative=True), f"{program.name}_steps")
 
 
 def _launch(
@@ -132,8 +138,7 @@ def _launch(
 ) -> None:
     """`xs` are the two states that take turns at being multiplied, or else one packed array."""
     arrays, hidden, length = [x for x, _ in operands], len(weights) // gates, weights.shape[1]
-    resident = runtime.cooperating_blocks()
-    each = _blocks_for(hidden, gates, length * weights.itemsize, resident, runtime.shared_bytes())
+    each, resident = _blocks_for(hidden, gates, length * weights.itemsize), runtime.cooperating_blocks()
     kernel = _kernel(program, tuple([x.dtype for x in arrays]), weights.dtype, joining, each, _MOST_STEPS)
     across = min(blocks(hidden, each.units), resident)
     grid = across, min(blocks(max([rows.stop - rows.start for rows in steps]), _COLUMNS), resident // across)
@@ -165,6 +170,17 @@ def backward(
     cell: Any, transposed: Array, gradient: Array, operands: Sequence[Operand], steps: Sequence[slice]
 ) -> None:
     """Run `cell.backward` over the steps. Its second operand, h's gradient, takes each step's `gradient @ weights`."""
+    _launch(cell.backward, _joining_back(cell), transposed, 1, [gradient], operands, [*steps, _NO_ROWS])
+
+
+def _joining_back(cell: Any) -> str:
     carried = "(place.steps ? v1 : {1}) + " * cell.carries_h
-    joining = f"if (place.has_product) v1 = {carried}products[0]; if (!place.steps) return {{1}} = v1;"
-    _launch(cell.backward, joining, transposed, 1, [gradient], operands, [*steps, _NO_ROWS])
+    return f"if (place.has_product) v1 = {carried}products[0]; if (!place.steps) return {{1}} = v1;"
+
+
+def start_building_backward(cell: Any, weights: Array, kept: Sequence[Array]) -> None:
+    """For a gradient in the weights' dtype."""
+    narrow, states = weights.dtype, (accumulator(weights.dtype),) * cell.states
+    dtypes = narrow, *states, *[x.dtype for x in kept], *[narrow] * cell.slots, *states[not cell.carries_h :]
+    each = _blocks_for(kept[0].shape[1], 1, len(weights) * weights.itemsize)
+    _kernel(cell.backward, dtypes, narrow, _joining_back(cell), each, _MOST_STEPS).start_building()

@@ -1,25 +1,30 @@
-"""From source to machine code, by NVRTC, and kept on disk. Unlike CuPy's, this can be done ahead on other threads."""
+"""From source to machine code, by NVRTC, and kept on disk. Unlike CuPy's, this can be done ahead, on other cores."""
 
 import contextlib
 import functools
 import hashlib
 import os
+import subprocess
+import sys
 import threading
 
-from dynchain.backends.cuda.runtime.cupy_calls import cache_folder, runtime
+from dynchain.backends.cuda.runtime import builder
+from dynchain.backends.cuda.runtime.cupy_calls import cache_folder, compute_capabilities, runtime
 
 OPTIONS = "--std=c++17", "-ftz=true", "--device-as-default-execution-space"
 HOPPER_ALONE = "-arch=sm_90a"
 _LATER_OPTIONS = {"--minimal": (12, 4), "--no-cache": (12, 9)}
 """Each with the NVRTC that brought it. They spare the parsing of unused built-ins, and a second cache with its lock."""
-_cores = threading.Semaphore(os.cpu_count() or 1)
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_FEW_CORES = 3
+"""A process for each build takes a third more time in all, which these would not make up for."""
+_cores = threading.Semaphore(CORES)
 
 
 @functools.cache
 def target(device_id: int) -> str:
     """For a card that is newer than NVRTC, the driver finishes the job."""
-    cuda = runtime.xp.cuda
-    capability, newest = int(cuda.Device(device_id).compute_capability), max(cuda.nvrtc.getSupportedArchs())
+    capability, newest = compute_capabilities()[device_id], max(runtime.xp.cuda.nvrtc.getSupportedArchs())
     return f"-arch=sm_{capability}" if capability <= newest else f"-arch=compute_{newest}"
 
 
@@ -36,15 +41,15 @@ class Binary:
 
     def _make_ahead(self) -> None:
         with _cores, contextlib.suppress(RuntimeError):  # Whoever needs it meets the failure again.
-            self.code()
+            self.code(apart=CORES > _FEW_CORES)
 
-    def code(self) -> bytes:
+    def code(self, apart: bool = False) -> bytes:
         with self._lock:
-            self._code = self._code or _kept_on_disk(self._source, self._target)
+            self._code = self._code or _kept_on_disk(self._source, self._target, apart)
             return self._code
 
 
-def _kept_on_disk(source: str, target: str) -> bytes:
+def _kept_on_disk(source: str, target: str, apart: bool) -> bytes:
     version = runtime.xp.cuda.nvrtc.getVersion()
     options = (*OPTIONS, target, *[option for option, since in _LATER_OPTIONS.items() if version >= since])
     path = cache_folder() / f"{hashlib.sha256(f'{version}{options}{source}'.encode()).hexdigest()}.cubin"
@@ -52,13 +57,26 @@ def _kept_on_disk(source: str, target: str) -> bytes:
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
             return stored[32:]
-    code = _compiled(source, options, "compute" in target)
+    to_ptx = "compute" in target
+    code = (apart and not to_ptx and _compiled_apart(source, options)) or _compiled(source, options, to_ptx)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
         partial.write_bytes(hashlib.sha256(code).digest() + code)
         partial.replace(path)
     return code
+
+
+def _compiled_apart(source: str, options: tuple[str, ...]) -> bytes:
+    """In a process of its own. Empty if that fails, and a build in this one then tells why."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    if getattr(sys, "frozen", False) or "python" not in os.path.basename(sys.executable or "").lower():
+        return b""  # The executable is an application, which must not be started again.
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = [sys.executable, "-IS", builder.__file__, str(load_nvidia_dynamic_lib("nvrtc").abs_path), *options]
+        return subprocess.run(command, input=source.encode(), capture_output=True, check=True).stdout
+    return b""
 
 
 def _compiled(source: str, options: tuple[str, ...], to_ptx: bool) -> bytes:

@@ -283,11 +283,10 @@ class Kernel:
         if len(args) != len(self._codes):
             raise TypeError(f"the kernel {self._name} takes {len(self._codes)} arguments, got {len(args)}")
         layout = struct.Struct("Q" + "".join(code or f"0q{len(x)}s" for code, x in zip(self._codes, args)))
-        is_new = not self.is_built()
+        if is_first_call() and not self.is_built():  # Its gradients are among its siblings.
+            for name in {each["name"] for each in _SIGNATURE.finditer(self._module.source)} - {self._name}:
+                getattr(self._module, name).start_building()
         self.build()
-        if is_new and is_first_call():  # Its gradients are among its siblings.
-            for each in _SIGNATURE.finditer(self._module.source):
-                getattr(self._module, each["name"]).start_building()
         prepared = self._built[runtime.device_id()], layout.pack_into, layout.size - 8
         return self._launchers.setdefault(runtime.device_id(), prepared)
 

@@ -1,7 +1,8 @@
 // Steps of a recurrent layer in one cooperative launch: each is the state's product on tensor cores, then the cell.
 // A block takes UNITS hidden units, whose weights it keeps in shared memory, of 8 sequences at a time.
 // Parameters: W, the type of the product's operands; WARPS, which share its inner axis out; BANDS, of 16 rows of
-// weights; GATES; ARRAYS, the cell's operands and results; MOST_STEPS; HELD, the turns of weights that have room.
+// weights; GATES; ARRAYS, the cell's operands and results; MOST_STEPS; HELD, the turns of weights that have room;
+// and HOLDS_ALL, whether those are sure to be all.
 #include "mma.cuh"
 
 constexpr int THREADS = WARPS * 32, SPAN = 16 / sizeof(W), TURN = WARPS * 4 * SPAN;
@@ -78,7 +79,7 @@ struct ThinProduct {
             }
         }
         constexpr int AT_ONCE = 4 / BANDS;
-        _Pragma("unroll 1") for (int first = kept; first < turns; first += AT_ONCE) {
+        _Pragma("unroll 1") for (int first = kept; !HOLDS_ALL && first < turns; first += AT_ONCE) {
             Run runs[AT_ONCE][2 * BANDS + 1];
             UNROLL for (int k = 0; k < AT_ONCE; k++) {
                 UNROLL for (int i = 0; i <= 2 * BANDS; i++) runs[k][i] = run_at(i ? lines[i - 1] : x, first + k, length);
@@ -109,8 +110,8 @@ struct Place {
 template <class Cell> __device__ __forceinline__ void run_steps(const Job& job) {
     __shared__ float sums[WARPS][COLUMNS][LINES + 4];
     int hidden = job.hidden, own = threadIdx.x % UNITS, column = threadIdx.x / UNITS;
-    int kept = gridDim.x * UNITS >= hidden ? min(int(job.length + TURN - 1) / TURN, HELD) : 0;
-    if (kept) ThinProduct(job, blockIdx.x * UNITS).keep_weights();
+    int kept = min(int(job.length + TURN - 1) / TURN, HELD);
+    ThinProduct(job, blockIdx.x * UNITS).keep_weights();
     _Pragma("unroll 1") for (int step = 0; step < job.steps; step++) {
         Rows now = job.rows[step + 1], multiplied = job.other_x ? Rows{0, now.count} : job.rows[step];
         W *x = job.other_x && step % 2 ? job.other_x : job.x, *next_x = job.other_x && step % 2 ? job.x : job.other_x;

@@ -1,0 +1,36 @@
+"""A first call waits for one kernel after another. Spare cores meanwhile build those that most steps come to need."""
+
+import functools
+
+import numpy
+
+from dynchain.backends.cuda.codegen import interpreter
+from dynchain.backends.cuda.runtime import binaries
+from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.kernel import Kernel, load
+from dynchain.utils._dtypes import float32
+
+_ENOUGH_CORES = 8
+
+
+def usual_kernels() -> list[Kernel]:
+    """For formulas, a bias's gradient, dropout and a cross entropy."""
+    loss = load("layers/softmax.cu", T=float32, VEC=4, Label=numpy.dtype("int32"))
+    return [
+        interpreter.kernel(),
+        load("arrays/reduce.cu", T=float32, Out=float32, A=float32, Op="Sum", VEC=4).reduce_columns,
+        load("arrays/random.cu", T=float32).draw_key,
+        load("layers/dropout.cu", T=float32, ALIGNED=True).dropout,
+        *(loss.cross_entropy_rows, loss.cross_entropy_mean, loss.cross_entropy_backward),
+    ]
+
+
+def begin() -> None:
+    if binaries.CORES >= _ENOUGH_CORES:
+        _begin_on(runtime.device_id())
+
+
+@functools.cache
+def _begin_on(device_id: int) -> None:
+    for kernel in usual_kernels():
+        kernel.start_building()
