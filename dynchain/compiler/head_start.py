@@ -5,7 +5,8 @@ import functools
 import numpy
 
 from dynchain.backends.cuda.codegen import interpreter
-from dynchain.backends.cuda.runtime import binaries
+from dynchain.backends.cuda.ops import scatter
+from dynchain.backends.cuda.runtime import binaries, blas
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import Kernel, load
 from dynchain.utils._dtypes import float32
@@ -14,11 +15,13 @@ _ENOUGH_CORES = 8
 
 
 def usual_kernels() -> list[Kernel]:
-    """For formulas, a bias's gradient, dropout and a cross entropy."""
-    loss = load("layers/softmax.cu", T=float32, VEC=4, Label=numpy.dtype("int32"))
+    """For formulas, an embedding, a bias's gradient, dropout and a cross entropy."""
+    loss = load("layers/softmax.cu", T=float32, VEC=1, Label=numpy.dtype("int32"))
+    rows = scatter.kernels(float32, float32, 1)
     return [
         interpreter.kernel(),
-        load("arrays/reduce.cu", T=float32, Out=float32, A=float32, Op="Sum", VEC=4).reduce_columns,
+        *(rows.take_rows, rows.add_rows_atomically),
+        load("arrays/reduce.cu", T=float32, Out=float32, A=float32, Op="Sum", VEC=1).reduce_columns,
         load("arrays/random.cu", T=float32).draw_key,
         load("layers/dropout.cu", T=float32, ALIGNED=True).dropout,
         *(loss.cross_entropy_rows, loss.cross_entropy_mean, loss.cross_entropy_backward),
@@ -34,3 +37,4 @@ def begin() -> None:
 def _begin_on(device_id: int) -> None:
     for kernel in usual_kernels():
         kernel.start_building()
+    blas.unavailable_reason()  # This loads it, in time that would be spent waiting.

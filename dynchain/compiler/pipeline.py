@@ -18,6 +18,7 @@ from dynchain.compiler.passes.pieces import pieces
 from dynchain.compiler.passes.products import products
 from dynchain.compiler.passes.recompute import recompute
 from dynchain.compiler.passes.rolls import rolls
+from dynchain.compiler.passes.runs import runs
 from dynchain.compiler.passes.scatters import scatters
 from dynchain.compiler.passes.shared_heads import shared_heads
 from dynchain.compiler.passes.shifts import shifts
@@ -58,7 +59,7 @@ def passes(obstacles: Obstacles | None = None, in_chunks: bool = False, judge: J
     return (
         *[centres] * bool(judge),
         _given(thin_products, has_epilogues=bool(judge)),
-        *(version, shared_heads, simplify, attention, orient, layout),
+        *(runs, version, shared_heads, simplify, attention, orient, layout),
         *(_given(products, saves_memory=in_chunks), rolls, shifts, pieces),
         *(chunks if in_chunks else joins, scatters, group),
         # Each of these makes room for the other.

@@ -4,16 +4,16 @@ Each attempt at a pair of them takes four words of the generator, and some attem
 in stretches, which is quick, although nobody knows beforehand how many values a stretch holds.
 """
 
-import collections
-import concurrent.futures
 import contextlib
 import os
 import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy
 
 _FEWEST_ATTEMPTS, _MOST_ATTEMPTS, _THREADS = 1 << 15, 1 << 18, 4
+_AT_ONCE = 7500
 _YIELD = 1.6  # A little over the mean number of values to an attempt.
 
 
@@ -26,32 +26,42 @@ def normal(scale: float, size: int, dtype: Any = float) -> numpy.ndarray:
         return numpy.random.normal(0.0, scale, size).astype(dtype, copy=False)
     values, own = numpy.empty(size, dtype), threading.local()
 
-    def stretch(start: Any) -> numpy.ndarray:
-        generator = own.generator = getattr(own, "generator", None) or numpy.random.RandomState(0)
-        generator.set_state(start)
-        squares = numpy.square(generator.uniform(-1, 1, 2 * attempts))
-        radii = squares[::2] + squares[1::2]
-        generator.set_state(start)
-        return generator.normal(0.0, scale, 2 * numpy.count_nonzero((radii < 1) & (radii > 0))).astype(
-            dtype, copy=False
-        )
+    def stretch(words: Any, start: Future[int], stop: Future[int]) -> None:
+        """Arrays stay small, since threads that take fresh pages from the system hold each other up."""
+        try:
+            generator = own.generator = getattr(own, "generator", None) or numpy.random.RandomState(0)
+            generator.set_state(words)
+            count = sum(_yield_of(generator, min(_AT_ONCE, attempts - at)) for at in range(0, attempts, _AT_ONCE))
+            first = start.result()
+        except BaseException as error:
+            stop.set_exception(error)
+            raise
+        stop.set_result(first + count)
+        generator.set_state(words)
+        for part in numpy.array_split(values[first : first + count], count // (2 * _AT_ONCE) + 1):
+            part[:] = generator.normal(0.0, scale, part.size)
 
     filled = numpy.random.get_state(legacy=False)["has_gauss"]  # The second of an earlier pair.
     values[:filled] = numpy.random.normal(0.0, scale, filled)
     # A pool refuses work once the main thread has ended. The lock keeps other threads from drawing the same words.
-    with contextlib.suppress(RuntimeError), words.lock, concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
-        dealer, stretches = numpy.random.MT19937(0), collections.deque[Any]()
-        dealer.state = words.state
+    with contextlib.suppress(RuntimeError), words.lock, ThreadPoolExecutor(_THREADS) as pool:
+        dealer, stretches, start = numpy.random.MT19937(0), list[Any](), Future[int]()
+        dealer.state = state = words.state
+        start.set_result(filled)
         for _ in range(count):
-            drawing = pool.submit(stretch, dealer.state)
+            drawing = pool.submit(stretch, state, start, start := Future[int]())
             dealer.random_raw(4 * attempts, output=False)
-            stretches.append((drawing, dealer.state))
-        while stretches:
-            drawing, end = stretches.popleft()
-            if len(drawn := drawing.result()) > size - filled:
-                break
-            values[filled : filled + len(drawn)] = drawn
-            filled += len(drawn)
-            words.state = end
+            stretches.append((drawing, start, state := dealer.state))
+        for drawing, stop, state in stretches:
+            drawing.result()
+            if stop.result() <= size:
+                filled, words.state = stop.result(), state
     values[filled:] = numpy.random.normal(0.0, scale, size - filled)
     return values
+
+
+def _yield_of(generator: numpy.random.RandomState, attempts: int) -> int:
+    squares = generator.uniform(-1, 1, 2 * attempts)
+    squares *= squares
+    radii = squares[::2] + squares[1::2]
+    return 2 * int(numpy.count_nonzero(radii < 1) - numpy.count_nonzero(radii == 0))

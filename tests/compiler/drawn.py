@@ -163,6 +163,15 @@ class Drawn:
             self.pick([self.step_fill, self.opaque, *[len] * 8])(x)
         return _squash(y)
 
+    def step_separate_and_join(self, x):
+        axis = int(numpy.argmax(x.shape))
+        order = self.pick([[0, 1, 2, 3, 4], [4, 3, 2, 1, 0], [0, 0, 0, 0, 0], [0, 1, 2, 4, 3]])
+        pieces = [x[(*[slice(None)] * axis, slice(i % x.shape[axis], i % x.shape[axis] + 1))] for i in order]
+        y = array_ops.zeros(x, (*x.shape[:axis], 5, *x.shape[axis + 1 :]), x.dtype)
+        for i, piece in zip(self.pick([range(5), range(5), [1] * 5]), pieces):
+            array_ops.copy_into(y[(*[slice(None)] * axis, slice(i, i + 1))], piece)
+        return y
+
     def step_residual_stream(self, x):
         h = array_ops.rearranged(x, x.dtype, tuple(self.rng.permutation(x.ndim).tolist()))
         for _ in range(self.rng.randint(3, 6)):

@@ -111,9 +111,7 @@ def _forward_pass(
     slots, recurrent = _columns(sums, cell.slots), sums[:, len(bias) - width :]
     kept = [*slots, old_h, *[empty(x, y.shape, sums.dtype) for _ in range(cell.kept - cell.slots - 1)]]
     transposed, states = state_weights.T, [states[0], states[0][:, : y.shape[1]], *states[1:]]
-    if fused.suits(len(states[0]), state_weights, states[0]):
-        if is_first_call():
-            fused.start_building_backward(cell, state_weights, kept)
+    if fused.suits(len(states[0]), state_weights.size, x) and fused.is_aligned(states[0]):
         packed, own = [Operand(x, True) for x in (y, *kept)], [Operand(state, False) for state in states[1:]]
         both_h = copy_into(empty(x, (2, *states[0].shape), x.dtype), states[0])
         fused.forward(
@@ -137,7 +135,7 @@ def _backward_pass(cell: Cell, saved: _Pass, gy: Array, gstates: list[Array], st
         return saved._replace(gradient=gradient)
     slots, recurrent = _columns(gradient, cell.slots), gradient[:, cell.shift * hidden :]
     gstates = [gstates[0], gstates[0][:, :hidden], *gstates[1:]]
-    if fused.suits(len(gstates[0]), saved.state_weights, recurrent):
+    if fused.suits(len(gstates[0]), saved.state_weights.size, recurrent) and fused.is_aligned(recurrent):
         gy, own = gy if gy.strides[1] == gy.itemsize else dense(gy), [Operand(state, False) for state in gstates[1:]]
         packed = [Operand(x, True) for x in (*saved.kept, *slots)]
         operands = [Operand(gy, True), *own, *packed, *own[not cell.carries_h :]]
@@ -160,7 +158,10 @@ def rnn_forward_training(
     x = x if on_gpu(x) else cast(x, wide)
     batch = next((state.shape[1] for state in (hx, cx) if state is not None), max(spec.batch_sizes, default=0))
     shape = spec.layers * spec.directions, batch, spec.hidden_size
-    states = _states(x, (hx, cx)[: cell.states], shape, (x.dtype, wide), _row_length(spec.hidden_size, x))
+    length = _row_length(spec.hidden_size, x)
+    if is_first_call() and fused.suits(batch, spec.gates * spec.hidden_size * length, x):
+        fused.start_building(cell, spec.hidden_size, length, x.dtype)
+    states = _states(x, (hx, cx)[: cell.states], shape, (x.dtype, wide), length)
     passes: list[_Pass] = []
     for _ in range(spec.layers):
         y = empty(x, (len(x), spec.directions * spec.hidden_size), x.dtype)

@@ -10,7 +10,15 @@ import numpy
 
 from dynchain.backends.cuda.codegen.scalar_source import device_function
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, addressing, by_value, c_type, generated
+from dynchain.backends.cuda.runtime.kernel import (
+    THREADS,
+    Kernel,
+    addressing,
+    by_value,
+    c_type,
+    generated,
+    prefers_general_kernels,
+)
 from dynchain.backends.ir.expression import Dtypes, ScalarFunction
 from dynchain.backends.ir.recorder import note_numbers, scope
 from dynchain.utils._dtypes import Array, Shape
@@ -52,6 +60,8 @@ def update(
     program: ScalarFunction, groups: Sequence[Sequence[Array]], scalars: Sequence[Any], writes: tuple[int, ...]
 ) -> list[Sequence[Array]]:
     """Update the groups whose arrays are all C-contiguous and of one shape, and return the others."""
+    if prefers_general_kernels():
+        return list(groups)
     # Each pass over a column runs in C, which matters with hundreds of parameters.
     columns = list(zip(*groups))
     shapes, dtypes = [*map(_shape_of, columns[0])], tuple(map(_dtype_of, groups[0]))

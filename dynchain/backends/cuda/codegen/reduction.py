@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 import numpy
 
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import HOST_BOUND_BYTES, THREADS, Kernel, blocks, ceil_power_of_two, load
+from dynchain.backends.cuda.runtime.kernel import (
+    HOST_BOUND_BYTES,
+    THREADS,
+    Kernel,
+    blocks,
+    ceil_power_of_two,
+    load,
+    prefers_general_kernels,
+)
 from dynchain.backends.cuda.runtime.workspace import cells
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.layout import dense_order, inverse
@@ -44,7 +52,7 @@ def reduce(
     `shape` is the result's, if that is to have further axes of length 1.
     """
     pointer = runtime.pointer
-    aligned = not pointer(x) & 15
+    aligned = not (pointer(x) & 15 or prefers_general_kernels())
     passes, stored_shape, restore = _plan(x.shape, x.strides, x.dtype, aligned, kind, axes, dtype, is_eager())
     if scope.fusing is not None:
         y = runtime.empty(stored_shape, dtype) if out is None else out

@@ -15,7 +15,7 @@ from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.cuda.runtime.kernel import Kernel, addressing, blocks, by_value, c_type, generated
 from dynchain.backends.ir.expression import ScalarFunction
 from dynchain.configuration import config
-from dynchain.utils._dtypes import Array, accumulator
+from dynchain.utils._dtypes import Array, accumulator, float32
 
 _MAX_BATCH, _MAX_WEIGHT_BYTES = 48, 24 << 20  # Beyond these, rereading from the cache costs more than the launches.
 _MOST_STEPS, _COLUMNS, _LONG_ROW_BYTES, _NO_ROWS = 128, 8, 6 << 10, slice(0, 0)
@@ -67,14 +67,17 @@ class _Blocks(NamedTuple):
         return 16 * self.bands * self.warps * 64
 
 
-def suits(batch: int, weights: Array, x: Array) -> bool:
-    """Whether these kernels are the faster way to multiply rows of `x` by the state's weights."""
+def suits(batch: int, weights: int, x: Array) -> bool:
+    """Whether these kernels are the faster way to multiply rows like those of `x` by that many weights."""
     if not on_gpu(x) or not (x.itemsize == 2 or (x.itemsize == 4 and config.allow_tf32)):
         return False
     if runtime.compute_capability() < 80:  # Without their matrix instructions, cuBLASLt is the faster.
         return False
-    is_aligned = not (runtime.pointer(x) | x.strides[0] | x.shape[1] * x.itemsize) & 15
-    return is_aligned and 0 < batch <= _MAX_BATCH and 0 < weights.nbytes <= _MAX_WEIGHT_BYTES
+    return 0 < batch <= _MAX_BATCH and 0 < weights * x.itemsize <= _MAX_WEIGHT_BYTES
+
+
+def is_aligned(x: Array) -> bool:
+    return not (runtime.pointer(x) | x.strides[0] | x.shape[1] * x.itemsize) & 15
 
 
 @functools.lru_cache(64)
@@ -148,7 +151,7 @@ def _launch(
     written = [*xs, *arrays[len(program.operands) :], *[x for x, is_packed in operands if not is_packed]]
     runs = [0, *[rows.start | rows.stop - rows.start << 32 for rows in steps]]
     for first in range(0, len(steps), _MOST_STEPS):
-        arrivals, own = zeros(weights, (1,), numpy.dtype("int32")), runs[first : first + _MOST_STEPS + 1]
+        arrivals, own = zeros(weights, (1,), float32), runs[first : first + _MOST_STEPS + 1]
         turns = [*map(runtime.pointer, xs[::-1] if first % 2 else xs), 0][:2]
         cells = [runtime.pointer(weights), *turns, runtime.pointer(arrivals), *sizes, len(own) - 1, *table]
         job = by_value(cells + own, len(cells) + _MOST_STEPS + 1)
@@ -160,10 +163,12 @@ def forward(cell: Any, weights: Array, both_h: Array, operands: Sequence[Operand
 
     Other blocks still read the old h while the new one is written, so `both_h` has two copies that take turns.
     """
-    gates = cell.slots - cell.shift
-    joining = " ".join(f"v{cell.shift + gate} += products[{gate}];" for gate in range(gates))
     if steps:
-        _launch(cell.forward, joining, weights, gates, list(both_h), operands, steps)
+        _launch(cell.forward, _joining(cell), weights, cell.slots - cell.shift, list(both_h), operands, steps)
+
+
+def _joining(cell: Any) -> str:
+    return " ".join(f"v{slot} += products[{slot - cell.shift}];" for slot in range(cell.shift, cell.slots))
 
 
 def backward(
@@ -178,9 +183,15 @@ def _joining_back(cell: Any) -> str:
     return f"if (place.has_product) v1 = {carried}products[0]; if (!place.steps) return {{1}} = v1;"
 
 
-def start_building_backward(cell: Any, weights: Array, kept: Sequence[Array]) -> None:
-    """For a gradient in the weights' dtype."""
-    narrow, states = weights.dtype, (accumulator(weights.dtype),) * cell.states
-    dtypes = narrow, *states, *[x.dtype for x in kept], *[narrow] * cell.slots, *states[not cell.carries_h :]
-    each = _blocks_for(kept[0].shape[1], 1, len(weights) * weights.itemsize)
-    _kernel(cell.backward, dtypes, narrow, _joining_back(cell), each, _MOST_STEPS).start_building()
+def start_building(cell: Any, hidden: int, length: int, narrow: numpy.dtype) -> None:
+    """Both kernels, for a layer in the dtype `narrow` whose states have rows of `length`."""
+    wide, gates = accumulator(narrow), cell.slots - cell.shift
+    slots, states, gstates = (wide,) * cell.slots, (narrow, wide)[: cell.states], (wide,) * cell.states
+    kept = *slots, narrow, *[wide] * (cell.kept - cell.slots - 1)
+    of_forward = *slots, *states, narrow, *states, *kept
+    of_backward = narrow, *gstates, *kept, *[narrow] * cell.slots, *gstates[not cell.carries_h :]
+    for program, dtypes, joining, each in (
+        (cell.forward, of_forward, _joining(cell), _blocks_for(hidden, gates, length * narrow.itemsize)),
+        (cell.backward, of_backward, _joining_back(cell), _blocks_for(hidden, 1, gates * hidden * narrow.itemsize)),
+    ):
+        _kernel(program, dtypes, narrow, joining, each, _MOST_STEPS).start_building()

@@ -10,11 +10,13 @@ from dynchain.backends import array_ops
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import (
     THREADS,
+    Module,
     addressing,
     blocks,
     by_value,
     ceil_power_of_two,
     load,
+    prefers_general_kernels,
     vector_width,
 )
 from dynchain.backends.faults import mailbox
@@ -59,18 +61,24 @@ def _spread(rows: int, accesses: int, per_thread: int = 4) -> tuple[tuple[int, i
     return (blocks(rows, THREADS // lanes), min(blocks(max(accesses, 1), lanes * per_thread), 65535)), lanes
 
 
+def kernels(source: numpy.dtype, result: numpy.dtype, vector: int) -> Module:
+    return load("arrays/scatter.cu", T=source, Out=result, VEC=vector, CHUNK=_CHUNK)
+
+
+def _vector_width(length: int, *arrays: Array) -> int:
+    return 1 if prefers_general_kernels() else vector_width(length, *arrays)
+
+
 def take(x: Array, indices: Array, axis: int, names: Names, ignore: int | None, wrap: bool) -> Array:
     x, before, after = array_ops.dense(x), x.shape[:axis], x.shape[axis + 1 :]
     y = runtime.empty(before + indices.shape + after, x.dtype)
     rows, width = math.prod(before) * indices.size, math.prod(after)
-    lookup, vec = Lookup(indices, x.shape[axis], names, ignore, wrap), vector_width(width, x, y)
+    lookup, vec = Lookup(indices, x.shape[axis], names, ignore, wrap), _vector_width(width, x, y)
     if scope.fusing is not None and x.size and y.size:
         lookup.record(scope.fusing, Gather, x.reshape(-1, x.shape[axis], width), y.reshape(-1, indices.size, width))
         return y
     grid, lanes = _spread(rows, width // vec)
-    load("arrays/scatter.cu", T=x.dtype, Out=x.dtype, VEC=vec, CHUNK=_CHUNK).take_rows(
-        grid, THREADS, x, y, lookup.argument, rows, width, lanes
-    )
+    kernels(x.dtype, x.dtype, vec).take_rows(grid, THREADS, x, y, lookup.argument, rows, width, lanes)
     return y
 
 
@@ -91,9 +99,9 @@ def add(
     y = array_ops.zeros(rows, (outer, limit, width), dtype)
     if not rows.size:
         return y
-    lookup, vec = Lookup(indices, limit, names, ignore, wrap), vector_width(width, rows, y)
+    lookup, vec = Lookup(indices, limit, names, ignore, wrap), _vector_width(width, rows, y)
     vec = vec if vec * dtype.itemsize <= 32 else 1
-    module = load("arrays/scatter.cu", T=rows.dtype, Out=dtype, VEC=vec, CHUNK=_CHUNK)
+    module = kernels(rows.dtype, dtype, vec)
     # A half-precision result would need a float32 copy for atomics to add into, which costs more than sorting.
     if dtype in (float32, float64) and not config.cudnn_deterministic:
         grid, lanes = _spread(outer * count, width, 8)

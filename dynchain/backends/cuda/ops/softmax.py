@@ -9,7 +9,14 @@ import numpy
 from dynchain.backends import array_ops, faults
 from dynchain.backends.cuda.ops.scatter import Lookup
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import THREADS, Module, blocks, ceil_power_of_two, load
+from dynchain.backends.cuda.runtime.kernel import (
+    THREADS,
+    Module,
+    blocks,
+    ceil_power_of_two,
+    load,
+    prefers_general_kernels,
+)
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ir.scalar import maximum
@@ -71,7 +78,8 @@ def _plan(shape: Shape, order: Shape, axis: int, dtype: numpy.dtype, label: Any,
 
 
 def _launch(x: Array, order: Shape, axis: int, other: Array, label: numpy.dtype | None = None) -> _Launch:
-    return _plan(x.shape, order, axis, x.dtype, label, not (runtime.pointer(x) | runtime.pointer(other)) & 15)
+    in_vectors = not ((runtime.pointer(x) | runtime.pointer(other)) & 15 or prefers_general_kernels())
+    return _plan(x.shape, order, axis, x.dtype, label, in_vectors)
 
 
 def _dense(x: Array) -> tuple[Array, Shape]:

@@ -1,5 +1,6 @@
 """From source to machine code, by NVRTC, and kept on disk. Unlike CuPy's, this can be done ahead, on other cores."""
 
+import concurrent.futures
 import contextlib
 import functools
 import hashlib
@@ -18,7 +19,7 @@ _LATER_OPTIONS = {"--minimal": (12, 4), "--no-cache": (12, 9)}
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _FEW_CORES = 3
 """A process for each build takes a third more time in all, which these would not make up for."""
-_cores = threading.Semaphore(CORES)
+_builders = concurrent.futures.ThreadPoolExecutor(CORES, "dynchain build")
 
 
 @functools.cache
@@ -37,11 +38,7 @@ class Binary:
 
     def start(self) -> None:
         with contextlib.suppress(RuntimeError):  # With no thread to be had, it is made when it is needed.
-            threading.Thread(target=self._make_ahead, name="dynchain build").start()
-
-    def _make_ahead(self) -> None:
-        with _cores, contextlib.suppress(RuntimeError):  # Whoever needs it meets the failure again.
-            self.code(apart=CORES > _FEW_CORES)
+            _builders.submit(self.code, CORES > _FEW_CORES)  # Whoever needs it meets any failure again.
 
     def code(self, apart: bool = False) -> bytes:
         with self._lock:

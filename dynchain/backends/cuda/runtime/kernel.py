@@ -16,6 +16,7 @@ from dynchain.backends.cuda.runtime import binaries
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Launcher
 from dynchain.backends.ir.recorder import scope
+from dynchain.configuration import config
 from dynchain.utils._dtypes import Array
 
 THREADS = 256
@@ -298,6 +299,11 @@ class Kernel:
 def is_first_call() -> bool:
     """Whether a compiled step is running eagerly, and the kernels of its gradients may soon be needed too."""
     return scope.prepares_a_graph and scope.recorder is None
+
+
+def prefers_general_kernels() -> bool:
+    """A first call waits for each kernel that is built, and its graph will have others. So few should serve it."""
+    return is_first_call() and not config.cudnn_deterministic
 
 
 @functools.lru_cache(2048)
