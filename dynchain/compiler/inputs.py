@@ -15,7 +15,7 @@ from dynchain.compiler.executable import Span
 from dynchain.compiler.guards.slots import Slot
 from dynchain.utils._dtypes import Array
 
-_SMALL_GAPS = 1 << 16
+_SMALL_GAPS, _REMEMBERED = 1 << 16, 16
 
 
 def extent(array: Array) -> Span:
@@ -103,7 +103,7 @@ class Inputs:
         self.written: list[Copy] = []
         self.copies.sort(key=lambda each: each.first)
         self._places = [(each.first, each.offset) for each in self.copies]
-        self._is_direct = not self._scattered and self._places == [(i, 0) for i in range(len(arrays))]
+        self.is_direct = not self._scattered and self._places == [(i, 0) for i in range(len(arrays))]
 
     def holder_of(self, array: Array) -> Copy | None:
         address = runtime.pointer(array)
@@ -125,10 +125,21 @@ class Inputs:
             for i, (low, high) in enumerate(self._extents)
             if low < high and (others := used if i in self._written_members else changed).lows
         ]
+        self.harmless: set[tuple[int, ...]] = set()
+        """Addresses that had no conflict. A loop gets the same few from the pool again and again."""
         self._run_of = {i: each.first for each in self.copies for i in each.members}
 
     def conflict(self, pointers: Sequence[int]) -> str | None:
         """Why copies would not do for arrays at these addresses; '' if they would in another recording."""
+        if (key := tuple(pointers)) in self.harmless:
+            return None
+        if (reason := self._conflict(pointers)) is None:
+            if len(self.harmless) == _REMEMBERED:
+                self.harmless.clear()
+            self.harmless.add(key)
+        return reason
+
+    def _conflict(self, pointers: Sequence[int]) -> str | None:
         for i, first, distance in self._distances:
             if pointers[i] - pointers[first] != distance:
                 return ""
@@ -147,7 +158,7 @@ class Inputs:
 
     def sources(self, arrays: list[Array], pointers: list[int]) -> tuple[list[Array], list[int]]:
         """The arrays to copy from, and an address for each of `copies`. `pointers` are those of `arrays`."""
-        if self._is_direct:
+        if self.is_direct:
             return arrays, pointers
         if self._scattered:
             arrays = [array_ops.dense(x) if i in self._scattered else x for i, x in enumerate(arrays)]

@@ -25,7 +25,7 @@ from dynchain.core.clock import clock
 from dynchain.core.function_node import FunctionNode, Gradients, Indexes
 from dynchain.core.reporter import current_reporter_or_none
 from dynchain.core.variable import Variable, wrap
-from dynchain.core.variable_node import VariableNode
+from dynchain.core.variable_node import output_node
 from dynchain.utils._dtypes import Array
 
 Fit = tuple[list[Any], list[Array], list[int]]
@@ -35,7 +35,7 @@ Fit = tuple[list[Any], list[Array], list[int]]
 class _Gone(FunctionNode):
     """Stands where an eager call's result would have its graph, so that backward fails and is not silently empty."""
 
-    _wanted = (0,)
+    _wanted, inputs = (0,), (wrap(None).node,)
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         raise RuntimeError("The results of a compiled step that runs backward itself have no graph")
@@ -45,7 +45,7 @@ class Severed:
     """What the results with these numbers get in place of their graph."""
 
     def __init__(self, numbers: list[int]) -> None:
-        self._numbers, self._inputs = numbers, (wrap(None).node,)
+        self._numbers = numbers
 
     def finish(self) -> None:
         pass
@@ -56,8 +56,10 @@ class Severed:
     def connect(self, variables: list[Variable], *call: Any) -> None:
         for i in self._numbers:
             y, gone = variables[i], _Gone()
-            y._node = node = VariableNode(y, y._name)
-            gone.inputs, gone.outputs, node._creator_node, node._rank = self._inputs, (weakref.ref(node),), gone, 1
+            y._node = node = output_node(y, gone, 1)
+            gone.outputs = (weakref.ref(node),)
+            if y._name is not None:
+                node.name = y._name
 
 
 def _borrowed(gradient: Array | None) -> Variable | None:
@@ -133,6 +135,20 @@ class Replay:
         self._lend_gradients()
         if self.graph is not None:
             self.graph.finish()
+        self.is_plain = self._has_no_special_needs()
+        self._keeps_books = bool(self.stored or self._rescaled or self._updated)
+
+    def _has_no_special_needs(self) -> bool:
+        """Whether `run_plainly` does all that `fit` and `launch` would."""
+        guards, tape = self.guards, self.tape
+        to_fit = self.guarded_holes, self.compares_identities, guards.identities, self._has_numbers
+        to_launch = self.placement, self._supplies, self.large, self._written, tape.used_cudnn_dropout
+        return (
+            guards.are_all_fixed
+            and self.inputs.is_direct
+            and (self.graph is None or type(self.graph) is Severed)
+            and not any((*to_fit, *to_launch, tape.bookkeeping, tape.communicators))
+        )
 
     def release(self) -> None:
         """Gradients that it has lent keep the old arena, which nothing writes to any more."""
@@ -148,6 +164,32 @@ class Replay:
     def _lend_gradients(self) -> None:
         """Gradients are as large as the model, and seldom looked at, so each is copied out only when it is read."""
         self._gradients = [(x, _borrowed(g), scale) for (x, scale), g in zip(self._owners, self.executable.outputs())]
+
+    def run_plainly(self, leaves: list[Any]) -> tuple[Any] | None:
+        """`fit` and `launch` in two thirds of the time, for one that `is_plain`. None leaves the call to those two."""
+        guards, tape, executable, pointer = self.guards, self.tape, self.executable, runtime.pointer
+        arrays, addresses = [], []
+        for x in leaves:
+            if id(x) in guards.held:
+                return None
+            arrays.append(array := x._data[0] if type(x) is Variable else x)
+            addresses.append(pointer(array))
+        is_ready = self.memory.lender is self and executable.emitted.launch is not None
+        if not (is_ready and tuple(addresses) in self.inputs.harmless and guards.fixed_ones_hold()):
+            return None
+        blocks = self.outputs.allocate()
+        if (values := tape.advance()) is None:
+            return None
+        try:
+            for block in blocks:
+                values.append(pointer(block))
+            self._intake(addresses, values)
+        except BaseException:
+            tape.take_back()
+            raise
+        self.count += 1
+        executable.launch()
+        return (self._hand_out(blocks, leaves, arrays),)
 
     def fit(self, leaves: list[Any], holes: list[Any]) -> Fit | str | None:
         """None if it does not stand for this call; a reason if no recording would."""
@@ -249,16 +291,21 @@ class Replay:
             cut(leaves[i])
         if self.graph is not None:
             self.graph.connect(variables, leaves, arrays, blocks)
+        for owner, gradient, loss_scale in self._gradients:
+            if owner._grad_var is not gradient or owner._loss_scale is not loss_scale:  # Or its guards are retested.
+                owner._grad_var, owner._loss_scale = gradient, loss_scale
+        if self._keeps_books:
+            self._keep_books(stored)
+        if reports and (reporter := current_reporter_or_none()):
+            reporter.observation.update(reports)
+        return result
+
+    def _keep_books(self, stored: list[Any]) -> None:
         for slot, value in zip(self.stored, stored):
             slot.container[slot.key] = value
-        for owner, gradient, loss_scale in self._gradients:
-            owner._grad_var, owner._loss_scale = gradient, loss_scale
         for owner, loss_scale in self._rescaled:
             owner._loss_scale = loss_scale
         for optimizer, parameters in self._updated.items():
             mark = clock.tick(), optimizer
             for attributes in parameters:
                 attributes["_last_update"] = mark
-        if reports and (reporter := current_reporter_or_none()):
-            reporter.observation.update(reports)
-        return result

@@ -73,6 +73,11 @@ class _Signature:
         self.refusal = Miss(How.PLAIN)
         self.has_shown_new_state = False
 
+    @property
+    def replayed(self) -> int:
+        """The calls that its present recordings have stood for."""
+        return sum(each.count for each in self.replays)
+
 
 @contextlib.contextmanager
 def as_in_a_graph(tunes: bool = False, shapes_vary: bool = False) -> Iterator[None]:
@@ -121,6 +126,10 @@ class Versions:
             for signature in self._usual:
                 found = signature.shortcut(args, kwargs)  # type: ignore[misc]
                 if found is not None and signature.place == self._surroundings.place():
+                    for replay in signature.replays[:1]:
+                        if replay.is_plain and not self.before_launch and (outcome := replay.run_plainly(found[0])):
+                            signature.paid += 1
+                            return outcome
                     if (outcome := self._replay(signature, *found)) is not None:
                         return outcome
                     break
@@ -183,7 +192,7 @@ class Versions:
         if signature.wait:
             signature.wait -= 1
             return signature.refusal
-        if self.sightings.all_shapes > _MANY_VALUES and sum(each.count for each in signature.replays) < _FIRST_WAIT:
+        if self.sightings.all_shapes > _MANY_VALUES and signature.replayed < _FIRST_WAIT:
             signature.is_one_of_many = True  # It was only by chance among the first.
         if signature.replays and (miss := self._learn_from_change(signature, call)):
             return miss
@@ -231,7 +240,7 @@ class Versions:
             key: [x for x in objects_in(key[0]) if id(x) not in given and isinstance(x, Link | Optimizer)]
             for key in (self.signatures if given else ())
         }
-        paid = [key for key in others if sum(each.count for each in self.signatures[key].replays) >= _CREDIT]
+        paid = [key for key in others if self.signatures[key].replayed >= _CREDIT]
         gone = self._let_go_of([x for key in paid for x in others[key]])
         for key in [key for key, objects in others.items() if not gone.isdisjoint(map(id, objects))]:
             del self.signatures[key]

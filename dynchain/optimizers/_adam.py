@@ -8,7 +8,7 @@ from numpy import maximum, minimum, sqrt
 
 from dynchain.optimizers._formula_method import FormulaMethod
 from dynchain.optimizers._formula_rule import FormulaRule
-from dynchain.optimizers._hyperparameter import Hyperparameter, HyperparameterProxy, require_setting
+from dynchain.optimizers._hyperparameter import Hyperparameter, HyperparameterProxy, optional_setting, require_setting
 
 
 class _StepSize:
@@ -71,7 +71,7 @@ class AdamRule(_StepSize, FormulaRule):
             "eta": settings.eta,
         }
         # With `weight_decay` this is there even while a schedule has `alpha` at 0, so that the formula stays one.
-        if (weight_decay := getattr(settings, "weight_decay", 0)) or settings.weight_decay_rate:
+        if (weight_decay := optional_setting(settings, "weight_decay", 0)) or settings.weight_decay_rate:
             scalars["decay"] = settings.weight_decay_rate + settings.alpha * weight_decay
         if settings.adabound:
             scalars["lower"], scalars["upper"] = self.bounds

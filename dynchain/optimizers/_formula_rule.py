@@ -35,6 +35,11 @@ class FormulaRule(UpdateRule):
     is_elementwise = True
     defaults: ClassVar[dict[str, Any]] = {}
     """The hyperparameters, and their default values."""
+    _is_built_in: ClassVar[bool] = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._is_built_in = is_built_in(cls)
 
     def __init__(self, parent_hyperparam: Hyperparameter | None = None, *values: Any, **named: Any) -> None:
         if len(values) > len(self.defaults) or not named.keys() <= self.defaults.keys():
@@ -65,10 +70,9 @@ class FormulaRule(UpdateRule):
 
     def _settings(self) -> Any:
         """The hyperparameters, among which a subclass may put a property of its own, such as `lr`."""
-        kind = type(self)
-        if is_built_in(kind):
+        if self._is_built_in:
             return self.hyperparam._nearest()
-        settings = Hyperparameter(self.hyperparam)
+        kind, settings = type(self), Hyperparameter(self.hyperparam)
         for name in self.hyperparam.get_dict():
             if name in vars(self) or hasattr(kind, name):
                 setattr(settings, name, getattr(self, name))

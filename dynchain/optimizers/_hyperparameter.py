@@ -59,7 +59,8 @@ class Hyperparameter:
 
     def _nearest(self) -> Hyperparameter:
         """The parent if this overrides nothing. Its attributes are found several times faster."""
-        return self if len(self.__dict__) > 1 or self._parent is None else self._parent
+        own = self.__dict__
+        return self if len(own) > 1 else own.get("_parent") or self
 
     def __repr__(self) -> str:
         return f"Hyperparameter({', '.join(f'{name}={value}' for name, value in sorted(self.get_dict().items()))})"
@@ -81,6 +82,12 @@ class DeclaredHyperparameter(Hyperparameter):
         if not hasattr(self, name):
             warn_if_misnamed("this optimizer", name, self.get_dict(), stacklevel=3)
         self.__dict__[name] = value
+
+
+def optional_setting(settings: Hyperparameter, name: str, default: Any) -> Any:
+    """`getattr`, which takes ten times as long to fail."""
+    is_root = type(settings) is DeclaredHyperparameter and (own := settings.__dict__).get("_parent") is None
+    return own.get(name, default) if is_root else getattr(settings, name, default)
 
 
 class HyperparameterProxy(Generic[_Value]):

@@ -56,11 +56,11 @@ class Intake:
             copies, known = len(buffers[arrays]), len(range(count)[values])
             kernel, grid, job = _job(buffers[arrays], room, True, numbers, values.start, known)
             changing = struct.Struct(f"{copies}q{8 * (room - copies)}x{known}d{8 * (_NUMBERS - known)}x")
-            self._launches.append((arrays, values, kernel, grid, job[: -changing.size], changing.pack))
+            self._launches.append((arrays, values, kernel.launch, grid, job[: -changing.size], changing.pack))
 
     def __call__(self, sources: Sequence[int], numbers: Sequence[float]) -> None:
-        for arrays, values, kernel, grid, fixed, pack in self._launches:
-            kernel(grid, THREADS, fixed + pack(*sources[arrays], *numbers[values]))
+        for arrays, values, launch, grid, fixed, pack in self._launches:
+            launch(grid, 1, THREADS, (fixed + pack(*sources[arrays], *numbers[values]),))
 
 
 class Copier:
