@@ -36,6 +36,8 @@ _WATCHED_AT_ONCE = 4
 """So many kinds of call are watched, and tuned, when first seen. Later ones have to recur first."""
 _MANY_VALUES, MANY_SHAPES = 12, 128
 """After so many new kinds of call in a row, none is expected to recur."""
+_BETWEEN_LOOKS = 31
+"""Calls that are then not looked at. A program that starts over is still caught among its first `MANY_SHAPES`."""
 _CREDIT = 6
 """The recordings that one kind of call may have made, and that have not yet paid for themselves."""
 _FIRST_WAIT, _LONGEST_WAIT = 64, 1 << 16
@@ -212,12 +214,12 @@ class Versions:
         sightings = self.sightings
         sighting, is_early = sightings.note(key, call, self.step.firm), self._met < _WATCHED_AT_ONCE
         if sightings.new_shapes >= MANY_SHAPES:
-            self._start_resting(Miss(How.PLAIN, self.advice()), 7)
+            self._start_resting(Miss(How.PLAIN, self.advice()), _BETWEEN_LOOKS)
             return self._rest._replace(complains=True)
         if sightings.new_values > 2 and not is_early:
             reason = "an argument or a setting that is no GPU array keeps changing"
             if sightings.new_values >= MANY_SHAPES:
-                self._start_resting(Miss(How.PLAIN, reason), 7)
+                self._start_resting(Miss(How.PLAIN, reason), _BETWEEN_LOOKS)
             return Miss(How.PLAIN, reason, sightings.new_values >= _MANY_VALUES)
         may_run_plainly = self.step.differentiable and not self.step.is_limited and not config.cudnn_deterministic
         if may_run_plainly and sightings.new_shapes >= _MANY_VALUES:  # Warming is slower, and may never pay.

@@ -18,6 +18,7 @@ import dynchain.links as L
 from dynchain import compiler, iterators, optimizers, training
 from dynchain.backends import array_ops
 from dynchain.compiler import CompileWarning
+from dynchain.compiler.parts import splitting
 from tests.compiler.running import Run, replays
 
 
@@ -382,6 +383,28 @@ def test_a_method_may_recurse_as_deeply_as_before(place):
     with compiler.in_parts():
         x, walker = Run(place, True).array(), Walker()
         assert all(walker.walk(x, 700) is x for _ in range(3))
+
+
+@pytest.mark.parametrize("operations", [1, 8])
+def test_inside_shapes_that_never_recur_only_parts_that_pay_are_tried(place, monkeypatch, operations):
+    class Walker(dynchain.Link):
+        def cell(self, x):
+            for _ in range(operations):
+                x = F.relu(x)
+            return x
+
+        def __call__(self, x, path):
+            return self.cell(F.relu(F.relu(x)))
+
+    tried, call = [], splitting._call
+    monkeypatch.setattr(splitting, "_call", lambda *arguments: tried.append(1) or call(*arguments))
+    x, walker = Run(place, True).array(), Walker()
+    with compiler.in_parts(tallies := {}):
+        for length in range(280):
+            tried *= length != 216
+            numpy.testing.assert_array_equal(place.fetch(walker(x, [None] * length)), place.fetch(x))
+    (cell,) = [each for each in tallies if each.name == "Walker.cell"]
+    assert cell.calls["replayed"] > 145 if operations > 1 else len(tried) <= 4 and cell.skipped < 32
 
 
 def test_a_link_with_parts_is_copied_and_freed(place):

@@ -18,7 +18,7 @@ from dynchain.compiler.parts.part import Part
 from dynchain.compiler.recording import Step
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import array_of
-from dynchain.compiler.versions import ON_THE_CPU, TOO_SMALL, How, Versions
+from dynchain.compiler.versions import MANY_SHAPES, ON_THE_CPU, TOO_SMALL, How, Versions
 from dynchain.configuration import config, global_config
 from dynchain.core import link as link_module
 from dynchain.core.clock import clock
@@ -31,6 +31,8 @@ _FEWEST_OPERATIONS, _FEW_OPERATIONS = 3, 6
 _FEW_CALLS, _SHORT_REST = 3, 8
 _MOST_OPERATIONS = 50_000
 """A method with more is a loop of its own, in which there may be parts."""
+_CHANCES = 16
+"""If a method's shapes never recur, and nothing inside it is replayed in so many calls, its parts are seldom tried."""
 _CALLS = ("__call__", "forward")
 
 
@@ -90,7 +92,7 @@ class _Method:
         step = Step(method, [(name, method)], Part, may_sever=False)
         self.versions = Versions(step, is_worthwhile=self._is_worthwhile, longest=_MOST_OPERATIONS)
         self.tally, self.is_running, self._is_update = Tally(name), False, is_update
-        self._operations = self._calls_since_an_update = self._busy_steps = 0
+        self._operations = self._calls_since_an_update = self._busy_steps = self._calls_in_vain = 0
         self._time = -1
 
     def _is_worthwhile(self, tape: Tape) -> bool:
@@ -116,7 +118,7 @@ class _Method:
             return outcome[0]
         tally.calls["eager"] += 1
         tally.note(outcome.reason)
-        self.is_running = True
+        self.is_running, replays = True, activity.replays
         try:
             if outcome.how is How.UNDIVIDED:
                 return undivided(versions.step.run, args, kwargs)
@@ -126,6 +128,16 @@ class _Method:
         finally:
             self.is_running = False
             tally.reason = versions.why_it_rests() or tally.reason
+            is_in_vain = versions.sightings.new_shapes >= MANY_SHAPES and activity.replays == replays
+            self._calls_in_vain = self._calls_in_vain + 1 if is_in_vain else 0
+
+    def rest(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call that is not tried, of a method whose shapes never recur."""
+        if self._calls_in_vain < _CHANCES:
+            return self(args, kwargs)
+        self.versions.resting -= 1
+        self.tally.skipped += 1
+        return undivided(self.versions.step.run, args, kwargs)
 
 
 class _Methods(dict[Any, _Method]):
@@ -174,6 +186,8 @@ def _splitting(method: Callable[..., Any]) -> Callable[..., Any]:
             if not part.is_running:
                 if (versions := part.versions).resting < 2:
                     return _call(method, args, kwargs)
+                if versions.sightings.new_shapes >= MANY_SHAPES:
+                    return part.rest(args, kwargs)
                 versions.resting -= 1
                 part.tally.skipped += 1
         return method(*args, **kwargs)
