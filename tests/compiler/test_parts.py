@@ -394,7 +394,9 @@ def test_inside_shapes_that_never_recur_only_parts_that_pay_are_tried(place, mon
             return x
 
         def __call__(self, x, path):
-            return self.cell(F.relu(F.relu(x)))
+            for _ in range(6):
+                x = F.relu(x)
+            return self.cell(x)
 
     tried, call = [], splitting._call
     monkeypatch.setattr(splitting, "_call", lambda *arguments: tried.append(1) or call(*arguments))
