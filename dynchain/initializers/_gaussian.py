@@ -5,16 +5,23 @@ in stretches, which is quick, although nobody knows beforehand how many values a
 """
 
 import contextlib
+import functools
 import os
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy
 
-_FEWEST_ATTEMPTS, _MOST_ATTEMPTS, _THREADS = 1 << 15, 1 << 18, 4
-_AT_ONCE = 7500
+_FEWEST_ATTEMPTS, _MOST_ATTEMPTS, _THREADS = 1 << 15, 1 << 17, 8
 _YIELD = 1.6  # A little over the mean number of values to an attempt.
+_own = threading.local()
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """A fork has none of its parent's threads."""
+    return ThreadPoolExecutor(_THREADS, "dynchain draw")
 
 
 def normal(scale: float, size: int, dtype: Any = float) -> numpy.ndarray:
@@ -24,28 +31,27 @@ def normal(scale: float, size: int, dtype: Any = float) -> numpy.ndarray:
     count = int(size / (_YIELD * attempts))
     if count < 4 or (os.cpu_count() or 1) < 4 or type(words) is not numpy.random.MT19937:
         return numpy.random.normal(0.0, scale, size).astype(dtype, copy=False)
-    values, own = numpy.empty(size, dtype), threading.local()
+    values, stretches = numpy.empty(size, dtype), list[Any]()
 
     def stretch(words: Any, start: Future[int], stop: Future[int]) -> None:
-        """Arrays stay small, since threads that take fresh pages from the system hold each other up."""
         try:
-            generator = own.generator = getattr(own, "generator", None) or numpy.random.RandomState(0)
+            generator = _own.generator = getattr(_own, "generator", None) or numpy.random.RandomState(0)
             generator.set_state(words)
-            count = sum(_yield_of(generator, min(_AT_ONCE, attempts - at)) for at in range(0, attempts, _AT_ONCE))
+            count = _yield_of(generator, attempts)
             first = start.result()
         except BaseException as error:
             stop.set_exception(error)
             raise
         stop.set_result(first + count)
         generator.set_state(words)
-        for part in numpy.array_split(values[first : first + count], count // (2 * _AT_ONCE) + 1):
-            part[:] = generator.normal(0.0, scale, part.size)
+        part = values[first : first + count]
+        part[:] = generator.normal(0.0, scale, part.size)
 
     filled = numpy.random.get_state(legacy=False)["has_gauss"]  # The second of an earlier pair.
     values[:filled] = numpy.random.normal(0.0, scale, filled)
     # A pool refuses work once the main thread has ended. The lock keeps other threads from drawing the same words.
-    with contextlib.suppress(RuntimeError), words.lock, ThreadPoolExecutor(_THREADS) as pool:
-        dealer, stretches, start = numpy.random.MT19937(0), list[Any](), Future[int]()
+    with contextlib.suppress(RuntimeError), words.lock:
+        pool, dealer, start = _pool(os.getpid()), numpy.random.MT19937(0), Future[int]()
         dealer.state = state = words.state
         start.set_result(filled)
         for _ in range(count):
@@ -56,6 +62,7 @@ def normal(scale: float, size: int, dtype: Any = float) -> numpy.ndarray:
             drawing.result()
             if stop.result() <= size:
                 filled, words.state = stop.result(), state
+    wait([drawing for drawing, _, _ in stretches])
     values[filled:] = numpy.random.normal(0.0, scale, size - filled)
     return values
 

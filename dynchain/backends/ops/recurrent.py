@@ -18,7 +18,7 @@ from dynchain.backends.cuda.ops import recurrent_step as fused
 from dynchain.backends.cuda.ops.recurrent_step import Operand
 from dynchain.backends.cuda.runtime.blas import aligned_length
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu
-from dynchain.backends.cuda.runtime.kernel import is_first_call
+from dynchain.backends.cuda.runtime.kernel import prefers_general_kernels
 from dynchain.backends.layout import empty
 from dynchain.backends.specs.cells import CELLS, Cell
 from dynchain.backends.specs.layers import RNNSpec
@@ -90,6 +90,12 @@ def _join_parameters(cell: Cell, ws: Sequence[Array], bs: Sequence[Array], x: Ar
     return of_input.reshape(rows, in_size), of_state.reshape(rows, length), add(biases[0], biases[1]).reshape(-1)
 
 
+def _is_one_launch(batch: int, weights: Array, multiplied: Array) -> bool:
+    return (
+        fused.suits(batch, weights.size, multiplied) and fused.is_aligned(multiplied) and not prefers_general_kernels()
+    )
+
+
 def _forward_pass(
     cell: Cell, x: Array, states: list[Array], ws: Sequence[Array], bs: Sequence[Array], y: Array, steps: list[slice]
 ) -> _Pass:
@@ -111,7 +117,7 @@ def _forward_pass(
     slots, recurrent = _columns(sums, cell.slots), sums[:, len(bias) - width :]
     kept = [*slots, old_h, *[empty(x, y.shape, sums.dtype) for _ in range(cell.kept - cell.slots - 1)]]
     transposed, states = state_weights.T, [states[0], states[0][:, : y.shape[1]], *states[1:]]
-    if fused.suits(len(states[0]), state_weights.size, x) and fused.is_aligned(states[0]):
+    if _is_one_launch(len(states[0]), state_weights, states[0]):
         packed, own = [Operand(x, True) for x in (y, *kept)], [Operand(state, False) for state in states[1:]]
         both_h = copy_into(empty(x, (2, *states[0].shape), x.dtype), states[0])
         fused.forward(
@@ -135,7 +141,7 @@ def _backward_pass(cell: Cell, saved: _Pass, gy: Array, gstates: list[Array], st
         return saved._replace(gradient=gradient)
     slots, recurrent = _columns(gradient, cell.slots), gradient[:, cell.shift * hidden :]
     gstates = [gstates[0], gstates[0][:, :hidden], *gstates[1:]]
-    if fused.suits(len(gstates[0]), saved.state_weights.size, recurrent) and fused.is_aligned(recurrent):
+    if _is_one_launch(len(gstates[0]), saved.state_weights, recurrent):
         gy, own = gy if gy.strides[1] == gy.itemsize else dense(gy), [Operand(state, False) for state in gstates[1:]]
         packed = [Operand(x, True) for x in (*saved.kept, *slots)]
         operands = [Operand(gy, True), *own, *packed, *own[not cell.carries_h :]]
@@ -159,7 +165,7 @@ def rnn_forward_training(
     batch = next((state.shape[1] for state in (hx, cx) if state is not None), max(spec.batch_sizes, default=0))
     shape = spec.layers * spec.directions, batch, spec.hidden_size
     length = _row_length(spec.hidden_size, x)
-    if is_first_call() and fused.suits(batch, spec.gates * spec.hidden_size * length, x):
+    if prefers_general_kernels() and fused.suits(batch, spec.gates * spec.hidden_size * length, x):
         fused.start_building(cell, spec.hidden_size, length, x.dtype)
     states = _states(x, (hx, cx)[: cell.states], shape, (x.dtype, wide), length)
     passes: list[_Pass] = []

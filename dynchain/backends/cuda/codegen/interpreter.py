@@ -14,7 +14,7 @@ from dynchain.backends.ir.expression import Dtypes, ScalarFunction, compute_dtyp
 from dynchain.utils._dtypes import Shape, float32
 
 RANK = 5
-_ARRAYS, _NUMBERS, _STEPS = 8, 32, 96
+_ARRAYS, _NUMBERS, _STEPS = 16, 32, 96
 _KINDS = "float", "half", "bfloat16", "bool"
 _SLOW_TO_BUILD = scalar.floor_divide, scalar.fmod, scalar.power
 _KNOWN = [x for x in (*vars(scalar).values(), *vars(limits).values(), erf.normal_cdf) if type(x) is scalar.Primitive]

@@ -52,7 +52,7 @@ def reduce(
     `shape` is the result's, if that is to have further axes of length 1.
     """
     pointer = runtime.pointer
-    aligned = not (pointer(x) & 15 or prefers_general_kernels())
+    aligned = None if prefers_general_kernels() else not pointer(x) & 15
     passes, stored_shape, restore = _plan(x.shape, x.strides, x.dtype, aligned, kind, axes, dtype, is_eager())
     if scope.fusing is not None:
         y = runtime.empty(stored_shape, dtype) if out is None else out
@@ -78,8 +78,9 @@ def reduce(
 
 @functools.lru_cache(4096)
 def _plan(
-    shape: Shape, strides: Shape, source: numpy.dtype, aligned: bool, kind: str, axes: Shape, dtype: Any, is_eager: bool
+    shape: Shape, strides: Shape, source: numpy.dtype, aligned: Any, kind: str, axes: Shape, dtype: Any, is_eager: bool
 ) -> tuple[list[_Pass], Shape, Shape]:
+    """`aligned` is None if no pass is to move vectors."""
     order = dense_order(shape, strides, source.itemsize)
     assert order is not None
     kept = [axis for axis in order if axis not in axes]
@@ -109,7 +110,7 @@ def _plan(
         target = combined if any(reduced) else dtype
         module = load("arrays/reduce.cu", T=source, Out=target, A=combined, Op=STRUCTS[kind], VEC=width)
         passes.append(_Pass(getattr(module, name), grid, (*args, identity(kind, combined)), math.prod(sizes), target))
-        source, aligned = target, True
+        source, aligned = target, None if aligned is None else True
     ranks = tuple(sorted(kept).index(axis) for axis in kept)
     return passes, tuple(shape[axis] for axis in kept), inverse(ranks)
 
