@@ -154,7 +154,7 @@ def keeping_settings(restores: bool = True) -> Iterator[None]:
 class _Pass:
     def __init__(self, step: Step, call: Call, memory: Memory, reach: Reach) -> None:
         self._step, self._call, self._memory, self._reach = step, call, memory, reach
-        self._watch = watch = Watch(step.trace, True, frozenset(reach.once_only), reach.words.reflects)
+        self._watch = watch = Watch(step.trace, True, frozenset(reach.once_only), reach.words.may_read_counts)
         self._arithmetic = Arithmetic(lambda: watch.is_in_a_rule)
         self._tape = Tape(watch, memory.numbers)
         self._reads = Reads(reach)

@@ -33,7 +33,7 @@ class Rehearsal:
         roots = [(path, x) for path, x in roots if not any(x is each for each in connected)]
         (before, of_rules), problem = self._reaches(roots), None
         given = [(each, list(map(id, items_of(each))), items_of(each)) for each in containers_in((args, kwargs))]
-        watch = Watch(trace := Trace(), notes_counts=before is not None and before.words.reflects)
+        watch = Watch(trace := Trace(), notes_counts=before is not None and before.words.may_read_counts)
         tape = Tape(watch)
         try:
             with keeping_settings(restores=False), tape.running():

@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -408,12 +409,32 @@ def test_equal_values_are_told_apart(place, kind, where, compare):
         replays(place, program)
 
 
+@pytest.mark.parametrize("reads_the_count", [False, True])
+def test_labels_named_t_are_no_count_of_updates(place, reads_the_count):
+    def program(run):
+        (model, optimizer), batch = run.trained(), collections.namedtuple("Batch", "x t")
+
+        def step(batch):
+            weight = (optimizer if reads_the_count else batch).t
+            optimizer.update(lambda: dynchain.functions.mean(model(batch.x) * batch.t * weight))
+
+        step = run.compile(step)
+        for _, x in run.batches():
+            step(batch(x, run.array()))
+            yield model.W
+
+    with pytest.warns(CompileWarning, match=r"\.t on the host") if reads_the_count else contextlib.nullcontext():
+        assert replays(place, program) == (0 if reads_the_count else 11)
+
+
 def test_is_between_other_objects_leaves_numbers_data(place, recordings):
     def program(run):
-        s = types.SimpleNamespace(activation=dynchain.functions.relu, unset=object())
+        s = types.SimpleNamespace(activation=dynchain.functions.relu, unset=object(), link=run.trained()[0])
 
         def forward(x, memory, weights):
             is_own = x is memory or type(x) is type(memory) or weights[0] is s.unset
+            v = dynchain.Variable(x)
+            is_own &= v.array is v.data and s.link.xp is v.xp
             return s.activation(x) * weights[0] if is_own and s.activation is not dynchain.functions.tanh else x
 
         step = run.compile(forward)

@@ -18,6 +18,7 @@ _LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "DELETE_
 _ARRAYS = {"array", "data"}
 _MEASURES = {"shape", "size", "ndim", "dtype"}
 _SUBSCRIPT = "BINARY_OP", 26  # From Python 3.14 on.
+_CONSTANTS = "LOAD_CONST", "LOAD_SMALL_INT"
 _TEXT_MAKERS = {"str", "repr", "ascii", "format", "format_map"}
 ANY = "*"
 """Among names: one that is worked out while the code runs."""
@@ -36,11 +37,11 @@ class Names:
 
 
 class Operand(NamedTuple):
-    """A variable and then attributes; or the result of calling a global."""
+    """A variable, and then the names of attributes, and keys in tuples of one; or the result of calling a global."""
 
     name: str
     is_local: bool
-    attributes: tuple[str, ...] = ()
+    path: tuple[Any, ...] = ()
     is_called: bool = False
 
 
@@ -136,24 +137,29 @@ def _is_settled(steps: Sequence[_Step], given: _Step, line: int | None) -> bool:
     return given.name.startswith(("LOAD_FAST", "LOAD_DEREF")) and given.line == line and not is_assigned
 
 
+def _takes_a_written_key(steps: Sequence[_Step], at: int) -> bool:
+    is_subscript = steps[at].name == "BINARY_SUBSCR" or steps[at][:2] == _SUBSCRIPT
+    return is_subscript and steps[at - 1].name.startswith(_CONSTANTS) and type(steps[at - 1].value) in (int, str)
+
+
 def _operands(steps: Sequence[_Step], at: int) -> Iterator[Operand]:
     """Of the comparison `steps[at]`, from the right, for as long as they are simple."""
     end, line = at, steps[at].line
     for _ in range(2):
-        start = end - 1
-        while steps[start].name == "LOAD_ATTR":
-            start -= 1
+        start, path = end - 1, list[Any]()
+        while (is_item := _takes_a_written_key(steps, start)) or steps[start].name == "LOAD_ATTR":
+            path.insert(0, (steps[start - 1].value,) if is_item else steps[start].value)
+            start -= 1 + is_item
         if steps[end - 1].name == "CALL":
             calls = (i for i in range(end - 3, -1, -1) if steps[i].name == "LOAD_GLOBAL")
             start = next((i for i in calls if i + 2 + sum(map(len, _arguments(steps, i))) == end), start)
-        first, rest = steps[start], steps[start + 1 : end]
+        first = steps[start]
         is_local = _is_settled(steps, first, line)
         if any(x.is_target for x in steps[start + 1 : at + 1]) or first.effect != 1:
             return
         if is_local or first.name == "LOAD_GLOBAL":
-            is_called = steps[end - 1].name == "CALL"
-            yield Operand(first.value, is_local, () if is_called else tuple([x.value for x in rest]), is_called)
-        elif not first.name.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_CONST")):
+            yield Operand(first.value, is_local, tuple(path), steps[end - 1].name == "CALL")
+        elif not first.name.startswith(("LOAD_FAST", "LOAD_DEREF", *_CONSTANTS)):
             return
         end = start
 

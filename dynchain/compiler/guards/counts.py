@@ -1,4 +1,4 @@
-"""Finds out whether a step that computes attributes' names uses an optimizer's count of updates.
+"""Finds out whether a step that computes attributes' names, or takes some object's `t`, uses a count of updates.
 
 A replay advances the counts itself, so they are guarded only if the step uses them.
 """

@@ -2,6 +2,7 @@
 its arguments. `is` could tell, unless one of its operands is something else. That is looked up as its line starts."""
 
 import functools
+import inspect
 import operator
 import types
 from collections.abc import Callable, Iterable
@@ -15,8 +16,10 @@ from dynchain.compiler.guards.branches import attribute
 from dynchain.compiler.guards.bytecode import Operand
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.slots import Fact, Slot
-from dynchain.compiler.trees import PLAIN_TYPES, Constant, Hole
+from dynchain.compiler.trees import PLAIN_TYPES, Constant, Hole, array_of
 from dynchain.configuration import config, global_config
+from dynchain.core.link import Link
+from dynchain.core.variable import Variable
 
 _BY_VALUE = PLAIN_TYPES - {type(None), bool, type(...)} | {tuple, slice, types.MethodType}
 
@@ -27,14 +30,30 @@ def _has_equals(value: Any) -> bool:
     return is_copied or kind in _BY_VALUE or kind in (Changing, HostArgument)
 
 
+def _attribute(owner: Any, name: str) -> Any:
+    kind = type(owner)
+    member = inspect.getattr_static(kind, name, None)
+    if member is Link.xp or member is Variable.xp:
+        return numpy  # Or another module.
+    if member is Variable.array:
+        return array_of(owner)
+    return vars(owner)[name] if issubclass(kind, type) else attribute(owner, name)
+
+
+def _item(container: Any, key: Any) -> Any:
+    if type(container) not in (tuple, list, dict):
+        raise TypeError
+    return container[key]
+
+
 def _is_unique(operand: Operand, frame: types.FrameType) -> bool:
     try:
         scopes = [frame.f_locals] if operand.is_local else [frame.f_globals, frame.f_builtins]
         value = next(scope[operand.name] for scope in scopes if operand.name in scope)
         if operand.is_called:
             return value is type
-        for name in operand.attributes:
-            value = vars(value)[name] if issubclass(type(value), type) else attribute(value, name)
+        for name in operand.path:
+            value = _attribute(value, name) if type(name) is str else _item(value, *name)
     except (StopIteration, LookupError, AttributeError, TypeError):
         return False
     return not _has_equals(value)

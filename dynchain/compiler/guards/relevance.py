@@ -30,7 +30,8 @@ def attributes(value: Any, present: dict[str, Any], words: Vocabulary) -> list[s
         is_open |= COUNTS in words.habits or "get_dict" in named or names_all(named)
         return [name for name in present if is_open or name in named or name == "_parent"]
     if isinstance(value, (Optimizer, UpdateRule)):
-        is_noted = words.reflects and COPYING_ALL.isdisjoint(named)
+        is_noted = words.may_read_counts and COPYING_ALL.isdisjoint(named)
+        named = named - {"t"} if is_noted else named
         counts = COUNTS in words.habits or (is_open and not is_noted)
         books = {"_prepared_for", "_joined_late", *["epoch"] * (not is_open), *["t"] * (not counts)}
         if getattr(value, "_loss_scale_growth", None) is not None:

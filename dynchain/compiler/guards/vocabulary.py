@@ -86,6 +86,11 @@ class Vocabulary:
     def reflects(self) -> bool:
         return names_all(self.of_anything.loaded)
 
+    @property
+    def may_read_counts(self) -> bool:
+        """Of an optimizer's updates. `counts` then finds out whether it does."""
+        return self.reflects or "t" in self.of_anything.loaded
+
     def only_measures(self, name: str) -> bool:
         """Whether the step takes nothing of what has this name but its size, and the items in `keys_of`."""
         return not (name in self.taken or ANY in self.taken or self.reflects)
