@@ -10,8 +10,11 @@ import dynchain
 import dynchain.functions as F
 import dynchain.links as L
 from dynchain import testing
+from dynchain.backends import cudnn
 from dynchain.backends.cuda.runtime import blas
 from dynchain.backends.cuda.runtime.cupy_calls import Runtime, runtime
+from dynchain.backends.cudnn import _convolution, _convolution_layer
+from dynchain.functions.connection import _convolution as layers
 from tests.operations.harness import assert_close
 from tests.places import KERNEL_PLACES, NUMPY
 
@@ -171,3 +174,49 @@ def test_self_attention_is_one_node(place, causal, way):
     with testing.patch("cupy.cudnn.attention_backward") as entry:
         agrees(place, layer, [x, W / 12, out / 6], way)
     assert entry.called
+
+
+@pytest.fixture
+def cudnn_or_its_fallback(place):
+    """Without cuDNN, its route is taken with no plans, for which dynchain's own kernels stand in."""
+    with contextlib.ExitStack() as stack:
+        if place.name != "cudnn":
+            choose = layers.ROUTES.choose
+
+            def unplanned(name, *key):
+                return _convolution._Unplanned(
+                    _convolution.Problem(_convolution._DIRECTIONS[name], *key[:5]), OSError()
+                )
+
+            def route(x, *arguments, **options):
+                return cudnn if x.itemsize == 2 else choose(x, *arguments, **options)
+
+            stack.enter_context(mock.patch.object(_convolution, "_cached_plan", unplanned))
+            stack.enter_context(mock.patch.object(layers.ROUTES, "choose", route))
+            stack.enter_context(mock.patch.object(layers, "can_use_tensor_cores", lambda x: True))
+        yield
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "way"),
+    [
+        *[(F.convolution_nd, [(2, 5, 4, 8), (6, 8, 3, 2), (6,)], way) for way in WAYS],
+        (F.deconvolution_nd, [(2, 3, 2, 6), (6, 8, 3, 2), (8,)], "turned"),
+        (F.convolution_nd, [(2, 7, 8), (8, 8, 3)], "plain"),
+    ],
+)
+def test_a_convolution_on_cudnn_goes_by_address(place, cudnn_or_its_fallback, function, shapes, way):
+    def layer(x, *parameters):
+        y = function(channels_last(x), *parameters, stride=2, pad=1)
+        assert y.dtype == float or type(y.creator._layer) is _convolution_layer._Lowered
+        return y
+
+    agrees(place, layer, random(*shapes), way)
+
+
+@pytest.mark.parametrize("name", ["forward", "backward_data", "backward_filter"])
+def test_a_patch_of_cudnn_sees_a_convolution_that_goes_by_address(place, cudnn_or_its_fallback, name):
+    with mock.patch.object(cudnn, f"convolution_{name}", wraps=getattr(cudnn, f"convolution_{name}")) as entry:
+        arrays = random((2, 5, 4, 8), (6, 8, 3, 2))
+        agrees(place, lambda x, W: F.convolution_2d(channels_last(x), W, stride=2, pad=1), arrays)
+    assert entry.call_count == 1

@@ -128,8 +128,12 @@ class _Plan:
             scope.recorder.call(name, lambda views: launcher, (a, b), (out,), **traits)
             if config.use_cudnn == "auto":
                 scope.recorder.amend(as_matmul=_as_matmul(self._problem))
-            return out
-        addresses = a.data.ptr, b.data.ptr, out.data.ptr
+        else:
+            self.run_at(entry, a.data.ptr, b.data.ptr, out.data.ptr)
+        return out
+
+    def run_at(self, entry: Any, *addresses: int) -> None:
+        """`run` on aligned arrays that lie as planned, where no step is being recorded."""
         if self._untimed:
             self._time(*addresses)
         while True:
@@ -141,7 +145,6 @@ class _Plan:
                     raise
                 self.method = smaller
         entry(get_handle(), *self.method.arguments(workspace.ptr, *addresses))
-        return out
 
 
 def _as_matmul(problem: Problem) -> Callable[[View, View, View], Matmul] | None:
@@ -200,10 +203,18 @@ def is_run_channels_last(data: Array) -> bool:
 
 
 def _plan(name: str, data: Array, W_shape: Shape, spec: ConvolutionSpec) -> _Plan | _Unplanned:
-    dtype, last = data.dtype, is_run_channels_last(data)
-    settings = config.cudnn_deterministic, tuning.is_wanted(), config.autotune and dtype.itemsize > 2
-    place = runtime.device_id(), threading.get_ident()  # Threads may not share an engine.
-    return _cached_plan(name, data.shape[0], W_shape, dtype, last, spec, *settings, _max_workspace_size, *place)
+    return plan_for(name, data.shape[0], W_shape, data.dtype, is_run_channels_last(data), spec)
+
+
+def plan_for(
+    name: str, batch: int, W_shape: Shape, dtype: numpy.dtype, last: bool, spec: ConvolutionSpec
+) -> _Plan | _Unplanned:
+    """Under the present settings. Threads may not share an engine."""
+    tunes, transforms = tuning.is_wanted(), dtype.itemsize > 2 and config.autotune
+    return _cached_plan(
+        name, batch, W_shape, dtype, last, spec,
+        config.cudnn_deterministic, tunes, transforms, _max_workspace_size, runtime.device_id(), threading.get_ident(),
+    )  # fmt: skip
 
 
 def convolution_declines(data: Array, W: Array, spec: ConvolutionSpec, cover_all: bool = False) -> str | None:

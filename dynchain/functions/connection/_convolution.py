@@ -190,6 +190,9 @@ class _Layer(_Product):
         if can_use_tensor_cores(x):
             self._tensor_core_adjust_algo()
         self._retain()
+        if self.lowers_W and (layer := on_cudnn.lowered_layer(self.spec, self.makes == "x", x, W)):
+            self._layer, (y, self._saved) = layer, layer.forward(x, W, b)
+            return y
         self._lowered_W = on_cudnn.empty_filters(W, autocast) if self.lowers_W else None
         return on_cudnn.forward(self.spec, self.makes == "x", x, W, b, self._lowered_W)
 

@@ -24,7 +24,7 @@ from dynchain.backends.specs.layers import ConvolutionSpec
 from dynchain.utils._dtypes import Array, Shape, float32
 
 
-class _Layer:
+class Layer:
     refusal: str
     """Why cuDNN is passed over where there is a choice."""
 
@@ -39,7 +39,7 @@ class _Layer:
         return array_ops.rearranged(gy, gy.dtype, self._order) if runtime.pointer(gy) % 16 else gy
 
 
-class _Pointwise(_Layer):
+class _Pointwise(Layer):
     """A linear layer on each pixel's channels."""
 
     refusal = "calling cuDNN takes longer than this 1x1 convolution"
@@ -64,7 +64,7 @@ class _Pointwise(_Layer):
         return gx, gW
 
 
-class _Depthwise(_Layer):
+class _Depthwise(Layer):
     """One launch rounds the filters and puts their channels last, both as they are and mirrored for backward."""
 
     refusal = depthwise.REFUSAL
