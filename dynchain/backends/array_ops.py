@@ -12,7 +12,7 @@ import numpy
 
 from dynchain.backends.buffers import FEWEST_POOLED, host_empty, pooled_like
 from dynchain.backends.cuda.codegen import reduction
-from dynchain.backends.cuda.codegen.elementwise import convert, evaluate
+from dynchain.backends.cuda.codegen.elementwise import convert, evaluate_arrays, evaluate_at
 from dynchain.backends.cuda.runtime import blas
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.formulas import formula
@@ -65,14 +65,14 @@ def multiply(a: Any, b: Any) -> Any:
 def added(a: Array, b: Array) -> Array:
     """`a + b`, for one shape and one floating-point dtype."""
     if not isinstance(a, runtime.host_types):
-        return evaluate(add, (a, b), None, None)[0]
+        return evaluate_arrays(add, (a, b))[0]
     return a + b if a.itemsize > 2 and a.ndim and a.size < FEWEST_POOLED else add(a, b)
 
 
 def add_into(total: Array, x: Array) -> None:
     """`total += x`, for one shape and one floating-point dtype."""
     if not isinstance(total, runtime.host_types):
-        evaluate(add, (total, x), None, (total,))
+        evaluate_arrays(add, (total, x, total))
     elif total.itemsize > 2:
         numpy.add(total, x, out=total)
     else:
@@ -81,9 +81,10 @@ def add_into(total: Array, x: Array) -> None:
 
 def copy_into(target: Array, source: Array) -> Array:
     """Write `source`, broadcast and cast, into `target`, and return that."""
-    if not isinstance(target, runtime.host_types):
-        return evaluate(_copy, (source,), None, (target,))[0]
-    target[...] = source
+    if isinstance(target, runtime.host_types):
+        target[...] = source
+    else:
+        evaluate_arrays(_copy, (source, target))
     return target
 
 
@@ -103,7 +104,7 @@ def cast(x: Array, dtype: numpy.dtype) -> Array:
         return x
     if isinstance(x, runtime.host_types):
         return x.astype(dtype)
-    return convert(_copy, x, dtype, None) if runtime.is_contiguous(x) else evaluate(_copy, (x,), dtype, None)[0]
+    return convert(_copy, x, dtype, None) if runtime.is_contiguous(x) else _copy.evaluate((x,), (), dtype)[0]
 
 
 def copy(x: Array) -> Array:
@@ -254,7 +255,12 @@ def sum_to(x: Array, shape: Shape, dtype: Any = None) -> Array:
 
 def add_bias(y: Array, b: Array) -> None:
     """Add one number to each channel of y, in place."""
-    b = b.reshape(b.shape + (1,) * (y.ndim - 2))
+    ones = (1,) * (y.ndim - 2)
+    if on_gpu(y) and y.size and not scope.in_compiled_step:  # By address, as a view costs half a launch.
+        of_y, of_b, at = (y.shape, y.strides, y.dtype), (b.shape + ones, b.strides + ones, b.dtype), runtime.pointer(y)
+        evaluate_at(add, (of_y, of_b, of_y), (at, runtime.pointer(b), at))
+        return
+    b = b.reshape(b.shape + ones)
     if on_gpu(y):
         add(y, b, out=y)
     else:

@@ -85,7 +85,7 @@ def _totals_on_one_device(terms: Formula, pairs: list[tuple[Array, float]], dtyp
             return [sums[j, ...] for j in terms.all_results]
         parts = [array_ops.zeros(first, (len(pairs),), dtype) for _ in terms.results]
         for i, (array, scalar) in enumerate(pairs):
-            for part, x in zip(parts, terms.evaluate((array, scalar), dtype) if array.size else ()):
+            for part, x in zip(parts, terms.evaluate((array,), (scalar,), dtype) if array.size else ()):
                 if on_gpu(x):
                     reduction.reduce(x, "sum", tuple(range(x.ndim)), dtype, 1, part[i, ...])
                 else:

@@ -39,11 +39,11 @@ class Formula(ScalarFunction):
         results = backend.evaluate(self, operands, dtype, out if out is None or type(out) is tuple else (out,))
         return results[0] if len(results) == 1 else results
 
-    def evaluate(self, operands: tuple[Any, ...], dtype: Any = None) -> tuple[Array, ...]:
-        """The call, from a tuple to a tuple of new arrays, which is quicker."""
-        return (on_cpu if isinstance(operands[0], runtime.host_types) else on_cuda).evaluate(
-            self, operands, dtype, None
-        )
+    def evaluate(self, arrays: tuple[Array, ...], numbers: tuple[Any, ...] = (), dtype: Any = None) -> tuple:
+        """The call, for operands that are `arrays` and then `numbers`, which is quicker. It gives new arrays."""
+        if isinstance(arrays[0], runtime.host_types):
+            return on_cpu.evaluate(self, arrays + numbers, dtype, None)
+        return on_cuda.evaluate_arrays(self, arrays, numbers, dtype)
 
     def for_small_arrays(self, dtypes: tuple[numpy.dtype, ...]) -> Callable[..., tuple[Array, ...]]:
         """The function from NumPy arrays of `dtypes`, then numbers, to the results. It suits up to `SMALL` elements."""
@@ -93,15 +93,16 @@ def gradient(original: Formula, arrays: int, given: tuple[int, ...], wanted: tup
 
 
 @functools.cache
-def with_terms(original: Formula, results: tuple[int, ...], dtype: numpy.dtype) -> Formula:
+def with_terms(original: Formula, results: tuple[int, ...], dtype: numpy.dtype, arrays: int) -> Formula:
     """For a GPU: the formula with a further operand for each of `results`, which is added to that result.
 
-    The result is rounded to `dtype` first, so that the bits are those of a sum in a launch of its own.
+    Those follow the first `arrays` operands. The result is rounded to `dtype` first, so that the bits are those of a
+    sum in a launch of its own.
     """
     rounded = scalar.Primitive("rounded", "{0}", f"rounded<{c_type(dtype)}>({{0}})", header="fused.cuh")
     terms = dict(zip(results, _fresh(original, "s", len(results))))
     sums = tuple([terms[j] + rounded(y) if j in terms else y for j, y in enumerate(original.results)])
-    return Formula(original.name, (*original.operands, *terms.values()), sums)
+    return Formula(original.name, (*original.operands[:arrays], *terms.values(), *original.operands[arrays:]), sums)
 
 
 @functools.cache

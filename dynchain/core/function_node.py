@@ -30,6 +30,7 @@ Indexes = tuple[int, ...]
 Gradients = Sequence[Any]
 """A Variable, or None for zero, for each input or output."""
 _gpu_of = operator.attrgetter("data.device_id")
+_blank = object.__new__
 
 
 class FunctionNode:
@@ -111,7 +112,9 @@ class FunctionNode:
             with runtime.using_device(gpu):
                 out_data = self._run_observed(in_data) if observed else self._run(in_data)
         if len(out_data) == 1:
-            outputs: tuple[Variable, ...] = (wrap(out_data[0], requires_grad),)
+            y = _blank(Variable)  # This is `wrap`, without its call.
+            y._data, y._requires_grad = [out_data[0]], requires_grad
+            outputs: tuple[Variable, ...] = (y,)
         else:
             outputs = tuple(map(wrap, out_data, itertools.repeat(requires_grad)))
 

@@ -249,8 +249,8 @@ class Cast(LinearOperation):
     def _backward_adding(self, indexes: Indexes, grad_outputs: Gradients, sums: SumsSoFar) -> Gradients:
         if (earlier := sums.take(self.inputs[0], self.x_shape, self.x_dtype)) is None:
             return self._backward_on_arrays(indexes, grad_outputs)
-        added = with_terms(array_ops.COPY, (0,), self.x_dtype)
-        return [wrap(added(grad_outputs[0]._data[0], earlier, dtype=self.x_dtype))]
+        added = with_terms(array_ops.COPY, (0,), self.x_dtype, 1)
+        return [wrap(added.evaluate((grad_outputs[0]._data[0], earlier), (), self.x_dtype)[0])]
 
     def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
         return super().jvp(inputs, outputs, tangents) if is_floating(self.dtype) else [None]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy
 
 from dynchain.backends import array_ops, cudnn, formulas
+from dynchain.backends.cuda.codegen.elementwise import evaluate_arrays
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.formulas import Derivative, Formula
 from dynchain.backends.ir.expression import result_dtype
@@ -99,15 +100,19 @@ class Elementwise(Operation):
         if wanted:
             _, self._input_indexes_to_retain, self._output_indexes_to_retain, _ = plan.gradient
         self._plan = plan
-        self._is_small = is_small = size < formulas.SMALL and plan.is_uniform and isinstance(first, runtime.host_types)
-        if is_small:
+        self._is_small = False
+        if not isinstance(first, runtime.host_types):
+            if type(self) is Elementwise:  # What its `_evaluate` comes to.
+                return evaluate_arrays(self._formula, xs, self._numbers, self._dtypes and float32)
+        elif size < formulas.SMALL and plan.is_uniform:
+            self._is_small = True
             return plan.on_host(*xs, *self._numbers)
         outputs = self._evaluate(xs)
         return outputs if type(outputs) is tuple else (outputs,)
 
-    def _evaluate(self, xs: Sequence[Array]) -> Any:
+    def _evaluate(self, xs: tuple[Array, ...]) -> Any:
         """The result or a tuple of results, unless the arrays are small and on the CPU."""
-        return self._formula.evaluate((*xs, *self._numbers), self._dtypes and float32)
+        return self._formula.evaluate(xs, self._numbers, self._dtypes and float32)
 
     def _check_dtypes(self, xs: Sequence[Array], plan: _Plan) -> None:
         if plan.has_other_kinds or not (self._is_derivative or autocast_joins(plan.floats)):
@@ -149,13 +154,13 @@ class Elementwise(Operation):
             return self.backward(indexes, grad_outputs)
         gy, (formula, _, _, sources) = grad_outputs[0], plan.gradient
         if formula is not None:
-            operands = (gy._data[0],) + self._retained_inputs + self._retained_outputs + self._numbers
+            arrays = (gy._data[0],) + self._retained_inputs + self._retained_outputs
             if self._is_small:
-                results = plan.gradient_on_host(*operands)
+                results = plan.gradient_on_host(*arrays, *self._numbers)
             elif sums is None:
-                results = formula.evaluate(operands)
+                results = formula.evaluate(arrays, self._numbers)
             else:
-                results = self._evaluate_adding(formula, operands, sources, sums)
+                results = self._evaluate_adding(formula, arrays, sources, sums)
         gradients: list[Any] = []
         for at in sources:
             gradients.append(None if at is None else wrap(results[at]) if at >= 0 else gy)
@@ -163,15 +168,17 @@ class Elementwise(Operation):
 
     _backward_adding = _backward_on_arrays
 
-    def _evaluate_adding(self, formula: Formula, operands: tuple, sources: Sequence[Any], sums: SumsSoFar) -> tuple:
+    def _evaluate_adding(self, formula: Formula, arrays: tuple, sources: Sequence[Any], sums: SumsSoFar) -> tuple:
         """The gradient formula's results, each added to its input's sum if it has one of that shape and dtype."""
-        shape, dtype, added = operands[0].shape, operands[0].dtype, []
+        shape, dtype, added, terms = arrays[0].shape, arrays[0].dtype, [], []
         for i, at in zip(self._wanted, sources):
             has_own_result = at is not None and at >= 0 and sources.count(at) == 1
             if has_own_result and (earlier := sums.take(self.inputs[i], shape, dtype)) is not None:
                 added.append(at)
-                operands += (earlier,)
-        return (formulas.with_terms(formula, tuple(added), dtype) if added else formula).evaluate(operands)
+                terms.append(earlier)
+        if added:
+            formula = formulas.with_terms(formula, tuple(added), dtype, len(arrays))
+        return formula.evaluate((*arrays, *terms), self._numbers)
 
     def _gradients(self, indexes: Indexes, grad_outputs: Gradients) -> list[Any]:
         if len(grad_outputs) == 1:
@@ -187,7 +194,7 @@ class Elementwise(Operation):
             retained = self._pick(derivative, self.get_retained_inputs(), self.get_retained_outputs())
             return _gather(derivative, gys, node.apply(gys + retained))
         retained = self._pick(derivative, self._retained_inputs, self._retained_outputs)
-        found = node._evaluate([gy._data[0] for gy in gys] + retained)
+        found = node._evaluate((*[gy._data[0] for gy in gys], *retained))
         return _gather(derivative, gys, [*map(wrap, found)] if type(found) is tuple else [wrap(found)])
 
     def _fitted(self, indexes: Indexes, gradients: list[Any], on_arrays: bool = False) -> Gradients:

@@ -87,8 +87,8 @@ class InFirstDtype(Elementwise):
     def _check_dtypes(self, xs: Sequence[Array], plan: _Plan) -> None:
         self._dtypes = plan.dtypes
 
-    def _evaluate(self, xs: Sequence[Array]) -> Any:
-        return self._formula.evaluate((*xs, *self._numbers), xs[0].dtype)
+    def _evaluate(self, xs: tuple[Array, ...]) -> Any:
+        return self._formula.evaluate(xs, self._numbers, xs[0].dtype)
 
     def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
         return [None if t is None else cast(t, outputs[0].dtype) for t in super().jvp(inputs, outputs, tangents)]

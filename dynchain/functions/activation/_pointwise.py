@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from dynchain.backends import cudnn, formulas
@@ -31,11 +30,11 @@ class _Activation(Elementwise):
         self._formula, self._numbers, self._integers, self.name = definition, numbers, False, definition.name
         self._routes = routes
 
-    def _evaluate(self, xs: Sequence[Array]) -> Array:
+    def _evaluate(self, xs: tuple[Array, ...]) -> Array:
         self._route = self._gradient_route = self._routes.choose(xs[0])
         if self._route is cudnn:
             return cudnn.activation_forward(xs[0], self.name, *self._numbers)
-        return self._formula.evaluate((*xs, *self._numbers))
+        return self._formula.evaluate(xs, self._numbers)
 
     def _gradients(self, indexes: Indexes, grad_outputs: Gradients) -> list[Any]:
         if self._route is not cudnn or not arrays_suffice():
@@ -56,7 +55,7 @@ class _CudnnGradient(Elementwise):
         super().__init__(definition, *activation._numbers)
         self._mode = activation.name
 
-    def _evaluate(self, xs: Sequence[Array]) -> Array:
+    def _evaluate(self, xs: tuple[Array, ...]) -> Array:
         gy, y = xs
         return cudnn.activation_backward(None, y, gy, self._mode, *self._numbers)
 

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from collections.abc import Sequence
 from typing import Any
 
 from dynchain.backends import cudnn, formulas
@@ -60,7 +59,7 @@ def _per_label(total: Any, count: Any) -> Any:
 
 
 class _SigmoidCrossEntropy(Elementwise):
-    def _evaluate(self, xs: Sequence[Array]) -> Array:
+    def _evaluate(self, xs: tuple[Array, ...]) -> Array:
         self._gradient_route = _GRADIENT_ROUTES.choose(xs[0])
         return super()._evaluate(xs)
 
@@ -74,7 +73,7 @@ class _CudnnGradient(Elementwise):
 
     _route = cudnn
 
-    def _evaluate(self, xs: Sequence[Array]) -> Array:
+    def _evaluate(self, xs: tuple[Array, ...]) -> Array:
         gy, x, t = xs
         return _gradient_from_sigmoid(gy, cudnn.activation_forward(x, "sigmoid"), t)
 

@@ -24,15 +24,13 @@ def _operators(name: str, definition: Callable[[Any, Any], Any], integers: bool)
 
         def operator(x: Variable, other: Any) -> Variable:
             own = x._data[0].dtype
-            if own.kind == "f":
-                if type(other) is float:
-                    return Elementwise(function, other).apply((x,))[0]
-                if type(other) is int:
-                    return Elementwise(function, float(other)).apply((x,))[0]
             if isinstance(other, Variable):
                 beside = other._data[0].dtype
                 if is_floating(own) and (beside is own or autocast_joins({own, beside})):
                     return Elementwise(function).apply((x, other))[0]
+            elif type(other) is float or type(other) is int:
+                if is_floating(own):
+                    return Elementwise(function, float(other)).apply((x,))[0]
             elif type(other) is type(x._data[0]):
                 if other.dtype is own and is_floating(own):
                     return Elementwise(function).apply((x, other))[0]

@@ -32,7 +32,7 @@ class _Sum(LinearOperation):
         return array_ops.reduce(x, "sum", self.axes, self.keepdims, scale=self.scale)
 
     def compute_adjoint(self, gy: Array) -> Array:
-        gy = gy if self.scale == 1 else array_ops.multiply(gy, self.scale)
+        gy = gy if self.scale == 1 else array_ops.multiply.evaluate((gy,), (self.scale,))[0]
         gy = gy if self.keepdims else array_ops.reshape(gy, kept_shape(self.x_shape, self.axes))
         return array_ops.broadcast_to(gy, self.x_shape)
 

@@ -1,6 +1,7 @@
 """Generates the kernel of a formula for operands of any strides, moving 16 bytes at a time wherever they allow."""
 
 import functools
+import itertools
 import math
 import operator
 from typing import Any, NamedTuple
@@ -71,6 +72,54 @@ def evaluate(program: ScalarFunction, operands: tuple[Any, ...], dtype: Any, out
         args.append(layout)
         kernel.launch(grid, 1, THREADS, args)
     return out
+
+
+def evaluate_arrays(
+    program: ScalarFunction, arrays: tuple[Array, ...], numbers: tuple[Any, ...] = (), dtype: Any = None
+) -> tuple[Array, ...]:
+    """`evaluate` in half the time, for operands that are `arrays` and then `numbers`.
+
+    Without numbers, the arrays may go on with those that take the results, and then only those are of use.
+    """
+    count, pointer = len(arrays), runtime.pointer
+    addresses: tuple[int, ...]
+    if count > 3 or scope.in_compiled_step:
+        given = len(program.operands) - len(numbers)
+        return evaluate(program, arrays[:given] + numbers, dtype, arrays[given:] or None)
+    if count == 2:
+        a, b = arrays
+        addresses = p, q = pointer(a), pointer(b)
+        plan = _flat(program, dtype, not (p | q) & 15, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
+    elif count == 1:
+        (a,) = arrays
+        addresses = (p := pointer(a),)
+        plan = _flat(program, dtype, not p & 15, a.shape, a.strides, a.dtype)
+    else:
+        a, b, c = arrays
+        addresses = p, q, r = pointer(a), pointer(b), pointer(c)
+        plan = _flat(
+            program, dtype, not (p | q | r) & 15,
+            a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, c.shape, c.strides, c.dtype,
+        )  # fmt: skip
+    kernel, grid, layout, results = plan
+    if len(results) == 1:
+        y = runtime.empty(*results[0])
+        out, arguments = (y,), addresses + numbers + (pointer(y), layout)
+    else:
+        out = tuple(itertools.starmap(runtime.empty, results))
+        arguments = (*addresses, *numbers, *map(pointer, out), layout)
+    if grid:
+        kernel.launch(grid, 1, THREADS, arguments)
+    return out
+
+
+@functools.lru_cache(8192)
+def _flat(program: ScalarFunction, dtype: Any, aligned: bool, *fields: Any) -> tuple[Any, int, bytes, list[Any]]:
+    """`_plan`, from each array's shape, strides and dtype, with the arguments of `empty` for the results to make."""
+    arrays: tuple[Any, ...] = tuple(zip(fields[::3], fields[1::3], fields[2::3]))
+    numbers = len(program.operands) - len(arrays)
+    kernel, grid, layout, results = _plan(program, arrays + (None,) * numbers, dtype, aligned)
+    return kernel, grid, layout, [(shape, made, None, strides) for shape, made, strides in results if numbers >= 0]
 
 
 def evaluate_at(program: ScalarFunction, descriptions: tuple[Description, ...], addresses: tuple[int, ...]) -> None:

@@ -55,7 +55,7 @@ def _planned(target: Array, places: Sequence[Any], pieces: Sequence[Array]) -> l
     for i, (place, piece) in enumerate(zip(places, pieces)):
         if piece.size:
             view = target[place]
-            shares = view.strides[-1:] == piece.strides[-1:] or piece.size < _WORTH_TRANSPOSING
+            shares = piece.size < _WORTH_TRANSPOSING or _fastest_axis(view) == _fastest_axis(piece)
             offset = runtime.pointer(view) - runtime.pointer(target)
             groups.setdefault(view.shape if shares else i, []).append((_describe(piece), _describe(view), i, offset))
     launches = []
@@ -64,6 +64,10 @@ def _planned(target: Array, places: Sequence[Any], pieces: Sequence[Array]) -> l
             sources, targets, chosen, offsets = zip(*group[first : first + _PIECES_IN_A_LAUNCH])
             launches.append(_Launch(copies(len(chosen)), sources + targets, chosen, offsets))
     return launches
+
+
+def _fastest_axis(x: Array) -> int:
+    return min(range(x.ndim), key=lambda axis: (x.shape[axis] == 1, abs(x.strides[axis])))
 
 
 @functools.cache
