@@ -23,6 +23,7 @@ from dynchain.compiler.passes.scatters import scatters
 from dynchain.compiler.passes.shared_heads import shared_heads
 from dynchain.compiler.passes.shifts import shifts
 from dynchain.compiler.passes.simplify import simplify
+from dynchain.compiler.passes.tail import tail
 from dynchain.compiler.passes.thin_products import thin_products
 from dynchain.compiler.passes.tile import split_reductions, tile
 from dynchain.compiler.passes.vector_norms import vector_norms
@@ -66,7 +67,7 @@ def passes(obstacles: Obstacles | None = None, in_chunks: bool = False, judge: J
         *(fusing, recompute, fusing, recompute, fusing, vector_norms, note_obstacles),
         *([_given(epilogues, judge=judge)] if judge else []),
         # A reduction's second kernel is joined with what follows it.
-        *(split_reductions, fusing, tile, horizontal),
+        *(split_reductions, fusing, tile, horizontal, tail),
     )
 
 

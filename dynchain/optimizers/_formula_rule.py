@@ -206,7 +206,9 @@ def build_formula(
         is_sound = functools.reduce(logical_and, [equal(flag, 0) for flag in flags.values()])
         results = tuple(new if i == 1 else where(is_sound, new, operands[arrays[i]]) for i, new in zip(writes, results))
         operands |= flags
-    return Formula(name if name.isascii() else "rule", tuple(operands.values()), results), writes
+    formula = Formula(name if name.isascii() else "rule", tuple(operands.values()), results)
+    formula.is_a_step = step.__module__.startswith("dynchain.")  # A user's rule may round a quotient.
+    return formula, writes
 
 
 def _results(step: Callable[[Any], Any], names: tuple[str, ...], /, **values: Any) -> list[Any]:

@@ -43,6 +43,15 @@ def test_ragged_tiles(at, case):
     assert_exact(at, *case)
 
 
+@pytest.mark.parametrize("at", PLACES)
+@pytest.mark.parametrize("case", [("float32", 38, 70, 10, False, True), ("float16", 40, 40, 9, True, False)])
+def test_low_tiles_fill_a_large_card(at, case, mocker):
+    tiled = mocker.spy(small_product, "tiling_for")
+    mocker.patch.object(small_product, "runtime", mocker.Mock(multiprocessors=lambda: 132))
+    assert_exact(at, *case)
+    assert tiled.spy_return.chunks == 3
+
+
 @pytest.mark.parametrize("at", PLACES[1:])
 @hypothesis.given(
     dtype=st.sampled_from(["float32", "bfloat16", "float16"]),

@@ -15,6 +15,9 @@ Dtypes = tuple[numpy.dtype | None, ...]
 class ScalarFunction:
     """Scalar results as expressions of operands. Compared by identity, so that it is a cheap cache key."""
 
+    is_a_step = False
+    """Whether its quotients and roots only size a small change, so that their last two bits do not matter."""
+
     def __init__(self, name: str, operands: tuple[Expr, ...], results: tuple[Expr, ...]) -> None:
         self.name, self.operands, self.results = name, operands, results
         self.all_results = tuple(range(len(results)))

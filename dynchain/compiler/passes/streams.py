@@ -9,6 +9,8 @@ from dynchain.compiler.analysis.order import dependencies
 LANES = 2
 """For computing; a third gained nothing. One more is for sums between ranks."""
 _FILLS_THE_CARD = 24 * LAUNCH
+_PATIENCE = 4
+"""A launch that can wait takes another lane even if it starts so many times its own length later there."""
 _CROSSING = float(LAUNCH)
 """What waiting for another lane costs."""
 
@@ -52,7 +54,7 @@ def plan_lanes(program: Program, waits: list[set[int]], lanes: int = LANES) -> l
             for lane in options
         }
         prices = {lane: _CROSSING * (lane > 0 and not any(places[i].lane == lane for i in earlier)) for lane in options}
-        prices[0] = min(duration + _CROSSING, slack[at])  # It would stand in the way of what cannot wait.
+        prices[0] = min(_PATIENCE * (duration + _CROSSING), slack[at])  # It would stand in the way of what cannot wait.
         lane = min(options, key=lambda lane: starts[lane] + prices[lane])
         known, after = lane_knows[lane], []
         for i in sorted(earlier, reverse=True):

@@ -11,6 +11,7 @@ from dynchain.backends.ir.scalar import ordered
 from dynchain.utils._dtypes import float32, is_floating, is_half
 
 _HALF_MATH = ("half_math::exp", "half_math::normcdf", "half_math::sigmoid")
+_STEP_MATH: tuple[str, ...] = ("step_math::sqrt", "step_math::quotient")
 
 
 @functools.lru_cache(2048)
@@ -34,7 +35,8 @@ def device_function(program: ScalarFunction, dtypes: Dtypes, results: tuple[nump
     )
     signature = f"__device__ inline void compute({', '.join(parameters)})"
     if compute == float32:
-        quick = _HALF_MATH if all(map(is_half, results)) else ("float_math::normcdf",)
+        quick: tuple[str, ...] = _HALF_MATH if all(map(is_half, results)) else ("float_math::normcdf",)
+        quick += _STEP_MATH * (program.is_a_step and all(d is None or is_floating(d) for d in dtypes))
         if used := [name for name in quick if f"{name.partition('::')[2]}(" in body]:
             includes, body = f'{includes}#include "quick_math.cuh"\n', f"    using {', '.join(used)};\n{body}"
     return f"{includes}using T = {c_type(compute)};\n{signature} {{\n{body}}}\n"

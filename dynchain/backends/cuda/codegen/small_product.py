@@ -18,9 +18,10 @@ from dynchain.utils._dtypes import Shape, float32, is_half
 _SIDE, _WARPS, _STEP_BYTES, _STAGES_BYTES = 32, 8, 64, 96 << 10
 _MOST_OPERATIONS, _LONGEST_ROW_BYTES = 1.2e9, 8 << 10
 """Beyond these, a library's larger tiles and split sums win."""
-_HELD_CELLS, _SUMS_BYTES = 64, 16 << 10
-"""What a thread may keep of the group's operands meanwhile; and the shared memory that the product leaves."""
-_SQUARES = (1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (1, 8)
+_HELD_CELLS, _SUMS_BYTES = 128, 16 << 10
+"""What a lone block's thread may keep of the group's operands; and the shared memory that the product leaves."""
+_LOWEST = 16
+_SQUARES = (2, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (1, 8)
 
 _HEADER = """using H = {type};
 constexpr int DOWN = {down}, ACROSS = {across}, PIECES = {pieces}, STAGES = {stages}, THREADS = {threads};
@@ -64,25 +65,33 @@ def tiling_for(product: Matmul, group: Group, across: Shape, down: Shape, pieces
         raise Unfit("the reductions down its columns have no room beside the tile")
     held = vector * (pieces + sum(view.size == group.size for view in group.reads))
     needs_whole_rows, able = any(each.result in used for each in group.reductions), []
-    for high, wide in _SQUARES:
+    lower = [(height, 1) for height in range(_SIDE, _LOWEST - 1, -(16 // product.a.dtype.itemsize))]
+    for height, wide in [*lower, *[(high * _SIDE, wide) for high, wide in _SQUARES]]:
         width = wide * _SIDE // ceil_power_of_two(pieces)
-        threads_down = min(THREADS * vector // width, high * _SIDE)
-        deep, tiles, chunks = high * _SIDE // threads_down, blocks(columns, width), blocks(rows, high * _SIDE)
-        if (deep == 1 or deep * held <= _HELD_CELLS) and (tiles == 1 or not needs_whole_rows):
+        deep = ceil_power_of_two(blocks(height, THREADS * vector // width))
+        threads_down, tiles, chunks = height // deep, blocks(columns, width), blocks(rows, height)
+        if (deep == 1 or deep * held * _resident(tiles * chunks) <= _HELD_CELLS) and (
+            tiles == 1 or not needs_whole_rows
+        ):
             able.append(Tiling(across, down, (), vector, 1, deep, width // vector, threads_down, tiles, chunks))
     if not able:
         raise Unfit("a row is too long for a tile")
 
     def cost(tiling: Tiling) -> float:
-        """What a multiprocessor loads, in squares' rows, and as much again as a short one's for each block."""
-        each = sum(_squares(tiling, pieces)) * product.a.shape[1] + 4 * _SIDE
+        """The cells that a multiprocessor loads, and as many again as a short product's for each block."""
+        lines = min(tiling.rows * tiling.deep, rows) + min(tiling.lanes * vector, columns) * pieces
+        each = lines * product.a.shape[1] + 4 * _SIDE**2
         return blocks(tiling.tiles * tiling.chunks, runtime.multiprocessors()) * each
 
     return min(able, key=cost)
 
 
+def _resident(grid: int) -> int:
+    return 1 if grid <= runtime.multiprocessors() else 2
+
+
 def _squares(tiling: Tiling, pieces: int) -> tuple[int, int]:
-    return tiling.rows * tiling.deep // _SIDE, tiling.lanes * tiling.vector * ceil_power_of_two(pieces) // _SIDE
+    return blocks(tiling.rows * tiling.deep, _SIDE), tiling.lanes * tiling.vector * ceil_power_of_two(pieces) // _SIDE
 
 
 class _EndingWriter(Writer):
@@ -118,7 +127,6 @@ def generate(instruction: FusedMatmul) -> Generated:
     (down, across), grid = _squares(tiling, pieces), tiling.tiles * tiling.chunks
     depth = _STEP_BYTES * _WARPS // (down * across)
     steps, stage = blocks(product.a.shape[1] * product.a.dtype.itemsize, depth), (down + across) * _SIDE * depth
-    resident = 1 if grid <= runtime.multiprocessors() else 2
     stages = _STAGES_BYTES // stage
     header = _HEADER.format(
         *a,
@@ -132,12 +140,13 @@ def generate(instruction: FusedMatmul) -> Generated:
         on_tensor_cores=_is_on_tensor_cores(product),
     )
     work, job = _EndingWriter(instruction).work("const Matrices& matrices, I block")
-    name, sizes = fused.kernel_name(instruction.name), (*product.a.shape, product.b.shape[1] // pieces)
+    name = fused.kernel_name(instruction.name)
+    sizes = *product.a.shape, product.b.shape[1] // pieces, tiling.rows * tiling.deep
 
     def arguments(address: Callable[[View], int]) -> bytes:
-        return struct.pack("2Q5q", address(product.a), address(product.b), a_step, b_step, *sizes) + job(address)
+        return struct.pack("2Q6q", address(product.a), address(product.b), a_step, b_step, *sizes) + job(address)
 
-    source = header + work + _KERNEL.format(name=name, resident=resident)
+    source = header + work + _KERNEL.format(name=name, resident=_resident(grid))
     return Generated(
         name, source, grid, THREADS, arguments, max(min(stages, steps) * stage, _WARPS * _SIDE * _SIDE * 4)
     )

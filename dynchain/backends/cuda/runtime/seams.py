@@ -69,12 +69,12 @@ def _replace_fill(graph: c_void_p, node: c_void_p) -> None:
 
 
 def _let_start_early(graph: c_void_p, node: c_void_p) -> None:
-    """A kernel whose first act is to wait for the one before may be launched while that still runs."""
+    """A kernel whose first act is to wait for those before it may be launched while they still run."""
     library, launch = driver.library(), _Launch()
     if driver.kind_of(node) != KERNEL_NODE or library.cuGraphKernelNodeGetParams_v2(node, byref(launch)):
         return
     earlier = _neighbours(node, False) if launch.function in waiting_kernels else None
-    if earlier and len(earlier) == 1 and driver.kind_of(earlier[0]) == KERNEL_NODE:
-        edge = graph, byref(earlier[0]), byref(node)
+    for each in earlier if earlier and all(driver.kind_of(x) == KERNEL_NODE for x in earlier) else ():
+        edge = graph, byref(each), byref(node)
         check(library.cuGraphRemoveDependencies(*edge, c_size_t(1)))
         check(library.cuGraphAddDependencies_v2(*edge, _PROGRAMMATIC, c_size_t(1)))

@@ -38,3 +38,22 @@ __device__ inline float normcdf(float x) {
 }
 
 }  // namespace float_math
+
+// Within two units in the last place, over the whole range. The exact ones branch, so a thread's elements take turns.
+namespace step_math {
+
+#ifdef __CUDACC__
+__device__ inline float sqrt(float x) {
+    asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+__device__ inline float quotient(float a, float b) {
+    asm("div.full.ftz.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#else
+using ::quotient, ::sqrt;
+#endif
+
+}  // namespace step_math

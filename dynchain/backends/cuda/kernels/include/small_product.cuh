@@ -11,6 +11,7 @@ constexpr int STAGE = (DOWN + ACROSS) * SIDE * DEPTH, PIECE = ACROSS * SIDE / (P
 struct Matrices {
     const H *a, *b;
     Index a_step, b_step, rows, inner, columns;  // The columns are those of one piece.
+    Index height;  // Of a tile. It leaves rows of its squares out if that gives more blocks something to do.
 };
 
 // Copies N cells, or writes zeros, by the time that the stage is waited for.
@@ -30,20 +31,22 @@ template <int N> __device__ __forceinline__ void send_for(H* to, const H* from, 
 template <int LINES, int PARTS, int PART, bool ALONG_K, bool IS_ALIGNED> struct Operand {
     static constexpr int WIDTH = ALONG_K ? DEPTH : LINES, RUNS = LINES * DEPTH / SPAN, TURNS = (RUNS + THREADS - 1) / THREADS;
     const H* matrix;
-    int step, lines_left;
-    // Of the runs that this thread copies: where each goes, where it starts, and the inner cells from there on.
+    int step, lines_left, spare;
+    // Of the runs that this thread copies: where each goes, where it starts, and the inner cells from there on. Zeros
+    // fill a warp's last turn, by `spare` cells. Lines that do not exist are left as they are, and so are their results.
     int target[TURNS], source[TURNS], left[TURNS];
 
     // Runs are shuffled so that a warp's loads do not share banks.
     static __device__ int at(int row, int column) { return row * WIDTH + column ^ (ALONG_K ? row / 4 % 2 * 4 : row / SPAN % 4 * 2) * SPAN; }
 
-    __device__ __forceinline__ Operand(const H* matrix, int step, int first, int length, int inner) : matrix(matrix), step(step) {
+    __device__ __forceinline__ Operand(const H* matrix, int step, int first, int length, int inner)
+        : matrix(matrix), step(step), spare(-inner & STEP - 1) {
         UNROLL for (int turn = 0; turn < TURNS; turn++) {
             unsigned run = (turn * THREADS + threadIdx.x) % RUNS;
             int row = run / (WIDTH / SPAN), column = run % (WIDTH / SPAN) * SPAN;
             int own = ALONG_K ? row : column, k = ALONG_K ? column : row, line = own / PART * length + first + own % PART;
             lines_left = own / PART < PARTS ? length - first - own % PART : 0;
-            target[turn] = at(row, column), left[turn] = lines_left > 0 ? inner - k : 0;
+            target[turn] = at(row, column), left[turn] = lines_left > 0 ? inner - k : -STEP;
             source[turn] = ALONG_K ? line * step + k : k * step + line;
         }
     }
@@ -51,7 +54,7 @@ template <int LINES, int PARTS, int PART, bool ALONG_K, bool IS_ALIGNED> struct 
     __device__ __forceinline__ void fetch(H* stage, int k) const {
         const H* start = matrix + (ALONG_K ? k : k * step);
         UNROLL for (int turn = 0; turn < TURNS; turn++) {
-            if (RUNS < THREADS && threadIdx.x >= RUNS) return;
+            if ((RUNS < THREADS && threadIdx.x >= RUNS) || k - spare >= left[turn]) continue;
             if constexpr (IS_ALIGNED) send_for<SPAN>(stage + target[turn], start + source[turn], k < left[turn]);
             UNROLL for (int i = 0; i < SPAN && !IS_ALIGNED; i++)
                 send_for<1>(stage + target[turn] + i, start + source[turn] + i, ALONG_K ? k + i < left[turn] : k < left[turn] && i < lines_left);
@@ -110,7 +113,8 @@ struct SmallProduct {
     int inner;
 
     __device__ __forceinline__ SmallProduct(const Matrices& m, int chunk, int tile)
-        : a(m.a, m.a_step, chunk * DOWN * SIDE, m.rows, m.inner), b(m.b, m.b_step, tile * PIECE, m.columns, m.inner), inner(m.inner) {
+        : a(m.a, m.a_step, chunk * int(m.height), min(int(m.rows), (chunk + 1) * int(m.height)), m.inner),
+          b(m.b, m.b_step, tile * PIECE, m.columns, m.inner), inner(m.inner) {
         _Pragma("unroll 1") for (int slot = 0; slot < STAGES - 1; slot++) fetch(slot, slot * DEPTH);
     }
 
@@ -127,8 +131,7 @@ struct SmallProduct {
     const unsigned warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
     const int row = warp % SQUARES / ACROSS * SIDE + 4 * group, column = warp % ACROSS * SIDE, first = warp / SQUARES * STEP;
 
-    __device__ __forceinline__ void add_by_mma(Sums& c, int slot) const {
-        auto rows = a.runs(of_a(slot), row, first + member * SPAN), columns = b.runs(of_b(slot), column + 4 * group, first + member * SPAN);
+    __device__ __forceinline__ void add_by_mma(Sums& c, Pack<Run, 4> rows, Pack<Run, 4> columns) const {
         UNROLL for (int i = 0; i < 4; i++) rows[i] = rounded_for_mma<H>(rows[i]), columns[i] = rounded_for_mma<H>(columns[i]);
         UNROLL for (int i = 0; i < 16; i++) {
             int word = i / 8 * 2, pair = i / 4 % 2;
@@ -157,8 +160,14 @@ struct SmallProduct {
         _Pragma("unroll 1") for (int k = 0, slot = 0, last = STAGES - 1; k < inner; k += DEPTH, last = slot, slot = slot + 1 < STAGES ? slot + 1 : 0) {
             wait_for_stage();
             __syncthreads();
-            fetch(last, k + (STAGES - 1) * DEPTH);
-            ON_TENSOR_CORES ? add_by_mma(c, slot) : add_exactly(c, slot);
+            // A warp stands still until its copies are under way. So where all multiply one square, half do that first.
+            if (SQUARES > 1) fetch(last, k + (STAGES - 1) * DEPTH);
+            Pack<Run, 4> rows, columns;
+            if (ON_TENSOR_CORES) rows = a.runs(of_a(slot), row, first + member * SPAN);
+            if (ON_TENSOR_CORES) columns = b.runs(of_b(slot), column + 4 * group, first + member * SPAN);
+            if (SQUARES == 1 && warp < WARPS / 2) fetch(last, k + (STAGES - 1) * DEPTH);
+            if (k + first < inner) ON_TENSOR_CORES ? add_by_mma(c, rows, columns) : add_exactly(c, slot);
+            if (SQUARES == 1 && warp >= WARPS / 2) fetch(last, k + (STAGES - 1) * DEPTH);
         }
         __syncthreads();
         Tile product{reinterpret_cast<float*>(stages)};
