@@ -23,7 +23,7 @@ from tests.places import KERNEL_PLACES
     ],
 )
 def test_against_float64(at, shape, dtype, normalize, is_weighted, power, monkeypatch):
-    monkeypatch.setattr(softmax, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(softmax, "CACHE_BYTES", 0)
     monkeypatch.setattr(softmax, "_LONG_LINE", 0)
     rng = numpy.random.RandomState(0)
     x, t = F.cast(3 * rng.randn(*shape), dtype).array, rng.randint(shape[1], size=(shape[0], *shape[2:]), dtype="i")

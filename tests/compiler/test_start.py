@@ -8,11 +8,14 @@ import pytest
 
 import dynchain
 import dynchain.functions as F
+import dynchain.links as L
 from dynchain.backends.cuda.codegen import interpreter
-from dynchain.backends.cuda.runtime.kernel import Kernel
+from dynchain.backends.cuda.runtime import binaries
+from dynchain.backends.cuda.runtime.kernel import Kernel, load
 from dynchain.backends.formulas import Formula
 from dynchain.backends.ir import limits, numpy_code, scalar
 from dynchain.backends.layout import channels_last
+from dynchain.compiler import head_start
 from dynchain.compiler.versions import as_in_a_graph
 
 
@@ -87,3 +90,41 @@ def test_forward_builds_the_kernels_of_a_depthwise_gradient(place, order, mocker
             y.backward()
     needed = {kernel for kernel in kernels if kernel._name.startswith("depthwise")}
     assert len(needed) == 2 and needed <= ahead
+
+
+def test_the_head_start_covers_a_plain_first_call(place):
+    model = dynchain.Sequential(L.EmbedID(9, 8), F.dropout, L.Linear(8, 12), F.tanh).to_device(place.device)
+    optimizer, words = dynchain.optimizers.Adam().setup(model), place.send(numpy.arange(300, dtype="int32") % 9)
+    with from_cold(), launched() as kernels, as_in_a_graph(tunes=True), dynchain.using_config("use_cudnn", "never"):
+        optimizer.update(lambda: F.softmax_cross_entropy(model(words), words))
+    usual = set(head_start.usual_kernels())
+    assert not [kernel._name for kernel in usual - kernels]
+    assert [kernel._name for kernel in kernels - usual] == ["embedding_row_kernel"]
+
+
+@pytest.mark.parametrize("name", ["NStepLSTM", "NStepGRU"])
+def test_a_first_call_starts_on_the_kernels_of_a_recurrent_layer(place, name, mocker):
+    link = getattr(L, name)(1, 8, 8, 0).to_device(place.device)
+    xs, started = [place.send(numpy.ones((2, 8), "f"))], mocker.patch.object(Kernel, "start_building", autospec=True)
+
+    def steps_launched():
+        with launched() as kernels:
+            F.sum(link(*[None] * link.n_cells, xs)[-1][0]).backward()
+        return {kernel for kernel in kernels if kernel._name.endswith("_steps")}
+
+    with dynchain.using_config("use_cudnn", "never"), dynchain.using_config("allow_tf32", True):
+        with as_in_a_graph(tunes=True):
+            assert not steps_launched()
+        needed = steps_launched()
+    assert len(needed) == 2 and needed <= {call.args[0] for call in started.call_args_list}
+
+
+def test_a_build_in_another_process():
+    pytest.importorskip("cuda.pathfinder")
+    source, options = load("arrays/fill.cu").source_of("fill"), (*binaries.OPTIONS, "-arch=sm_80")
+    code = binaries._compiled_apart(source, options)
+    assert code.startswith(b"\x7fELF") and b".text.fill" in code
+    assert binaries._compiled_apart(source + "nonsense", options) == b""
+    with mock.patch("sys.executable", "/usr/bin/application"), mock.patch("subprocess.run") as run:
+        assert binaries._compiled_apart(source, options) == b""
+    assert not run.called

@@ -23,7 +23,7 @@ from dynchain.backends.cudnn._frontend import executor, frontend, frontend_handl
 from dynchain.backends.cudnn._tensors import ALIGNMENT, CACHED_PLANS, prepared, tensor_declines
 from dynchain.backends.ir.program import Call, Launcher
 from dynchain.backends.ir.recorder import scope
-from dynchain.backends.ir.views import View, new_view
+from dynchain.backends.ir.views import View, new_view, rows_are_aligned
 from dynchain.backends.layout import dense_strides, empty
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array, Shape, float32, is_bfloat16, is_half
@@ -221,14 +221,8 @@ def _launch(plan: Any, addresses: dict[int, int], workspace: int) -> None:
 
 def _readable(array: Array) -> Array:
     """`array`, or a copy if it breaks the alignment rules. cuDNN does not check them, and returns wrong numbers."""
-    fits = _has_aligned_rows(array.shape, array.strides) and not runtime.pointer(array) % ALIGNMENT
+    fits = rows_are_aligned(array.shape, array.strides, 2) and not runtime.pointer(array) % ALIGNMENT
     return array if fits else prepared(array, _OUTPUT_ORDER)
-
-
-@functools.lru_cache(CACHED_PLANS)
-def _has_aligned_rows(shape: Shape, strides: Shape) -> bool:
-    *outer, last = strides
-    return last == 2 and all(n == 1 or (s > 0 and s % ALIGNMENT == 0) for n, s in zip(shape, outer))
 
 
 def _problem(
@@ -317,7 +311,7 @@ def _declines(problem: _Problem, is_training: bool) -> str | None:
 def _plan_both_passes(problem: _Problem, is_training: bool) -> None:
     """Compiling takes up to a second, so a backward pass that is unlikely to run is only checked."""
     strides = tuple(
-        steps if _has_aligned_rows(shape, steps) else dense_strides(shape, _OUTPUT_ORDER, 2)
+        steps if rows_are_aligned(shape, steps, 2) else dense_strides(shape, _OUTPUT_ORDER, 2)
         for shape, steps in zip(problem.shapes, problem.strides)
     )
     of_y = dense_strides((*problem.shapes[0][:3], problem.shapes[2][3]), _OUTPUT_ORDER, 2)

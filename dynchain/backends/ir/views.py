@@ -38,6 +38,8 @@ class Buffer:
         return self.storage is Storage.TEMPORARY or self.storage is Storage.FIXED
 
 
+CACHE_BYTES = 32 << 20
+"""What a card's cache can be counted on to hold."""
 _CHUNK_BYTES, _MOST_CHUNKS = 16 << 20, 8
 POSITIONS = Buffer(0, Storage.POSITIONS)
 
@@ -81,6 +83,11 @@ class View(NamedTuple):
         return self.offset + (self.buffer.address if self.buffer.storage is Storage.FIXED else 0)
 
     @property
+    def has_aligned_rows(self) -> bool:
+        steps = tuple([step * self.dtype.itemsize for step in self.strides])
+        return not self.start % 16 and rows_are_aligned(self.shape, steps, self.dtype.itemsize)
+
+    @property
     def axes(self) -> frozenset[int]:
         """Those along which it moves."""
         return _moving(self.strides)
@@ -111,6 +118,12 @@ def view_of(buffer: Buffer, offset: int, shape: Shape, strides: Shape, dtype: nu
 def new_view(shape: Shape, strides: Shape, dtype: numpy.dtype) -> View:
     """The whole of a new temporary. The strides are dense, or 0."""
     return view_of(Buffer(_extent(shape, strides)[0] * dtype.itemsize), 0, shape, strides, dtype)
+
+
+@functools.lru_cache(1024)
+def rows_are_aligned(shape: Shape, steps: Shape, itemsize: int) -> bool:
+    """Whether the last axis is dense, and the others go forward by multiples of 16 bytes. `steps` are in bytes."""
+    return steps[-1] == itemsize and all(n == 1 or (step > 0 and not step % 16) for n, step in zip(shape, steps[:-1]))
 
 
 def row_chunks(rows: int, size: int) -> list[slice]:

@@ -11,7 +11,6 @@ LAUNCH = 5 << 20
 """One more kernel in a graph."""
 _LEAST_PRODUCT = 2 * LAUNCH
 """A library's product takes so much longer than a launch, however small it is."""
-CACHE = 32 << 20
 INSTRUCTION = 0.04
 """For each element. That is below its share of the peak, since arithmetic hides behind loads up to a point."""
 _OPERATIONS_PER_BYTE = {1: 400, 2: 200, 4: 100, 8: 15}

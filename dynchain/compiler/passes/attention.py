@@ -123,8 +123,7 @@ class _Rewrite:
         if is_plain(view) and (copy := self._copy_behind(view)) and copy.writes[0] == view:
             options.insert(0, copy.reads[0])
         for each in options:
-            steps = [step for step, n in zip(each.strides[:3], each.shape) if n > 1]
-            if each.strides[3] == 1 and each.start % 16 == 0 and all(step > 0 and step % 8 == 0 for step in steps):
+            if each.has_aligned_rows:
                 return each
         return self._map(COPY, (view,), view.dtype, instructions)
 

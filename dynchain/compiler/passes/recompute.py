@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dynchain.backends.cuda.codegen.tiling import Unfit
 from dynchain.backends.ir.program import Gather, Group, Indexed, Map, Member, Program
-from dynchain.backends.ir.views import Buffer, Storage, View
+from dynchain.backends.ir.views import CACHE_BYTES, Buffer, Storage, View
 from dynchain.compiler.analysis import costs
 from dynchain.compiler.analysis.axes import Location, locate, moving_to, simplest
 from dynchain.compiler.analysis.order import Writes
@@ -121,7 +121,7 @@ class _Editor:
                 member: Any = source.members[number]
                 count = max(change(member.writes[0]).size, reader.size / sharing)
                 if type(member) is Gather:
-                    total += change(member.value).nbytes * (0.5 if member.table.nbytes < costs.CACHE else 1)
+                    total += change(member.value).nbytes * (0.5 if member.table.nbytes < CACHE_BYTES else 1)
                 else:
                     total += count * costs.INSTRUCTION * costs.instructions_in(member.formula)
             return total

@@ -21,7 +21,7 @@ def shared_heads(program: Program) -> Program:
         if type(copy) is not Map or not (copy.is_copy and copy.reads and copy.reads[0].dtype == heads.dtype):
             return None
         few = _one_of_each_group(heads, copy.writes[0], copy.reads[0])
-        return few if few and _has_aligned_rows(few) and writes.is_unchanged(few, source, at) else None
+        return few if few and few.has_aligned_rows and writes.is_unchanged(few, source, at) else None
 
     def summed(gradient: View, at: int) -> tuple[int, View] | None:
         users, buffer = set(reading[gradient.buffer]) - {at}, gradient.buffer
@@ -61,7 +61,3 @@ def _one_of_each_group(heads: View, whole: View, beside: View) -> View | None:
     moved = location.change(beside)
     few = moved._replace(shape=shape[:2] + shape[3:], strides=moved.strides[:2] + moved.strides[3:])
     return few if not moved.strides[2] and few.size * repeats == heads.size else None
-
-
-def _has_aligned_rows(view: View) -> bool:
-    return view.strides[-1] == 1 and view.start % 16 == 0 and all(n >= 0 and n % 8 == 0 for n in view.strides[:-1])

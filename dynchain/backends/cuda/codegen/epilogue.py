@@ -13,7 +13,7 @@ from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.hopper import BOX
 from dynchain.backends.cuda.runtime.kernel import blocks, c_type
 from dynchain.backends.ir.program import FusedMatmul, Group, Matmul
-from dynchain.backends.ir.views import View
+from dynchain.backends.ir.views import CACHE_BYTES, View
 from dynchain.utils._dtypes import Shape, is_half
 
 _ROWS, _VECTOR, _MULTIPLYING_THREADS = 128, 8, 256
@@ -22,7 +22,7 @@ _SHARED_BYTES = 208 << 10
 _SUMS_BYTES = 16 << 10
 _HELD_BYTES, _PREFETCHED_BYTES = 128, 48 << 10
 """What a thread loads in one turn; and how far ahead a block sends for operands, where memory sets the pace."""
-_OPERATIONS_PER_BYTE, _CACHED_BYTES = 200, 32 << 20
+_OPERATIONS_PER_BYTE = 200
 _JOB_COST = 0.25
 """In tiles: loading what the columns have in common, and combining their sums."""
 _LONGEST_RUN, _LONGEST_RUN_OF_MANY = 64, 4
@@ -75,7 +75,7 @@ def tiling_for(product: Matmul, group: Group, across: Shape, down: Shape, pieces
     loaded = _VECTOR * (2 * pieces + sum(view.dtype.itemsize for view in _large_operands(group)))
     deep = min(1 << max(_HELD_BYTES // loaded, 1).bit_length() - 1, _ROWS * lanes // threads)
     tiles, pairs = blocks(columns, width), runtime.multiprocessors() // 2
-    runs = range(1, 1 + (_LONGEST_RUN if product.b.nbytes < _CACHED_BYTES // 4 else _LONGEST_RUN_OF_MANY))
+    runs = range(1, 1 + (_LONGEST_RUN if product.b.nbytes < CACHE_BYTES // 4 else _LONGEST_RUN_OF_MANY))
     run = min(runs, key=lambda run: blocks(tiles * blocks(rows, 2 * run * _ROWS), pairs) * (run + _JOB_COST))
     chunks = 2 * blocks(rows, 2 * run * _ROWS)
     return Tiling(across, down, (), _VECTOR, 1, deep, lanes, threads // lanes, tiles, chunks, streams=True)
@@ -123,7 +123,7 @@ class _EpilogueWriter(Writer):
         return Value(f"Acc<{c_type(view.dtype)}>({name}[{{j}}].pack[{{i}}])", fused.FULL)
 
     def _store_function(self, view: View) -> str:
-        return "product.stream" if view.nbytes > _CACHED_BYTES and view.dtype.itemsize > 1 else "store"
+        return "product.stream" if view.nbytes > CACHE_BYTES and view.dtype.itemsize > 1 else "store"
 
     def _going_round(self, going_down: list[str], inside: list[str]) -> list[str]:
         def ahead_by(turns: int, condition: str, lines: list[str]) -> list[str]:

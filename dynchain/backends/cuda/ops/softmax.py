@@ -20,7 +20,7 @@ from dynchain.backends.cuda.runtime.kernel import (
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ir.scalar import maximum
-from dynchain.backends.ir.views import row_chunks
+from dynchain.backends.ir.views import CACHE_BYTES, row_chunks
 from dynchain.backends.layout import axis_order, empty
 from dynchain.backends.specs import spelled_out
 from dynchain.utils._dtypes import Array, Shape, accumulator
@@ -28,7 +28,7 @@ from dynchain.utils._dtypes import Array, Shape, accumulator
 _INT32, _INT64 = numpy.dtype("int32"), numpy.dtype("int64")
 # One block sums this many losses faster than a second launch would.
 _ONE_BLOCK_LIMIT = 1 << 16
-_CACHED_BYTES, _LONG_LINE, _AT_ONCE_THREADS = 32 << 20, 24_000, 384
+_LONG_LINE, _AT_ONCE_THREADS = 24_000, 384
 _FEW_CLASSES = 1024
 """With more, the tuned kernels are as quick as formulas that are fused with their neighbours."""
 _LABELS = "softmax_cross_entropy", "label"
@@ -138,7 +138,7 @@ def cross_entropy_forward(
         return _by_formulas(x, t, ignore, divisor, dtype)
     loss, saved = _whole(x, order, t, weights, ignore, divisor, dtype, normalized)
     is_large_mean = (
-        x.nbytes > _CACHED_BYTES
+        x.nbytes > CACHE_BYTES
         and x.shape[1] >= _LONG_LINE
         and order[-1] == 1
         and divisor is not None

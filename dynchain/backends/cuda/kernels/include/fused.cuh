@@ -28,15 +28,6 @@ template <class T, int N> __device__ inline void fetch(PackBits<T, N>& to, const
     to.word = *reinterpret_cast<const decltype(to.word)*>(from);
 }
 
-// `row_named`, in as few instructions as the indices' type N allows.
-template <bool WRAP, class N> __device__ inline N row_at(N value, N limit) {
-    N row = WRAP && value < 0 ? value + limit : value;
-    return (sizeof(N) == 4 ? unsigned(row) < unsigned(limit) : row >= 0 && row < limit) ? row : N(INVALID);
-}
-template <bool WRAP, class N> __device__ inline N row_at(N value, N limit, N ignore) {
-    return value == ignore ? N(IGNORED) : row_at<WRAP>(value, limit);
-}
-
 // `to` is aligned to the whole of `values`.
 template <class T, int N> __device__ inline void add_atomically(T* to, const Pack<T, N>& values) {
 #if __CUDA_ARCH__ >= 900

@@ -4,9 +4,13 @@ constexpr Index IGNORED = -1, INVALID = -2;
 // Stands in an index array for an index that was out of range, and has been reported already.
 constexpr Index REPORTED = -0x7fffffffffffffffLL;
 
-__device__ inline Index row_named(Index value, Index limit, Index ignore, bool wrap) {
-    Index row = wrap && value < 0 ? value + limit : value;
-    return value == ignore ? IGNORED : row >= 0 && row < limit ? row : INVALID;
+// The row that an index names, in as few instructions as the indices' type N allows.
+template <bool WRAP, class N> __device__ inline N row_at(N value, N limit) {
+    N row = WRAP && value < 0 ? value + limit : value;
+    return (sizeof(N) == 4 ? unsigned(row) < unsigned(limit) : row >= 0 && row < limit) ? row : N(INVALID);
+}
+template <bool WRAP, class N> __device__ inline N row_at(N value, N limit, N ignore) {
+    return value == ignore ? N(IGNORED) : row_at<WRAP>(value, limit);
 }
 
 template <class V> __device__ inline V spoiled() {
@@ -21,7 +25,7 @@ struct Lookup {
     // The row that the i-th index names, IGNORED or INVALID.
     __device__ Index operator()(Index i) const {
         Index value = itemsize == 8 ? static_cast<const Index*>(indices)[i] : static_cast<const int*>(indices)[i];
-        Index row = row_named(value, limit, ignore, wrap);
+        Index row = wrap ? row_at<true>(value, limit, ignore) : row_at<false>(value, limit, ignore);
         if (row == INVALID && value != REPORTED) report_index(fault, value, limit);
         return row;
     }
