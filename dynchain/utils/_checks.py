@@ -64,7 +64,8 @@ def not_an_array(value: Any, subject: str = "an input") -> Exception:
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("dynchain."):
         call, function = inspect.getargvalues(frame), frame.f_code.co_name
-        if function.isidentifier() and not function.startswith("_") and frame.f_globals is not globals():
+        is_a_wrapper = frame.f_globals is globals() or frame.f_globals["__name__"].startswith("dynchain.compiler.")
+        if function.isidentifier() and not function.startswith("_") and not is_a_wrapper:
             names = filter(None, (*call.args, call.varargs))
             named = (each for name in names for each in _named_values(name, call.locals.get(name)))
             subject = next((f"{function}: {name}" for name, given in named if given is value), subject)

@@ -220,3 +220,13 @@ def test_a_patch_of_cudnn_sees_a_convolution_that_goes_by_address(place, cudnn_o
         arrays = random((2, 5, 4, 8), (6, 8, 3, 2))
         agrees(place, lambda x, W: F.convolution_2d(channels_last(x), W, stride=2, pad=1), arrays)
     assert entry.call_count == 1
+
+
+@pytest.mark.parametrize("at", KERNEL_PLACES[:2])
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32"])
+def test_many_pieces_at_any_alignment(at, dtype):
+    pieces = [numpy.arange(n).astype(dtype) for n in (0, 16, 4, 17001, 1, 2, 9003, *range(70))]
+    with at.active():
+        for shift in (0, 1):  # The second call finds the first one's plan.
+            joined = F.concat([at.send(piece + shift) for piece in pieces], 0)
+            numpy.testing.assert_array_equal(at.fetch(joined), numpy.concatenate(pieces) + shift)

@@ -7,6 +7,7 @@ has c. `ws` and `bs` are flat lists, Chainer's `ws[s][j]` being `ws[s * 2 * spec
 
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import numpy
 
 from dynchain.backends.array_ops import copy_into, copy_many, zeros
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.intake import Copier
 from dynchain.backends.cuda.runtime.workspace import scratch
 from dynchain.backends.cudnn import libcudnn
 from dynchain.backends.cudnn._availability import planning_declines
@@ -32,6 +34,7 @@ from dynchain.backends.cudnn._tensors import (
     tensor_declines,
     tensor_descriptor,
 )
+from dynchain.backends.ir.recorder import scope
 from dynchain.backends.specs.layers import RNNSpec
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array, Shape, accumulator
@@ -69,6 +72,7 @@ class _Network:
         self.bytes = queried_size(calls.GetRNNWeightSpaceSize, get_handle(), self.rnn)
         self.size = -(-self.bytes // dtype.itemsize)
         self.places = self._locate_parameters(spec, in_size)
+        self._copier = Copier([math.prod(shape) * dtype.itemsize for shape, _ in self.places])
 
     def _locate_parameters(self, spec: RNNSpec, in_size: int) -> list[tuple[Shape, int]]:
         """The shape and byte offset of every matrix, and then of every bias."""
@@ -97,7 +101,12 @@ class _Network:
         if (shapes := [p.shape for p in sources]) != (expected := [shape for shape, _ in self.places]):
             raise ValueError(f"the RNN's weights and biases must have the shapes {expected}, got {shapes}")
         flat = runtime.empty(self.size, self.dtype)
-        copy_many(self.views(flat), sources)
+        are_runs = all(map(runtime.is_contiguous, sources)) and {p.dtype for p in sources} == {self.dtype}
+        if are_runs and not scope.in_compiled_step:  # Views would cost more than the launch.
+            start = runtime.pointer(flat)
+            self._copier([start + offset for _, offset in self.places], [*map(runtime.pointer, sources)])
+        else:
+            copy_many(self.views(flat), sources)
         return flat
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from dynchain.backends import array_ops
 from dynchain.backends.cuda.codegen.elementwise import Description, evaluate_at
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.intake import Copier
 from dynchain.backends.formulas import Formula
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ir.scalar import operand
@@ -18,7 +19,7 @@ _describe = operator.attrgetter("shape", "strides", "dtype")
 
 
 class _Launch(NamedTuple):
-    copies: Formula
+    copies: Formula | Copier
     descriptions: tuple[Description, ...]
     """Those of the pieces, and then of their places."""
     pieces: tuple[int, ...]
@@ -26,9 +27,7 @@ class _Launch(NamedTuple):
 
 
 def put_pieces(target: Array, places: Sequence[Any], pieces: Sequence[Array]) -> None:
-    pointer, is_contiguous = runtime.pointer, runtime.is_contiguous
-    are_many = len(pieces) > _PIECES_IN_A_LAUNCH and is_contiguous(pieces[0]) and is_contiguous(target[places[0]])
-    if are_many or scope.in_compiled_step:
+    if scope.in_compiled_step:
         filled = [i for i, piece in enumerate(pieces) if piece.size]
         array_ops.copy_many([target[places[i]] for i in filled], [pieces[i] for i in filled])
         return
@@ -37,10 +36,13 @@ def put_pieces(target: Array, places: Sequence[Any], pieces: Sequence[Array]) ->
     launches = _launches_for(_describe(target), *map(_describe, pieces), *map(len, places), *parts)
     if not launches:
         launches[:] = _planned(target, places, pieces)
-    start = pointer(target)
-    for formula, descriptions, chosen, offsets in launches:
-        sources = map(pointer, map(pieces.__getitem__, chosen))
-        evaluate_at(formula, descriptions, (*sources, *map(start.__add__, offsets)))
+    start = (pointer := runtime.pointer)(target)
+    for copying, descriptions, chosen, offsets in launches:
+        sources, targets = map(pointer, map(pieces.__getitem__, chosen)), map(start.__add__, offsets)
+        if isinstance(copying, Copier):
+            copying([*targets], [*sources])
+        else:
+            evaluate_at(copying, descriptions, (*sources, *targets))
 
 
 @functools.lru_cache(1024)
@@ -50,20 +52,25 @@ def _launches_for(*signature: Any) -> list[_Launch]:
 
 
 def _planned(target: Array, places: Sequence[Any], pieces: Sequence[Array]) -> list[_Launch]:
-    """Pieces of one shape share launches. A large one that is transposed gets its own, which is tiled."""
+    """Many runs of bytes share a launch, and so do pieces of one shape. A large one that is transposed is tiled."""
+    views = {i: target[place] for i, place in enumerate(places) if pieces[i].size}
+    shifts = [runtime.pointer(view) - runtime.pointer(target) for view in views.values()]
+    if len(views) > _PIECES_IN_A_LAUNCH and all(_are_equal_runs(pieces[i], view) for i, view in views.items()):
+        return [_Launch(Copier([view.nbytes for view in views.values()]), (), tuple(views), tuple(shifts))]
     groups: dict[Any, list[tuple[Description, Description, int, int]]] = {}
-    for i, (place, piece) in enumerate(zip(places, pieces)):
-        if piece.size:
-            view = target[place]
-            shares = piece.size < _WORTH_TRANSPOSING or _fastest_axis(view) == _fastest_axis(piece)
-            offset = runtime.pointer(view) - runtime.pointer(target)
-            groups.setdefault(view.shape if shares else i, []).append((_describe(piece), _describe(view), i, offset))
+    for (i, view), offset in zip(views.items(), shifts):
+        shares = view.size < _WORTH_TRANSPOSING or _fastest_axis(view) == _fastest_axis(pieces[i])
+        groups.setdefault(view.shape if shares else i, []).append((_describe(pieces[i]), _describe(view), i, offset))
     launches = []
     for group in groups.values():
         for first in range(0, len(group), _PIECES_IN_A_LAUNCH):
             sources, targets, chosen, offsets = zip(*group[first : first + _PIECES_IN_A_LAUNCH])
             launches.append(_Launch(copies(len(chosen)), sources + targets, chosen, offsets))
     return launches
+
+
+def _are_equal_runs(a: Array, b: Array) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and runtime.is_contiguous(a) and runtime.is_contiguous(b)
 
 
 def _fastest_axis(x: Array) -> int:

@@ -80,7 +80,8 @@ class Copier:
             self._launches.append((slice(start, start + room), cells, grid + 1, layout.pack))
 
     def __call__(self, targets: Sequence[int], sources: Sequence[int]) -> None:
-        for part, cells, grid, pack in self._launches:
+        for part, fixed, grid, pack in self._launches:
+            cells = fixed.copy()  # Another thread may be here too.
             cells[7::3] = targets[part]
             self._kernel(grid, THREADS, pack(*cells, *sources[part]))
 

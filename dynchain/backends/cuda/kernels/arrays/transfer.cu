@@ -34,6 +34,12 @@ KERNEL transfer(const Job job) {
         UNROLL for (int k = 0; k < 4; k++)
             if (at + k * THREADS * 16 + 16 <= stop) *reinterpret_cast<Wide*>(to + at + k * THREADS * 16) = words[k];
         start = stop - stop % 16;
+    } else if ((Index(from) | Index(to)) % 4 == 0) {
+        UNROLL for (int k = 0; k < 16; k++) {
+            Index at = start + (k * THREADS + threadIdx.x) * 4;
+            if (at + 4 <= stop) *reinterpret_cast<unsigned*>(to + at) = *reinterpret_cast<const unsigned*>(from + at);
+        }
+        start = stop - stop % 4;
     }
     for (Index at = start + threadIdx.x; at < stop; at += THREADS) to[at] = from[at];
 }
