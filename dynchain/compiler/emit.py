@@ -57,8 +57,8 @@ class Emitted:
         """Get memory, and make the graph for it."""
         self.memory: Array = self._allocate(self._arena.size)
         self._launches = self._bound(self.address)
-        self._graph = self._capture(self._launches, self._places)
-        self.launch: Any = self._graph.launch
+        self.graph = self._capture(self._launches, self._places)
+        self.launch: Any = self.graph.launch
 
     def with_buffers_at(self, addresses: Mapping[Buffer, int]) -> Callable[[], None]:
         """What launches another graph of the program, in which these temporaries lie outside the arena."""
@@ -71,7 +71,7 @@ class Emitted:
 
     def release(self) -> None:
         """Let go of both, until `place` is called again."""
-        self.memory = self._graph = self.launch = None
+        self.memory = self.graph = self.launch = None
         self._launches = []
 
     def address(self, view: View) -> int:

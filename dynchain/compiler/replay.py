@@ -1,5 +1,6 @@
 """One version of a step, ready to stand for the calls that fit it."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -30,6 +31,8 @@ from dynchain.utils._dtypes import Array
 
 Fit = tuple[list[Any], list[Array], list[int]]
 """All of a call's inputs, the arguments first: their leaves, their arrays, and those ones' addresses."""
+_LAUNCHES_APART, _SHORT_PROGRAM = 8, 512
+"""After so many, a graph of up to so many instructions is worth a copy with the intake in it."""
 
 
 class _Gone(FunctionNode):
@@ -89,6 +92,9 @@ class Replay:
     written: list[Span]
     """Of the memory from before it."""
     _writes_there: bool | None = None
+    _joined: Any = None
+    _apart = 0
+    """Launches so far of the intake before the graph."""
 
     def __init__(
         self,
@@ -153,7 +159,7 @@ class Replay:
     def release(self) -> None:
         """Gradients that it has lent keep the old arena, which nothing writes to any more."""
         self.executable.release()
-        self._gradients = []
+        self._gradients, self._joined, self._apart = [], None, 0
 
     def writes_to(self, ranges: Ranges) -> bool:
         """The answer is kept, so `ranges` must always be the same."""
@@ -183,13 +189,29 @@ class Replay:
         try:
             for block in blocks:
                 values.append(pointer(block))
-            self._intake(addresses, values)
+            launch = self._take_in(addresses, values)
         except BaseException:
             tape.take_back()
             raise
         self.count += 1
-        executable.launch()
+        launch()
         return (self._hand_out(blocks, leaves, arrays),)
+
+    def _take_in(self, addresses: list[int], values: list[Any]) -> Callable[..., None]:
+        """Gives what then launches the graph."""
+        executable = self.executable
+        if self._joined is not None and not executable.times_next_launch:
+            return self._joined(addresses, values)
+        self._intake(addresses, values)
+        self._apart += 1
+        if self._apart == _LAUNCHES_APART and self._gains_by_joining():
+            with contextlib.suppress(RuntimeError):  # Some foreign work cannot be copied.
+                self._joined = self._intake.inside(executable.emitted.graph)
+        return executable.launch
+
+    def _gains_by_joining(self) -> bool:
+        is_one_graph = not (self.large or self.tape.bookkeeping or self.tape.communicators)
+        return is_one_graph and len(self.executable.emitted.program.instructions) <= _SHORT_PROGRAM
 
     def fit(self, leaves: list[Any], holes: list[Any]) -> Fit | str | None:
         """None if it does not stand for this call; a reason if no recording would."""
@@ -252,9 +274,8 @@ class Replay:
                 arrays = arrays + [each.make(holes) for each in self._supplies]
                 pointers = list(map(runtime.pointer, arrays))
             sources, addresses = inputs.sources(arrays, pointers)
-            launch, places = executable.launch, list(map(runtime.pointer, blocks))
-            if self.large:
-                launch = functools.partial(launch, tuple([places[i] for i in self.large]))
+            places = list(map(runtime.pointer, blocks))
+            if targets := tuple([places[i] for i in self.large]):
                 places = [place for i, place in enumerate(places) if i not in self.large]
             values += places
             if self._written:
@@ -263,10 +284,11 @@ class Replay:
                 values += map(value_of, self.arithmetic.on_device)
             if tape.used_cudnn_dropout:
                 cudnn.get_cudnn_dropout_states()  # Starts the states afresh after a `seed`.
-            self._intake(addresses, values)
+            launch = self._take_in(addresses, values)
         except BaseException:
             tape.take_back()
             raise
+        launch = functools.partial(launch, targets) if targets else launch
         self.count += 1
         memory.lender = self
         tape.run_between_bookkeeping(launch) if tape.bookkeeping else launch()

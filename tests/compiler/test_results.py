@@ -5,6 +5,7 @@ import itertools
 import numpy
 import pytest
 
+import dynchain
 import dynchain.functions as F
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.compiler import outputs, results
@@ -73,3 +74,19 @@ def test_a_larger_arena_ends_the_graphs_that_used_the_old_one(place, own_graphs,
 
     assert replays(place, growing) == 9
     assert own_graphs.call_count == 3
+
+
+@pytest.mark.parametrize("has_a_number", [False, True])
+def test_queued_launches_of_a_graph_with_the_intake_in_it_keep_their_arguments(place, has_a_number):
+    """On a card, the long product keeps the launches waiting while the later ones are prepared."""
+    step = dynchain.compile(lambda x, *weight: F.sum(dynchain.as_variable(x) * (weight[0] if weight else 2)).array)
+    xs = [place.send(numpy.full(64, i % 3, "f")) for i in range(3)]
+    numbers = [(i + 0.5,) * has_a_number for i in range(60)]
+    results = [step(xs[i % 3], *numbers[i]) for i in range(20)]
+    if place.on_gpu:
+        large = place.device.xp.ones((8192, 8192), "f")
+        large @ large
+    results += [step(xs[i % 3], *numbers[i]) for i in range(20, 60)]
+    assert any(each._joined for each in step._replays())
+    expected = [64 * (i % 3) * (i + 0.5 if has_a_number else 2) for i in range(60)]
+    assert [place.fetch(y).item() for y in results] == expected

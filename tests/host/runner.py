@@ -235,6 +235,13 @@ class _Capture:
     def mark(self, lane):
         return lane, len(self._lanes[lane])
 
+    def opened_by(self, first, grid, size):
+        def prepared(argument):
+            assert len(argument) == size
+            return lambda: (first.launch(grid, 1, kernel.THREADS, (argument,)), self.launch())
+
+        return prepared
+
     def launch(self):
         done = [0] * len(self._lanes)
         self._lanes_in_turn = getattr(self, "_lanes_in_turn", list(enumerate(self._lanes)))[::-1]

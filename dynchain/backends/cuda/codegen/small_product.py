@@ -79,11 +79,16 @@ def tiling_for(product: Matmul, group: Group, across: Shape, down: Shape, pieces
 
     def cost(tiling: Tiling) -> float:
         """The cells that a multiprocessor loads, and as many again as a short product's for each block."""
-        lines = min(tiling.rows * tiling.deep, rows) + min(tiling.lanes * vector, columns) * pieces
-        each = lines * product.a.shape[1] + 4 * _SIDE**2
+        each = _lines(tiling, product, pieces) * product.a.shape[1] + 4 * _SIDE**2
         return blocks(tiling.tiles * tiling.chunks, runtime.multiprocessors()) * each
 
     return min(able, key=cost)
+
+
+def _lines(tiling: Tiling, product: Matmul, pieces: int) -> int:
+    """The rows of a and the columns of b that a block loads."""
+    rows, columns = product.result.shape
+    return min(tiling.rows * tiling.deep, rows) + min(tiling.lanes * tiling.vector * pieces, columns)
 
 
 def _resident(grid: int) -> int:
@@ -127,7 +132,9 @@ def generate(instruction: FusedMatmul) -> Generated:
     (down, across), grid = _squares(tiling, pieces), tiling.tiles * tiling.chunks
     depth = _STEP_BYTES * _WARPS // (down * across)
     steps, stage = blocks(product.a.shape[1] * product.a.dtype.itemsize, depth), (down + across) * _SIDE * depth
-    stages = _STAGES_BYTES // stage
+    # With few lines to a stage, it takes more stages to keep enough loads in flight.
+    is_sparse = _resident(grid) == 1 and _lines(tiling, product, pieces) <= _SIDE
+    stages = _STAGES_BYTES * (1 + is_sparse) // stage
     header = _HEADER.format(
         *a,
         *b,

@@ -78,6 +78,13 @@ def append_child(stream: int, child: int) -> None:
     check(library().cuStreamUpdateCaptureDependencies(c_void_p(stream), byref(node), c_size_t(1), _SET_DEPENDENCIES))
 
 
+def copy_of(graph: int) -> int:
+    """The caller has to destroy it."""
+    copy = c_void_p()
+    check(library().cuGraphClone(byref(copy), c_void_p(graph)))
+    return copy.value or 0
+
+
 def nodes_of(graph: int) -> list[c_void_p]:
     count = c_size_t()
     check(library().cuGraphGetNodes(c_void_p(graph), None, byref(count)))

@@ -4,10 +4,12 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_void_p
 from typing import Any, Self
 
 from dynchain.backends.cuda.runtime import driver, reserved, seams
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.kernel import Kernel
 from dynchain.utils._dtypes import Array, Shape
 
 _SMALL_BYTES = 1 << 20
@@ -126,7 +128,7 @@ class Graph:
         weakref.finalize(self, runtime.xp.cuda.runtime.graphDestroy, graph).atexit = False
 
     @functools.cached_property
-    def _launch(self) -> Callable[[int], None]:
+    def _launch(self) -> functools.partial[None]:
         calls = runtime.xp.cuda.runtime
         executable = calls.graphInstantiate(self.graph)
         weakref.finalize(self, calls.graphExecDestroy, executable).atexit = False
@@ -138,6 +140,18 @@ class Graph:
 
     def launch(self) -> None:
         self._launch(runtime.stream().ptr)
+
+    def opened_by(self, kernel: Kernel, grid: int, size: int) -> Callable[[bytes], Callable[[], None]]:
+        """A copy that runs `kernel` first. The function takes that one's struct, and gives what launches the copy."""
+        copy = Graph(driver.copy_of(self.graph))
+        give, launch = seams.Opening(copy.graph, kernel, grid, size).give, copy.launch
+        executable = c_void_p(copy._launch.args[0])
+
+        def prepared(argument: bytes) -> Callable[[], None]:
+            give(executable, argument)
+            return launch
+
+        return prepared
 
 
 class Capture:

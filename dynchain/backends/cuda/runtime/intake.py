@@ -1,7 +1,7 @@
 """The launches that move a replayed step's arguments, numbers and results in and out of its graph."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
@@ -50,17 +50,27 @@ class Intake:
 
     def __init__(self, buffers: Sequence[Array], numbers: Numbers, count: int) -> None:
         room = _FEW_COPIES if len(buffers) <= _FEW_COPIES else _MANY_COPIES
-        self._launches = []
+        self._launches: list[Any] = []
         for part in range(max(-(-len(buffers) // room), -(-count // _NUMBERS))):
             arrays, values = slice(part * room, (part + 1) * room), slice(part * _NUMBERS, (part + 1) * _NUMBERS)
             copies, known = len(buffers[arrays]), len(range(count)[values])
             kernel, grid, job = _job(buffers[arrays], room, True, numbers, values.start, known)
             changing = struct.Struct(f"{copies}q{8 * (room - copies)}x{known}d{8 * (_NUMBERS - known)}x")
-            self._launches.append((arrays, values, kernel.launch, grid, job[: -changing.size], changing.pack))
+            self._launches.append((arrays, values, kernel, grid, job[: -changing.size], changing.pack))
 
     def __call__(self, sources: Sequence[int], numbers: Sequence[float]) -> None:
-        for arrays, values, launch, grid, fixed, pack in self._launches:
-            launch(grid, 1, THREADS, (fixed + pack(*sources[arrays], *numbers[values]),))
+        for arrays, values, kernel, grid, fixed, pack in self._launches:
+            kernel.launch(grid, 1, THREADS, (fixed + pack(*sources[arrays], *numbers[values]),))
+
+    def inside(self, graph: Any) -> Callable[[Sequence[int], Sequence[float]], Callable[[], None]] | None:
+        """What is called in its place, and gives the launch of `graph` with the intake as a first node. That spares the
+        card a wait of some microseconds between the two. None unless it is one kernel.
+        """
+        if len(self._launches) != 1:
+            return None
+        ((_, _, kernel, grid, fixed, pack),) = self._launches
+        prepared = graph.opened_by(kernel, grid, len(fixed) + pack.__self__.size)
+        return lambda sources, numbers: prepared(fixed + pack(*sources, *numbers))
 
 
 class Copier:

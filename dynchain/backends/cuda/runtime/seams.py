@@ -34,8 +34,35 @@ def tighten(graph: int) -> None:
     for node in driver.nodes_of(graph):
         if driver.kind_of(node) == FILL_NODE:
             _replace_fill(c_void_p(graph), node)
+    _let_all_start_early(graph, driver.nodes_of(graph))
+
+
+class Opening:
+    """A kernel with one struct of `size` bytes, put before all else in `graph`. Each launch may give another."""
+
+    def __init__(self, graph: int, kernel: Kernel, grid: int, size: int) -> None:
+        library, self._node, self._kernel = driver.library(), c_void_p(), kernel
+        roots = [node for node in driver.nodes_of(graph) if _neighbours(node, False) == []]
+        self._argument = ctypes.create_string_buffer(size)
+        self._arguments = (c_void_p * 1)(ctypes.addressof(self._argument))
+        self._launch = byref(
+            _Launch(kernel.address(), (grid, 1, 1, THREADS, 1, 1, 0), ctypes.addressof(self._arguments))
+        )
+        check(library.cuGraphAddKernelNode_v2(byref(self._node), c_void_p(graph), None, c_size_t(0), self._launch))
+        for node in roots:
+            check(library.cuGraphAddDependencies(c_void_p(graph), byref(self._node), byref(node), c_size_t(1)))
+        _let_all_start_early(graph, roots)
+        self._set = library.cuGraphExecKernelNodeSetParams_v2
+
+    def give(self, executable: c_void_p, argument: bytes) -> None:
+        """Launches that are already queued keep theirs."""
+        self._argument.raw = argument
+        check(self._set(executable, self._node, self._launch))
+
+
+def _let_all_start_early(graph: int, nodes: list[c_void_p]) -> None:
     if runtime.compute_capability() >= 90 and hasattr(driver.library(), "cuGraphAddDependencies_v2"):  # CUDA 12.3.
-        for node in driver.nodes_of(graph):
+        for node in nodes:
             _let_start_early(c_void_p(graph), node)
 
 
