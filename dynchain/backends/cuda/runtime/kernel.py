@@ -187,6 +187,11 @@ class _Launches(threading.local):
 _launches = _Launches()
 
 
+def bind_thread() -> None:
+    """Launches do this themselves. Other calls of the driver may crash in a thread that has made none."""
+    _launches.buffer  # noqa: B018
+
+
 class Kernel:
     """One kernel of a `Module`. It packs its arguments itself, in a third of the time that CuPy takes."""
 

@@ -7,7 +7,7 @@ from ctypes import byref, c_int64, c_size_t, c_uint, c_void_p
 from dynchain.backends.cuda.runtime import driver
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.driver import FILL_NODE, KERNEL_NODE, check
-from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, blocks, load, waiting_kernels
+from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, bind_thread, blocks, load, waiting_kernels
 
 _WHOLE_WORD = {1: 0x01010101, 2: 0x00010001, 4: 1}
 _PROGRAMMATIC = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # CUgraphEdgeData: from that port, and of that type.
@@ -45,9 +45,8 @@ class Opening:
         roots = [node for node in driver.nodes_of(graph) if _neighbours(node, False) == []]
         self._argument = ctypes.create_string_buffer(size)
         self._arguments = (c_void_p * 1)(ctypes.addressof(self._argument))
-        self._launch = byref(
-            _Launch(kernel.address(), (grid, 1, 1, THREADS, 1, 1, 0), ctypes.addressof(self._arguments))
-        )
+        sizes = grid, 1, 1, THREADS, 1, 1, 0
+        self._launch = byref(_Launch(kernel.address(), sizes, ctypes.addressof(self._arguments)))
         check(library.cuGraphAddKernelNode_v2(byref(self._node), c_void_p(graph), None, c_size_t(0), self._launch))
         for node in roots:
             check(library.cuGraphAddDependencies(c_void_p(graph), byref(self._node), byref(node), c_size_t(1)))
@@ -56,6 +55,7 @@ class Opening:
 
     def give(self, executable: c_void_p, argument: bytes) -> None:
         """Launches that are already queued keep theirs."""
+        bind_thread()
         self._argument.raw = argument
         check(self._set(executable, self._node, self._launch))
 
