@@ -1,5 +1,6 @@
 """Generates the kernel of a small matrix product together with the group that uses it. See `small_product.cuh`."""
 
+import itertools
 import math
 import struct
 from collections.abc import Callable
@@ -20,17 +21,17 @@ _MOST_OPERATIONS, _LONGEST_ROW_BYTES = 1.2e9, 8 << 10
 """Beyond these, a library's larger tiles and split sums win."""
 _HELD_CELLS, _SUMS_BYTES = 128, 16 << 10
 """What a lone block's thread may keep of the group's operands; and the shared memory that the product leaves."""
-_LOWEST = 16
-_SQUARES = (2, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (1, 8)
+_SQUARES = (1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (1, 8)
 
 _HEADER = """using H = {type};
 constexpr int DOWN = {down}, ACROSS = {across}, PIECES = {pieces}, STAGES = {stages}, THREADS = {threads};
+constexpr int RESIDENT = {resident};
 constexpr bool ON_TENSOR_CORES = {on_tensor_cores:d};
 constexpr bool A_ALONG_K = {0:d}, A_IS_ALIGNED = {1:d}, B_ALONG_K = {2:d}, B_IS_ALIGNED = {3:d};
 #include "small_product.cuh"
 """
 _KERNEL = """struct Arguments {{ Matrices matrices; Job job; }};
-KERNEL __launch_bounds__(THREADS, {resident}) {name}(const Arguments all) {{
+KERNEL __launch_bounds__(THREADS, RESIDENT) {name}(const Arguments all) {{
     work(all.job, all.matrices, blockIdx.x);
 }}
 """
@@ -65,14 +66,15 @@ def tiling_for(product: Matmul, group: Group, across: Shape, down: Shape, pieces
         raise Unfit("the reductions down its columns have no room beside the tile")
     held = vector * (pieces + sum(view.size == group.size for view in group.reads))
     needs_whole_rows, able = any(each.result in used for each in group.reductions), []
-    lower = [(height, 1) for height in range(_SIDE, _LOWEST - 1, -(16 // product.a.dtype.itemsize))]
-    for height, wide in [*lower, *[(high * _SIDE, wide) for high, wide in _SQUARES]]:
-        width = wide * _SIDE // ceil_power_of_two(pieces)
+    cuts = range(0, _SIDE // 2 + 1, 16 // product.a.dtype.itemsize)  # Lower tiles may give idle multiprocessors work.
+    for (high, wide), cut in itertools.product(_SQUARES, cuts):
+        height, width = high * _SIDE - cut, wide * _SIDE // ceil_power_of_two(pieces)
         deep = ceil_power_of_two(blocks(height, THREADS * vector // width))
         threads_down, tiles, chunks = height // deep, blocks(columns, width), blocks(rows, height)
-        if (deep == 1 or deep * held * _resident(tiles * chunks) <= _HELD_CELLS) and (
-            tiles == 1 or not needs_whole_rows
-        ):
+        resident = _resident(tiles * chunks)
+        if height % deep or (cut and resident > 1 and high * wide > 1) or (needs_whole_rows and tiles > 1):
+            continue
+        if deep == 1 or deep * held * resident <= _HELD_CELLS:
             able.append(Tiling(across, down, (), vector, 1, deep, width // vector, threads_down, tiles, chunks))
     if not able:
         raise Unfit("a row is too long for a tile")
@@ -143,6 +145,7 @@ def generate(instruction: FusedMatmul) -> Generated:
         across=across,
         pieces=pieces,
         stages=stages,
+        resident=_resident(grid),
         threads=THREADS,
         on_tensor_cores=_is_on_tensor_cores(product),
     )
@@ -153,7 +156,7 @@ def generate(instruction: FusedMatmul) -> Generated:
     def arguments(address: Callable[[View], int]) -> bytes:
         return struct.pack("2Q6q", address(product.a), address(product.b), a_step, b_step, *sizes) + job(address)
 
-    source = header + work + _KERNEL.format(name=name, resident=_resident(grid))
+    source = header + work + _KERNEL.format(name=name)
     return Generated(
         name, source, grid, THREADS, arguments, max(min(stages, steps) * stage, _WARPS * _SIDE * _SIDE * 4)
     )

@@ -1,7 +1,7 @@
 // A matrix product whose time is mostly latency or traffic, in tiles of DOWN x ACROSS squares of 32. The warps that
 // have one square share its inner axis out, so that a small result still fills the card.
 // Parameters: H, the operands' type; ON_TENSOR_CORES; DOWN and ACROSS; PIECES, the equal parts of a row of which a tile has the same
-// columns; STAGES, for operands; and for a and b, whether each is dense along the inner axis, and comes in aligned runs.
+// columns; STAGES, for operands; RESIDENT, the blocks to a multiprocessor; and for a and b, whether each is dense along the inner axis, and comes in aligned runs.
 #include "mma.cuh"
 
 constexpr int WARPS = 8, SIDE = 32, SQUARES = DOWN * ACROSS, SHARES = WARPS / SQUARES;
@@ -131,11 +131,17 @@ struct SmallProduct {
     const unsigned warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
     const int row = warp % SQUARES / ACROSS * SIDE + 4 * group, column = warp % ACROSS * SIDE, first = warp / SQUARES * STEP;
 
-    __device__ __forceinline__ void add_by_mma(Sums& c, Pack<Run, 4> rows, Pack<Run, 4> columns) const {
-        UNROLL for (int i = 0; i < 4; i++) rows[i] = rounded_for_mma<H>(rows[i]), columns[i] = rounded_for_mma<H>(columns[i]);
+    struct Runs { Pack<Run, 4> rows, columns; };
+
+    static __device__ __forceinline__ Runs rounded(Runs x) {
+        UNROLL for (int i = 0; i < 4; i++) x.rows[i] = rounded_for_mma<H>(x.rows[i]), x.columns[i] = rounded_for_mma<H>(x.columns[i]);
+        return x;
+    }
+
+    static __device__ __forceinline__ void add_by_mma(Sums& c, const Runs& x) {
         UNROLL for (int i = 0; i < 16; i++) {
             int word = i / 8 * 2, pair = i / 4 % 2;
-            Run &low = rows[2 * pair], &high = rows[2 * pair + 1], &other = columns[i % 4];
+            const Run &low = x.rows[2 * pair], &high = x.rows[2 * pair + 1], &other = x.columns[i % 4];
             mma<H>(c[pair][i % 4], low[word], high[word], low[word + 1], high[word + 1], other[word], other[word + 1]);
         }
     }
@@ -156,19 +162,23 @@ struct SmallProduct {
     }
 
     __device__ __forceinline__ Tile multiply() const {
+        // A block that has the registers multiplies each stage while it reads the next.
+        constexpr bool IS_LATE = ON_TENSOR_CORES && RESIDENT == 1;
         Sums c = {};
+        Runs earlier = {};
         _Pragma("unroll 1") for (int k = 0, slot = 0, last = STAGES - 1; k < inner; k += DEPTH, last = slot, slot = slot + 1 < STAGES ? slot + 1 : 0) {
             wait_for_stage();
             __syncthreads();
             // A warp stands still until its copies are under way. So where all multiply one square, half do that first.
             if (SQUARES > 1) fetch(last, k + (STAGES - 1) * DEPTH);
-            Pack<Run, 4> rows, columns;
-            if (ON_TENSOR_CORES) rows = a.runs(of_a(slot), row, first + member * SPAN);
-            if (ON_TENSOR_CORES) columns = b.runs(of_b(slot), column + 4 * group, first + member * SPAN);
+            Runs now;
+            if (int own = first + member * SPAN; ON_TENSOR_CORES) now = {a.runs(of_a(slot), row, own), b.runs(of_b(slot), column + 4 * group, own)};
             if (SQUARES == 1 && warp < WARPS / 2) fetch(last, k + (STAGES - 1) * DEPTH);
-            if (k + first < inner) ON_TENSOR_CORES ? add_by_mma(c, rows, columns) : add_exactly(c, slot);
+            if (IS_LATE ? k : k + first < inner) ON_TENSOR_CORES ? add_by_mma(c, IS_LATE ? earlier : rounded(now)) : add_exactly(c, slot);
             if (SQUARES == 1 && warp >= WARPS / 2) fetch(last, k + (STAGES - 1) * DEPTH);
+            if (IS_LATE) earlier = rounded(now);
         }
+        if (IS_LATE && (inner - 1) / DEPTH * DEPTH + first < inner) add_by_mma(c, earlier);
         __syncthreads();
         Tile product{reinterpret_cast<float*>(stages)};
         UNROLL for (int i = 0; i < 8; i++) {
