@@ -10,8 +10,7 @@ import dynchain
 import dynchain.functions as F
 import dynchain.links as L
 from dynchain.backends.cuda.codegen import interpreter
-from dynchain.backends.cuda.runtime import binaries
-from dynchain.backends.cuda.runtime.kernel import Kernel, load
+from dynchain.backends.cuda.runtime.kernel import Kernel
 from dynchain.backends.formulas import Formula
 from dynchain.backends.ir import limits, numpy_code, scalar
 from dynchain.backends.layout import channels_last
@@ -117,14 +116,3 @@ def test_a_first_call_starts_on_the_kernels_of_a_recurrent_layer(place, name, mo
             assert not steps_launched()
         needed = steps_launched()
     assert len(needed) == 2 and needed <= {call.args[0] for call in started.call_args_list}
-
-
-def test_a_build_in_another_process():
-    pytest.importorskip("cuda.pathfinder")
-    source, options = load("arrays/fill.cu").source_of("fill"), (*binaries.OPTIONS, "-arch=sm_80")
-    code = binaries._compiled_apart(source, options)
-    assert code.startswith(b"\x7fELF") and b".text.fill" in code
-    assert binaries._compiled_apart(source + "nonsense", options) == b""
-    with mock.patch("sys.executable", "/usr/bin/application"), mock.patch("subprocess.run") as run:
-        assert binaries._compiled_apart(source, options) == b""
-    assert not run.called

@@ -7,6 +7,7 @@ import hashlib
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 
 from dynchain.backends.cuda.runtime import builder
@@ -65,14 +66,23 @@ def _kept_on_disk(source: str, target: str, apart: bool) -> bytes:
 
 
 def _compiled_apart(source: str, options: tuple[str, ...]) -> bytes:
-    """In a process of its own. Empty if that fails, and a build in this one then tells why."""
+    """In a process of its own. Empty if that fails, and a build in this one then tells why.
+
+    No pipe is used, since an iterator's worker that is forked meanwhile would hold it open, and the build would never
+    end. `close_fds` would bring one in too.
+    """
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
     if getattr(sys, "frozen", False) or "python" not in os.path.basename(sys.executable or "").lower():
         return b""  # The executable is an application, which must not be started again.
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
+    with contextlib.suppress(OSError), tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as made:
         command = [sys.executable, "-IS", builder.__file__, str(load_nvidia_dynamic_lib("nvrtc").abs_path), *options]
-        return subprocess.run(command, input=source.encode(), capture_output=True, check=True).stdout
+        given.write(source.encode())
+        given.seek(0)
+        subprocess.run(command, stdin=given, stdout=made, stderr=subprocess.DEVNULL, close_fds=False, check=False)
+        made.seek(0)
+        size, code = int.from_bytes(made.read(8)), made.read()
+        return code if size == len(code) else b""  # Where SIGCHLD is ignored, every exit status is 0.
     return b""
 
 

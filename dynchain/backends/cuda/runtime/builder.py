@@ -1,5 +1,6 @@
 """A script that builds one kernel: its arguments are NVRTC's path and options, and its input is the source.
 
+It writes the code's length, and then the code.
 NVRTC parses one source at a time in each process, however many threads call it. This imports little, to start quickly.
 """
 
@@ -16,7 +17,7 @@ def main(path: str, *options: str) -> None:
     code = ctypes.create_string_buffer(size.value)
     if nvrtc.nvrtcGetCUBIN(program, code):
         sys.exit(1)
-    sys.stdout.buffer.write(code.raw)
+    sys.stdout.buffer.write(size.value.to_bytes(8) + code.raw)
 
 
 if __name__ == "__main__":
