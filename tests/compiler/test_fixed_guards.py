@@ -69,6 +69,14 @@ def test_a_member_may_move_between_two_sets():
     assert not guards.hold()
 
 
+def test_none_may_move_between_two_sets():
+    first, second = {None}, {7}
+    guards = fixed.Fixed([fact(tuple, first, ""), fact(tuple, second, "")])
+    assert guards.hold()
+    second.add(first.pop())
+    assert not guards.hold()
+
+
 def test_the_answer_stays_right_as_dicts_turn_out_to_be_restless():
     draw, kind = random.Random(0), type("Kind", (), {"a": 0})
     tables = [{"a": 0, "count": 0} for _ in range(6)]

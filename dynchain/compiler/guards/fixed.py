@@ -24,7 +24,7 @@ _WORD = 8
 _CLASS, _COUNTER = object.__basicsize__ - _WORD, object.__basicsize__ + _WORD
 """Offsets in an object: the header ends with the class, and a dict goes on with its length and its counter."""
 _FIRST_PATIENCE = 32
-_KEYS, _BOUNDARY = type(dict[str, Any]().keys()), (None,)
+_KEYS, _BOUNDARY = type(dict[str, Any]().keys()), (object(),)
 
 
 def _reader(addresses: Iterable[int]) -> Callable[[], numpy.ndarray]:
