@@ -31,7 +31,7 @@ def normal(scale: float, size: int, dtype: Any = float) -> numpy.ndarray:
     count = int(size / (_YIELD * attempts))
     if count < 4 or (os.cpu_count() or 1) < 4 or type(words) is not numpy.random.MT19937:
         return numpy.random.normal(0.0, scale, size).astype(dtype, copy=False)
-    values, stretches = numpy.empty(size, dtype), list[Any]()
+    values, stretches, errors = numpy.empty(size, dtype), list[Any](), numpy.geterr()
 
     def stretch(words: Any, start: Future[int], stop: Future[int]) -> None:
         try:
@@ -45,7 +45,8 @@ def normal(scale: float, size: int, dtype: Any = float) -> numpy.ndarray:
         stop.set_result(first + count)
         generator.set_state(words)
         part = values[first : first + count]
-        part[:] = generator.normal(0.0, scale, part.size)
+        with numpy.errstate(**errors):  # Each thread has its own.
+            part[:] = generator.normal(0.0, scale, part.size)
 
     filled = numpy.random.get_state(legacy=False)["has_gauss"]  # The second of an earlier pair.
     values[:filled] = numpy.random.normal(0.0, scale, filled)

@@ -5,6 +5,7 @@ from unittest import mock
 
 import hypothesis
 import numpy
+import pytest
 from hypothesis import strategies as st
 
 from dynchain import initializers
@@ -39,3 +40,15 @@ def test_a_thread_that_outlives_the_main_one_draws_alone():
     numpy.random.seed(0)
     initializers.Normal(1)(array := numpy.empty(300_000))
     numpy.testing.assert_array_equal(array, numpy.random.RandomState(0).normal(size=array.size))
+
+
+@mock.patch("os.cpu_count", lambda: 8)
+@pytest.mark.filterwarnings("error")
+def test_an_overflow_is_handled_as_the_caller_has_asked():
+    numpy.random.seed(0)
+    with numpy.errstate(over="ignore"):
+        initializers.Normal(1e5)(array := numpy.empty(300_000, "float16"))
+        expected = numpy.random.RandomState(0).normal(0, 1e5, array.size).astype("float16")
+    numpy.testing.assert_array_equal(array, expected)
+    with numpy.errstate(over="raise"), pytest.raises(FloatingPointError):
+        initializers.Normal(1e5)(array)
