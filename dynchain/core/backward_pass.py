@@ -21,7 +21,7 @@ from dynchain.backends.ir.recorder import scope
 from dynchain.configuration import config
 from dynchain.core.clock import clock
 from dynchain.core.function_node import FunctionNode, Gradients, Indexes, has_nan
-from dynchain.core.packed_gradients import Sums, packed_sum
+from dynchain.core.packed_gradients import PackedGradients, Sums
 from dynchain.core.patched_gradient import HALF_PRECISION_SUMS, PatchedGradient
 from dynchain.core.thread_state import arrays_suffice, is_observed, state
 from dynchain.core.variable import Variable, as_array, check_gradient, wrap
@@ -404,7 +404,7 @@ def accumulate(
         check_gradient(leaf._data[0], gradient._data[0])
         if (held := leaf._grad_var) is not None:
             may_be_packed = gradient._packed is not None and leaf._loss_scale == loss_scale and arrays_suffice()
-            total = packed_sum(held, gradient, sums) if may_be_packed and gradient.dtype.itemsize > 2 else None
+            total = _packed_sum(held, gradient, sums) if may_be_packed and gradient.dtype.itemsize > 2 else None
             gradient = leaf._added_to_grad(gradient, loss_scale) if total is None else total
         leaf._grad_var = gradient = claims.own(gradient)
         leaf._loss_scale = loss_scale
@@ -472,3 +472,23 @@ def bring_to_one_scale(seeds: Sequence[Variable], loss_scale: float | None) -> f
         if y._grad_var is not None and (factor := (scale or 1) / (y._loss_scale or 1)) != 1:
             y._grad_var, y._loss_scale = y._grad_var * factor, scale
     return scale
+
+
+def packed_gradient(packed: PackedGradients, offset: int, shape: Shape) -> Variable:
+    gradient = wrap(packed.view(offset, shape))
+    gradient._packed = packed, offset
+    return gradient
+
+
+def _packed_sum(a: Variable, b: Variable, sums: Sums) -> Variable | None:
+    """`a + b`, if they lie alike in two flat arrays."""
+    if a._packed is None or b._packed is None:
+        return None
+    (first, offset), (second, other), x, y = a._packed, b._packed, a._data[0], b._data[0]
+    if not (first and second and offset == other and first.has(x, offset) and second.has(y, offset)):
+        return None
+    if x.shape != y.shape or (total := first.plus(second, sums)) is None:
+        return None
+    gradient = packed_gradient(total, offset, x.shape)
+    gradient._outdated_by = a._outdated_by or b._outdated_by
+    return gradient

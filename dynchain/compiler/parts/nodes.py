@@ -1,5 +1,6 @@
 """A replayed call in the graph: one node, and one more through which all calls' gradients reach the weights."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Collection, Sequence
@@ -45,7 +46,8 @@ class Weights(FunctionNode):
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         flat, packing, reached, self.reached = grad_outputs[0]._data[0], self._packing, self.reached, set()
-        gradient, size, starts, shapes = PackedGradients(flat).gradient, flat.itemsize, packing.starts, packing.shapes
+        gradient = functools.partial(backward_pass.packed_gradient, PackedGradients(flat))
+        size, starts, shapes = flat.itemsize, packing.starts, packing.shapes
         return [gradient(starts[i] * size, shapes[i]) if i in reached else None for i in target_input_indexes]
 
 
