@@ -116,8 +116,8 @@ class MovingSlice(NamedTuple):
 
     def _first(self, whole: Array, part: Array) -> Array:
         """On the device: how many elements after that of `whole` the slice starts."""
-        steps = [step // whole.itemsize for step in whole.strides]
-        unmoved = (runtime.pointer(part) - runtime.pointer(whole)) // whole.itemsize
+        steps: list[Any] = [step // whole.itemsize for step in whole.strides]
+        unmoved: Any = (runtime.pointer(part) - runtime.pointer(whole)) // whole.itemsize
         first = sum([start * steps[axis] for axis, start in self.starts.items()], unmoved)
         return on_device(first, whole, (), numpy.int64)
 

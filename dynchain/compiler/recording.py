@@ -373,4 +373,4 @@ class _Pass:
         if replay.first_number > Numbers.CAPACITY:
             raise NotReplayable(f"it has {len(delivered)} results")
         deliver(delivered, self._memory.numbers, len(tape.values))
-        outputs.variables = outputs.blocks = []
+        outputs.variables, outputs.blocks = [], []

@@ -87,7 +87,7 @@ class _Trace:
     def slot(self, x: Variable) -> Slot:
         if not self._owns(x):
             return self._operand(x)
-        element = x._data[0]
+        element: Any = x._data[0]
         slot = self._operand(element.source) if isinstance(element.source, Variable) else element.source
         return self._add(_detached, slot)[0] if is_floating(x.dtype) and element.owner() is not x else slot
 

@@ -73,7 +73,7 @@ class Level:
     def operand(self, x: Variable) -> Operand:
         if not self.maps(x):
             return Operand(x, False, self.count)
-        examples = x._data[0]
+        examples: Any = x._data[0]
         # Derivatives that are taken outside must stop where `x` was detached or unchained.
         is_attached = x.creator_node is not None or examples.unrecorded() is x
         return Operand(examples.whole if is_attached else wrap(examples.whole._data[0], False), True, self.count)

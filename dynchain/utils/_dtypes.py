@@ -1,14 +1,28 @@
 """Questions about dtypes. bfloat16 has kind 'V', so `dtype.kind == 'f'` is never the test for a float."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy
 
 from dynchain.utils._optional import require
 
-Array: TypeAlias = Any
-"""A NumPy or a CuPy array."""
+
+class _EitherArray(numpy.ndarray):
+    """For the type checker alone: NumPy's array, with what dynchain uses of CuPy's."""
+
+    data: Any
+    device: Any
+    _c_contiguous: bool
+    get: Callable[..., numpy.ndarray]
+    set: Callable[..., None]
+    __getitem__: Any
+    __setitem__: Any
+
+
+Array: TypeAlias = _EitherArray | Any
+"""A NumPy or a CuPy array. What is done with one is checked; what is given for one cannot be, as CuPy has no stubs."""
 Shape: TypeAlias = tuple[int, ...]
 
 float16 = numpy.dtype("float16")

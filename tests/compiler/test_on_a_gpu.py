@@ -10,6 +10,7 @@ import pytest
 
 import dynchain
 import dynchain.functions as F
+from dynchain.backends.ir.program import Foreign
 from dynchain.compiler import CompileWarning
 from tests.compiler.running import replays
 from tests.places import Place
@@ -253,7 +254,8 @@ def test_first_values_are_no_foreign_work(gpu, cupy):
         step = run.compile(step)
         for _, x in run.batches(4):
             yield from step(x)
-        assert not run.compiles or "foreign" not in step.explain(program=True)
+        for replay in step._replays() if run.compiles else ():
+            assert Foreign not in map(type, replay.executable.emitted.program.instructions)
 
     assert replays(gpu, program) == 3
 

@@ -162,7 +162,8 @@ def _search_along(x: Array, found: Array, axis: _Axis, weight: int, dtype: numpy
 
 def _search(x: Array, window: Window, is_finite: bool = False) -> tuple[Array, Array]:
     """Each window's maximum and winner. The last axis goes first, so that ties go to the first cell in C order."""
-    y, winners, dtype = x, None, winner_dtype(window.ksize)
+    winners: Any = None
+    y, dtype = x, winner_dtype(window.ksize)
     for axis in reversed(_axes(window)):
         y, winners = _search_along(y, winners, axis, math.prod(window.ksize[axis.number :]), dtype)
     if not (is_finite or y.min(initial=0) > -numpy.inf):

@@ -99,7 +99,8 @@ class FusedCall:
         gives a result that is zero just where a weight was dropped.
         """
         keys, size = v.shape[2:]
-        q, k, bias = (None if x is None else array_ops.zeros(x, x.shape, x.dtype) for x in (q, k, self._bias))
+        zeros: list[Array] = [None if x is None else array_ops.zeros(x, x.shape, x.dtype) for x in (q, k, self._bias)]
+        q, k, bias = zeros
         factors, probe = empty(q, (*q.shape[:3], keys), float32), empty(v, v.shape, v.dtype)
         for start in range(0, keys, size):
             array_ops.copy_into(probe, array_module(v).eye(keys, size, -start, float32))

@@ -113,7 +113,7 @@ class _Stack(FusedOperation):
                 raise invalid(name, f"{label} of shape {shape} and the inputs' dtype, {dtype}", **present)
         return batch
 
-    def _share(self, values: Sequence[Any] | None, part: int) -> Any:
+    def _share(self, values: Sequence[Any] | Array | None, part: int) -> Any:
         """Of something that has entries for every layer, those of one call of the route."""
         if values is None or self._calls == 1:
             return values

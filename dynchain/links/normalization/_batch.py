@@ -32,7 +32,7 @@ class RunningStatistics(Link):
     """Base of layers with running averages: exponential ones, or while finetuning the plain mean of `N` batches."""
 
     avg_mean: Any
-    _masters: tuple[Array, Array] = (None, None)
+    _masters: tuple[Array, ...] = (None, None)
 
     def __init__(self, decay: float, eps: float) -> None:
         super().__init__()

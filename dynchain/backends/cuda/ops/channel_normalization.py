@@ -155,7 +155,7 @@ def _backward(
     x: Array,
     gamma: Array,
     gy: Array,
-    mean: Array,
+    mean: Any,
     inv_std: Array,
     fixed: bool = False,
 ) -> tuple[Array, ...]:
