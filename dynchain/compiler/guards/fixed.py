@@ -1,14 +1,11 @@
 """The guards that hold for as long as nothing has changed, tested in bulk.
 
 Most are about the entries of a dict or the class of an object. CPython keeps a word for each, its stamp, that differs
-after any change: the address of the class, and the counter of PEP 509. All stamps are read at once, and a guard is
-tested only when one of its own has moved.
+after any change. All stamps are read at once, and a guard is tested only when one of its own has moved.
 """
 
 import collections
-import functools
 import gc
-import sys
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -17,32 +14,12 @@ import numpy
 
 from dynchain.compiler.guards.matching import Source
 from dynchain.compiler.guards.slots import Fact, Members, Slot
+from dynchain.compiler.guards.stamps import CLASS, COUNTER, WORD, has_stamps, reader
 from dynchain.compiler.trees import same
 
 Guard = Slot | Fact
-_WORD = 8
-_CLASS, _COUNTER = object.__basicsize__ - _WORD, object.__basicsize__ + _WORD
-"""Offsets in an object: the header ends with the class, and a dict goes on with its length and its counter."""
 _FIRST_PATIENCE = 32
 _KEYS, _BOUNDARY = type(dict[str, Any]().keys()), (object(),)
-
-
-def _reader(addresses: Iterable[int]) -> Callable[[], numpy.ndarray]:
-    """The caller must keep alive the objects in which those words lie."""
-    layout = {"shape": (sys.maxsize // _WORD,), "typestr": "u8", "data": (_WORD, True), "version": 3}
-    memory = numpy.asarray(types.SimpleNamespace(__array_interface__=layout))
-    return functools.partial(memory.__getitem__, numpy.fromiter(addresses, numpy.intp) // _WORD - 1)
-
-
-@functools.cache
-def has_stamps() -> bool:
-    """From 3.13 on, an assignment to an attribute may leave the counter as it is."""
-    if sys.implementation.name != "cpython" or sys.version_info >= (3, 13) or sys.maxsize < 1 << 62:
-        return False
-    probe: Any = type("Probe", (), {})()
-    read = _reader([id(probe) + _CLASS, id(vars(probe)) + _COUNTER])
-    before, probe.member = read().tolist(), 0
-    return before[0] == id(type(probe)) and read().tolist()[1] != before[1]
 
 
 def _stamps_of(guard: Guard) -> list[int]:
@@ -52,7 +29,7 @@ def _stamps_of(guard: Guard) -> list[int]:
         if type(guard.key) in (str, int):
             tables = [guard.container.members if type(guard.container) is Members else guard.container]
     elif guard.measure is type:
-        return [id(guard.subject) + _CLASS]
+        return [id(guard.subject) + CLASS]
     elif guard.measure is len or guard.measure is tuple:
         tables = [guard.subject]
     elif type(keys := getattr(guard.measure, "__self__", None)) is _KEYS and type(guard.subject) is frozenset:
@@ -60,7 +37,7 @@ def _stamps_of(guard: Guard) -> list[int]:
     else:
         tables = guard.tables
     tables = [gc.get_referents(x)[0] if type(x) is types.MappingProxyType else x for x in tables]
-    return [id(x) + _COUNTER for x in tables] if {*map(type, tables)} == {dict} else []
+    return [id(x) + COUNTER for x in tables] if {*map(type, tables)} == {dict} else []
 
 
 def holds(guard: Guard) -> bool:
@@ -75,7 +52,7 @@ class Fixed:
 
     def __init__(self, guards: Sequence[Guard], restless: Iterable[Any] = ()) -> None:
         self._guards = guards
-        self._restless = {id(x) + _COUNTER for x in restless}
+        self._restless = {id(x) + COUNTER for x in restless}
         self._moves: collections.Counter[int] = collections.Counter()
         self._rechecks, self._patience = 0, _FIRST_PATIENCE
         self._divide()
@@ -90,8 +67,8 @@ class Fixed:
             else:
                 others.append(guard)
         self._stamped, self._test = list(by_stamp.items()), _test_of(others)
-        self._read: Callable[[], numpy.ndarray] = _reader(by_stamp) if by_stamp else numpy.empty(0).view
-        self._stamps = bytes(_WORD * len(by_stamp))
+        self._read: Callable[[], numpy.ndarray] = reader(by_stamp) if by_stamp else numpy.empty(0).view
+        self._stamps = bytes(WORD * len(by_stamp))
         """As they were just before all their guards were last found to hold."""
 
     def hold(self) -> bool:

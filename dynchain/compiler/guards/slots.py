@@ -1,12 +1,9 @@
 """The places where a value could change, each of which can be read, tested by generated code, and put back."""
 
 import collections
-import ctypes
-import functools
 import gc
 import marshal
 import operator
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -155,29 +152,6 @@ def cache_entries(function: Any) -> list[tuple[Any, Any]]:
     if len(entries := entries[: information.currsize]) != information.currsize:
         raise ValueError("its cache has an unknown form")
     return entries
-
-
-def change_counters(tables: list[dict[Any, Any]]) -> Callable[[], bytes] | None:
-    """A function whose result differs after any change to these dicts. None where Python lacks PEP 509's counters."""
-    return _counters(tables) if _counts_changes() else None
-
-
-def _counters(tables: list[dict[Any, Any]]) -> Callable[[], bytes]:
-    offset = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)  # After the header and the length.
-    cells = [ctypes.c_uint64.from_address(id(table) + offset) for table in tables]
-    for cell, table in zip(cells, tables):
-        vars(cell)["owner"] = table
-    return functools.partial(b"".join, cells)
-
-
-@functools.cache
-def _counts_changes() -> bool:
-    if sys.implementation.name != "cpython":
-        return False
-    kind: Any = type("Probe", (), {"member": 0})
-    counters = _counters(gc.get_referents(vars(kind)))
-    before, kind.member = counters(), 1
-    return counters() != before
 
 
 def refill(container: Any, base: Any, saved: Any) -> None:

@@ -13,7 +13,8 @@ import numpy
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu
 from dynchain.compiler.guards import purity
 from dynchain.compiler.guards.refusals import NotReplayable
-from dynchain.compiler.guards.slots import MISSING, Fact, Members, Place, Slot, change_counters, fact, read
+from dynchain.compiler.guards.slots import MISSING, Fact, Members, Place, Slot, fact, read
+from dynchain.compiler.guards.stamps import change_counters
 from dynchain.compiler.guards.vocabulary import Vocabulary
 from dynchain.compiler.trees import PLAIN_TYPES, has_creator, is_movable
 from dynchain.core.variable import Variable
