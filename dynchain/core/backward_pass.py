@@ -16,6 +16,7 @@ import numpy
 
 from dynchain.backends import array_ops
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.kernel import is_eager
 from dynchain.backends.devices import on_device_of
 from dynchain.backends.ir.recorder import scope
 from dynchain.configuration import config
@@ -166,8 +167,7 @@ def walk(
             seen.add(id(creator))
             heappush(pending, (-creator.rank, len(seen), creator))
     observed, on_arrays, now = is_observed(), arrays_suffice(), clock.now
-    # The compiler merges sums itself, and under `cudnn_deterministic` an eager call must round as a replay does.
-    rules_add = not (scope.in_compiled_step or config.cudnn_deterministic)
+    rules_add = is_eager()  # The compiler merges sums itself.
     if state.tape is not None:
         state.tape.ran_backward = True
     while pending:

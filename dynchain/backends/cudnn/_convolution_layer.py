@@ -11,6 +11,7 @@ from dynchain.backends.cuda.codegen import reduction
 from dynchain.backends.cuda.codegen.elementwise import evaluate_at
 from dynchain.backends.cuda.ops.convolution import eager
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.kernel import is_eager
 from dynchain.backends.cudnn import _convolution, libcudnn
 from dynchain.backends.cudnn._convolution import is_run_channels_last, plan_for
 from dynchain.backends.cudnn._convolution_methods import BACKWARD_DATA, BACKWARD_FILTER, FORWARD, Direction, shapes_of
@@ -126,7 +127,7 @@ class _Lowered(eager.Layer):
 
 def lowered_layer(spec: ConvolutionSpec, transposed: bool, x: Array, W: Array) -> _Lowered | None:
     """For x in half precision and W in float32, if they lie as that layer needs them."""
-    if runtime.pointer(x) % ALIGNMENT or not (runtime.is_contiguous(W) and reduction.is_eager()):
+    if runtime.pointer(x) % ALIGNMENT or not (runtime.is_contiguous(W) and is_eager()):
         return None
     return _lowered_layer(spec, transposed, x.shape, x.strides, W.shape, x.dtype)
 

@@ -11,6 +11,7 @@ from dynchain.backends.cpu.convolution import NumPyConvolution
 from dynchain.backends.cuda.ops.convolution import depthwise, eager
 from dynchain.backends.cuda.ops.convolution.general import KernelConvolution, has_direct_kernels
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
+from dynchain.backends.cuda.runtime.kernel import is_eager
 from dynchain.backends.cuda.runtime.tuning import scope
 from dynchain.backends.layout import channels_last, empty, image_order
 from dynchain.backends.ops.routes import Routes
@@ -35,7 +36,7 @@ def reason_to_avoid_cudnn(x: Array, W_shape: Shape, spec: ConvolutionSpec) -> st
 
 def eager_layer(x: Array, W: Array, b: Array, spec: ConvolutionSpec) -> Any:
     """For a convolution whose W `autocast` lowers: the eager layer that is to run it, or None."""
-    if scope.in_compiled_step or config.cudnn_deterministic or config.use_cudnn == "always" or not on_gpu(x):
+    if not is_eager() or config.use_cudnn == "always" or not on_gpu(x):
         return None
     return eager.layer_for(x, W, b, spec)
 

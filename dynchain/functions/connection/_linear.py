@@ -8,7 +8,7 @@ from typing import Any
 from dynchain.backends import array_ops
 from dynchain.backends.cuda.ops import linear as on_cuda
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
-from dynchain.backends.ir.recorder import scope
+from dynchain.backends.cuda.runtime.kernel import is_eager
 from dynchain.backends.ops import float8
 from dynchain.configuration import config
 from dynchain.core.autocast import can_lower
@@ -68,7 +68,8 @@ class Linear(FusedOperation):
             and x.size * W.size > 0
             and runtime.is_contiguous(x)
             and runtime.is_contiguous(W)
-            and not (scope.in_compiled_step or config.cudnn_deterministic or config.autocast_float8 or is_observed())
+            and is_eager()
+            and not (config.autocast_float8 or is_observed())
             and can_lower(x, config.autocast)
         )
         return inputs if self._rounds_x else super()._under_autocast(inputs)

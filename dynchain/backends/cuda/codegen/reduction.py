@@ -13,13 +13,13 @@ from dynchain.backends.cuda.runtime.kernel import (
     Kernel,
     blocks,
     ceil_power_of_two,
+    is_eager,
     load,
     prefers_general_kernels,
 )
 from dynchain.backends.cuda.runtime.workspace import cells
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.layout import dense_order, inverse
-from dynchain.configuration import config
 from dynchain.utils._dtypes import Array, Shape, accumulator, is_floating
 
 STRUCTS = {"sum": "Sum", "prod": "Product", "max": "Max", "min": "Min"}
@@ -37,11 +37,6 @@ class _Pass(NamedTuple):
     args: tuple
     size: int
     dtype: numpy.dtype
-
-
-def is_eager() -> bool:
-    """Whether sums may be planned to spare the host. Under `cudnn_deterministic` they keep a replay's order."""
-    return not (scope.in_compiled_step or config.cudnn_deterministic)
 
 
 def reduce(

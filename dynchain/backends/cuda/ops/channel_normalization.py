@@ -8,7 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 from dynchain.backends.array_ops import copy_into, dense
-from dynchain.backends.cuda.codegen.reduction import MAX_NARROW_ACCESSES, NARROW, is_eager
+from dynchain.backends.cuda.codegen.reduction import MAX_NARROW_ACCESSES, NARROW
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import (
     HOST_BOUND_BYTES,
@@ -18,6 +18,7 @@ from dynchain.backends.cuda.runtime.kernel import (
     blocks,
     by_value,
     ceil_power_of_two,
+    is_eager,
     load,
 )
 from dynchain.backends.cuda.runtime.workspace import cells

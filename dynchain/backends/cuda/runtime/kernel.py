@@ -301,6 +301,11 @@ class Kernel:
         return [x if code in (None, _POINTER) else numpy.dtype(code).type(x) for code, x in pairs]
 
 
+def is_eager() -> bool:
+    """Whether work may be planned to spare the host. Under `cudnn_deterministic` it must round as a replay does."""
+    return not (scope.in_compiled_step or config.cudnn_deterministic)
+
+
 def is_first_call() -> bool:
     """Whether a compiled step is running eagerly, and the kernels of its gradients may soon be needed too."""
     return scope.prepares_a_graph and scope.recorder is None
