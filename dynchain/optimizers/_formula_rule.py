@@ -207,7 +207,7 @@ def build_formula(
         results = tuple(new if i == 1 else where(is_sound, new, operands[arrays[i]]) for i, new in zip(writes, results))
         operands |= flags
     formula = Formula(name if name.isascii() else "rule", tuple(operands.values()), results)
-    formula.is_a_step = step.__module__.startswith("dynchain.")  # A user's rule may round a quotient.
+    formula.is_a_step = is_built_in(step)  # A user's rule may round a quotient.
     return formula, writes
 
 

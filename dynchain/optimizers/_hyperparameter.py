@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from dynchain.core.variable import Variable
@@ -18,8 +18,8 @@ USUAL_NAMES = (
 """What hyperparameters are called, here and in other libraries."""
 
 
-def is_built_in(kind: type) -> bool:
-    return kind.__module__.startswith("dynchain.")
+def is_built_in(definition: Callable[..., Any]) -> bool:
+    return definition.__module__.startswith("dynchain.")
 
 
 def warn_if_misnamed(owner: str, name: str, declared: Collection[str], stacklevel: int) -> None:
