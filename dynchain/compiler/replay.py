@@ -142,7 +142,6 @@ class Replay:
         if self.graph is not None:
             self.graph.finish()
         self.is_plain = self._has_no_special_needs()
-        self._keeps_books = bool(self.stored or self._rescaled or self._updated)
 
     def _has_no_special_needs(self) -> bool:
         """Whether `run_plainly` does all that `fit` and `launch` would."""
@@ -316,13 +315,6 @@ class Replay:
         for owner, gradient, loss_scale in self._gradients:
             if owner._grad_var is not gradient or owner._loss_scale is not loss_scale:  # Or its guards are retested.
                 owner._grad_var, owner._loss_scale = gradient, loss_scale
-        if self._keeps_books:
-            self._keep_books(stored)
-        if reports and (reporter := current_reporter_or_none()):
-            reporter.observation.update(reports)
-        return result
-
-    def _keep_books(self, stored: list[Any]) -> None:
         for slot, value in zip(self.stored, stored):
             slot.container[slot.key] = value
         for owner, loss_scale in self._rescaled:
@@ -331,3 +323,6 @@ class Replay:
             mark = clock.tick(), optimizer
             for attributes in parameters:
                 attributes["_last_update"] = mark
+        if reports and (reporter := current_reporter_or_none()):
+            reporter.observation.update(reports)
+        return result
