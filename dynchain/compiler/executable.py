@@ -12,7 +12,7 @@ from dynchain.backends.cuda.runtime import graphs, hopper, seams, tuning
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Program
 from dynchain.backends.ir.recorder import Recorder, scope
-from dynchain.backends.ir.views import View
+from dynchain.backends.ir.views import Buffer, Storage, View
 from dynchain.compiler import pipeline, trials
 from dynchain.compiler.emit import Emitted
 from dynchain.compiler.limit import fitted
@@ -21,6 +21,7 @@ from dynchain.compiler.user_code import collector_paused, user_line
 from dynchain.utils._dtypes import Array
 
 Span = tuple[int, int]
+EVERYWHERE = 0, 1 << 64
 _LEEWAY = 1.02
 """A first call's program is not quite that of the later ones."""
 
@@ -71,7 +72,7 @@ class Executable:
                 raise RuntimeError(f"it works on GPU {runtime.device_id()} as well as {device_id}")
             if (captured := capture.take()) is not None:
                 # One past the end counts, as a range is often given so.
-                self.foreign += [(0, 1 << 64)] if captured[1] is None else [(at - 1, at + 1) for at in captured[1]]
+                self.foreign += [EVERYWHERE] if captured[1] is None else [(at - 1, at + 1) for at in captured[1]]
             return captured
 
         @contextlib.contextmanager
@@ -177,6 +178,24 @@ class Executable:
         self.emitted.release()
         if self._results is not None:
             self._results.forget()
+
+    def _fixed_buffers(self) -> set[Buffer]:
+        program = self.emitted.program
+        views = [*program.outputs, *[view for each in program.instructions for view in each.reads + each.writes]]
+        return {view.buffer for view in views if view.buffer.storage is Storage.FIXED}
+
+    def fixed_spans(self) -> list[Span]:
+        return [(x.address, x.address + x.size) for x in self._fixed_buffers()]
+
+    def kept_as_they_are(self) -> list[Array]:
+        return [x for x in self._kept if x is not None and type(x) is not View]
+
+    def move(self, moves: Any) -> None:
+        """Some arrays from before the step lie elsewhere now. `emitted.place` then makes a graph for those."""
+        self.release()
+        for buffer in self._fixed_buffers():
+            buffer.address = moves.address(buffer.address)
+        self._arrays = list(map(moves.array, self._arrays))
 
     def launch(self, targets: Targets = ()) -> None:
         if self.times_next_launch:

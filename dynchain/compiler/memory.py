@@ -28,6 +28,8 @@ class Memory:
         faults.flags(runtime.device_id())  # These must not be first made in a graph's memory.
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
         """The recordings that have to `release` the arena when a larger one is needed."""
+        self.homes = weakref.WeakValueDictionary[Any, Array]()
+        """For the arrays that are rebound again and again."""
         self._backward: Memory | None = None
         self.lender: Any = None
         """The recording whose gradients lie in the arena."""

@@ -7,7 +7,8 @@ from typing import Any
 import numpy
 
 from dynchain.backends.cuda.runtime import graphs
-from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
+from dynchain.backends.devices import is_array
 from dynchain.backends.layout import axis_order
 from dynchain.compiler.changing import Changing, HostArgument, value_of
 from dynchain.compiler.guards.matching import Source
@@ -45,6 +46,8 @@ class Outputs:
         if len(set(made)) < len(made):
             raise NotReplayable("it returns or stores one list or dict twice")
 
+        self.older = [x for x in objects_in(description) if is_array(x) and on_gpu(x)]
+        """The arrays from before the step that come out of it, or of which views do."""
         self._source = source = Source()
         self._lasting = lasting
         self._names = {id(leaf): f"inputs[{i}]" for i, leaf in enumerate(stand_ins)}
@@ -101,6 +104,7 @@ class Outputs:
             elif is_new(x):
                 copied.append(x)
             else:
+                self.older.append(x)
                 names[id(x)] = source.name(x) if id(x) in self._lasting else source.local(f"{source.name(x)}.view()")
         spans = list(map(span, copied))
         for run in overlapping(spans):

@@ -14,10 +14,11 @@ from dynchain.backends.cuda.runtime.graphs import is_spoilt_capture
 from dynchain.backends.cuda.runtime.intake import Intake
 from dynchain.compiler.changing import Arithmetic, value_of
 from dynchain.compiler.cupy_work import Supply
-from dynchain.compiler.executable import Executable, Span
+from dynchain.compiler.executable import EVERYWHERE, Executable, Span
 from dynchain.compiler.guards.checks import Guards
 from dynchain.compiler.guards.slots import Slot
-from dynchain.compiler.inputs import Inputs, Ranges
+from dynchain.compiler.homes import Homes, Moves
+from dynchain.compiler.inputs import Inputs, Ranges, span
 from dynchain.compiler.memory import Memory, Placement
 from dynchain.compiler.outputs import Outputs
 from dynchain.compiler.tape import Tape
@@ -54,6 +55,12 @@ class Severed:
         pass
 
     def objection(self) -> None:
+        pass
+
+    def pinned_spans(self) -> list[Span]:
+        return []
+
+    def move(self, moves: Moves) -> None:
         pass
 
     def connect(self, variables: list[Variable], *call: Any) -> None:
@@ -139,6 +146,7 @@ class Replay:
         if self.executable.arena is not None:
             self.memory.users.add(self)
         self._lend_gradients()
+        self.homes = Homes(self)
         if self.graph is not None:
             self.graph.finish()
         self.is_plain = self._has_no_special_needs()
@@ -146,7 +154,7 @@ class Replay:
     def _has_no_special_needs(self) -> bool:
         """Whether `run_plainly` does all that `fit` and `launch` would."""
         guards, tape = self.guards, self.tape
-        to_fit = self.guarded_holes, self.compares_identities, guards.identities, self._has_numbers
+        to_fit = self.guarded_holes, self.compares_identities, guards.identities, self._has_numbers, self.homes.copied
         to_launch = self.placement, self._supplies, self.large, self._written, tape.used_cudnn_dropout
         return (
             guards.are_all_fixed
@@ -159,6 +167,24 @@ class Replay:
         """Gradients that it has lent keep the old arena, which nothing writes to any more."""
         self.executable.release()
         self._gradients, self._joined, self._apart = [], None, 0
+
+    def pinned_spans(self) -> list[Span]:
+        """The memory whose arrays `move` could not replace. Ranks have to capture their sums together."""
+        if self.tape.communicators or self.guards.identifies_values:
+            return [EVERYWHERE]
+        handed_out = map(span, self.outputs.older + self.executable.kept_as_they_are())
+        return [*self.executable.foreign, *handed_out, *(self.graph.pinned_spans() if self.graph else ())]
+
+    def move(self, moves: Moves) -> None:
+        """Its arena stays, and so do the gradients that it has lent."""
+        self.executable.move(moves)
+        self._joined, self._apart = None, 0
+        starts = [moves.address(low) for low, _ in self.written]
+        self.written = [(start, start + high - low) for start, (low, high) in zip(starts, self.written)]
+        self.inputs.note_writes(self.written, self.guards.gpu_arrays)
+        if self.graph is not None:
+            self.graph.move(moves)
+        self.is_plain = self._has_no_special_needs()
 
     def writes_to(self, ranges: Ranges) -> bool:
         """The answer is kept, so `ranges` must always be the same."""
@@ -237,6 +263,8 @@ class Replay:
         arrays = [x._data[0] if type(x) is Variable else x for x in leaves]
         if guards.identities and not guards.identities.isdisjoint(map(id, leaves + arrays)):
             return "it compares identities, and is given an array that it also reaches in another way"
+        if self.homes.copied and not self.homes.fit(arrays):
+            return None
         if (conflict := self.inputs.conflict(pointers := list(map(runtime.pointer, arrays)))) is not None:
             return conflict or None
         return leaves, arrays, pointers
@@ -253,6 +281,8 @@ class Replay:
     ) -> tuple[Any] | None:
         """The step's result in a tuple, or None with nothing done if the graph can no longer be used."""
         tape, memory, inputs, executable = self.tape, self.memory, self.inputs, self.executable
+        if (homes := self.homes).copied:
+            homes.settle()
         if executable.emitted.launch is None:
             for owner, _ in self._owners if not any(x.is_gradient for x in self.guards.inputs) else ():
                 owner._grad_var = None  # It is about to be replaced, and may be all that holds another arena.
@@ -283,6 +313,8 @@ class Replay:
                 values += map(value_of, self.arithmetic.on_device)
             if tape.used_cudnn_dropout:
                 cudnn.get_cudnn_dropout_states()  # Starts the states afresh after a `seed`.
+            if homes.copied:
+                homes.copy_in(homes.given)
             launch = self._take_in(addresses, values)
         except BaseException:
             tape.take_back()
@@ -291,9 +323,12 @@ class Replay:
         self.count += 1
         memory.lender = self
         tape.run_between_bookkeeping(launch) if tape.bookkeeping else launch()
+        if homes.copied:
+            homes.copy_back()
         if self._written:
             inputs.scatter_back(arrays, sources)
-        return (self._hand_out(blocks, leaves, arrays),)
+        result, homes.given = self._hand_out(blocks, leaves, arrays), homes.arrays
+        return (result,)
 
     def _vacate(self) -> None:
         for slot in self.guards.replaced_unread:  # The last call's graph may end here, and then need not be saved.

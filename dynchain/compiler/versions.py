@@ -20,6 +20,8 @@ from dynchain.compiler.guards.rules import reach_of_rules
 from dynchain.compiler.guards.slots import Slot
 from dynchain.compiler.guards.trace import Trace, Watch
 from dynchain.compiler.guards.vocabulary import Vocabulary
+from dynchain.compiler.homes import Moves
+from dynchain.compiler.inputs import Ranges, span
 from dynchain.compiler.memory import Memory
 from dynchain.compiler.recording import Call, Step, record
 from dynchain.compiler.replay import Fit, Replay
@@ -186,7 +188,10 @@ class Versions:
         else:
             self.signatures.move_to_end(key)
             self.sightings.note_known()
-        if (outcome := self._replay(signature, call.leaves, call.holes)) is not None:
+        outcome = self._replay(signature, call.leaves, call.holes)
+        if outcome is None and self._follow(signature):
+            outcome = self._replay(signature, call.leaves, call.holes)
+        if outcome is not None:
             if signature.paid > 2 and signature not in self._usual:
                 signature.shortcut = signature.shortcut or shortcut(call)
                 self._usual = [signature, *self._usual[:2]]
@@ -248,11 +253,40 @@ class Versions:
             del self.signatures[key]
             self._usual, self._met = [], self._met - 1
 
+    def _follow(self, signature: _Signature) -> bool:
+        """Whether any of its recordings has taken up arrays that were rebound."""
+        replaced = [old for replay in signature.replays for old in self._follow_with(replay)]
+        self._drop_holders(replaced)
+        return bool(replaced)
+
+    def _follow_with(self, replay: Replay) -> list[Any]:
+        if self._given_memory is not None:  # A backward uses the arrays that its forward did.
+            return []
+        if replaced := replay.homes.follow(may_copy=not self.step.is_limited):
+            self.step.moving |= replay.homes.restless
+        return replaced
+
     def _drop_holders(self, arrays: list[Any]) -> None:
         """Recordings would keep what the program has replaced on the GPU."""
+
+        def lets_go(replay: Replay) -> bool:
+            return gone.isdisjoint(map(id, replay.homes.arrays))
+
         if gone := self._let_go_of(arrays):
             for each in self.signatures.values():
-                each.replays = [x for x in each.replays if all(id(y.value) not in gone for y in x.guards.gpu_arrays)]
+                each.replays = [x for x in each.replays if lets_go(x) or (self._follow_with(x) and lets_go(x))]
+
+    def move(self, moves: Moves) -> None:
+        """Of a backward, when its forward's arrays get new homes."""
+        old = Ranges([span(x) for x, _ in moves.pairs])
+        for each in self.signatures.values():
+            each.replays = [
+                replay
+                for replay in each.replays
+                if not any(old.meet(*x) for x in (*replay.pinned_spans(), *map(span, replay.homes.arrays)))
+            ]
+            for replay in each.replays:
+                replay.move(moves)
 
     def _let_go_of(self, values: list[Any]) -> set[int]:
         """The ids of those not given up before. What a program has brought back, it will probably bring back again."""

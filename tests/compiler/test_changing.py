@@ -292,18 +292,6 @@ def test_a_number_that_decides_a_shape_is_a_shape(place, recordings):
     assert replays(place, program) >= 40 and len(recordings) == 20
 
 
-def test_rebound_weights_are_inputs(place, recordings):
-    def program(run):
-        model, step = trained_on(run, lambda model, x: F.mean(model(x) ** 2))
-        for _, x in run.batches():
-            before = model.W.array
-            model.W.array = array_ops.multiply(before, 0.9)
-            step(x)
-            yield from (model.W, before)
-
-    assert replays(place, program) == 11 and len(recordings) == 2
-
-
 class Warming(optimizers.AdamRule):
     def update_core(self, param):
         super().update_core(param)

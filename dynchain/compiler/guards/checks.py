@@ -10,7 +10,7 @@ from dynchain.compiler.guards.fixed import Fixed
 from dynchain.compiler.guards.matching import Source
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import Again, NotReplayable
-from dynchain.compiler.guards.slots import MISSING, Fact, Slot, fact
+from dynchain.compiler.guards.slots import MISSING, Fact, Place, Slot, fact
 from dynchain.compiler.guards.walk import dropped
 from dynchain.compiler.trees import flatten, is_movable, objects_in, same
 from dynchain.core.variable import Variable
@@ -125,14 +125,20 @@ class Guards:
         self._known = [x.value for x in reach.variables + reach.gpu_arrays if x.parent not in replaced]
         self.identities = {*map(id, self._known), *reach.integers} if reach.words.compares_identities else set()
         """Of the arguments that the step could have recognised, had it not been given stand-ins."""
+        self.identifies_values = bool(reach.words.identifies_values)
+        self._unfixed: Container[Place] = ()
+        self._note_held()
+        self.written = [slot._replace(value=None) for slot in self.written]
+        self._counts = [slot for slot in reach.unguarded if slot.key == "t"]
+        self._notes = [slot._replace(value=None) for slot in reach.unguarded if slot.key == "_prepared_for"]
+        self._alive = reach.seen
+        """So that no other object gets the id of one that a guard knows by that."""
+
+    def _note_held(self) -> None:
         self.held = {
             id(x.value): x for x in self._fixed if may_move(x, x.value) and not isinstance(x.value, list | dict)
         }
         """By their ids, the arrays and Variables that the graph reads where they are."""
-        self.written = [slot._replace(value=None) for slot in self.written]
-        self._counts = [slot for slot in reach.unguarded if slot.key == "t"]
-        self._alive = reach.seen
-        """So that no other object gets the id of one that a guard knows by that."""
 
     def finish(self) -> None:
         """Once the state is as it was before the call."""
@@ -150,9 +156,40 @@ class Guards:
         for slot in self.replaced_unread:  # Code can tell None from a Variable without reading it.
             source.require(f"type({source.read(slot)}) is {source.name(Variable)}")
         self._test: Callable[[], Any] = source.test("")
-        restless = [slot.container for slot in (*self._counts, *self.written, *self.numbers)]
-        self.fixed_ones_hold = Fixed([*{x.place: x for x in self._fixed}.values(), *self._facts], restless).hold
         self.are_all_fixed = not source.lines
+        self._test_fixed_ones()
+
+    def _test_fixed_ones(self) -> None:
+        restless = [slot.container for slot in (*self._counts, *self.written, *self.numbers)]
+        slots = {x.place: x for x in self._fixed if x.place not in self._unfixed}
+        self.fixed_ones_hold = Fixed([*slots.values(), *self._facts], restless).hold
+
+    def slots_of(self, arrays: Sequence[Any]) -> list[list[Slot]]:
+        """For each of these `gpu_arrays`, the slots that hold it; none if the step has a way to it besides those."""
+        slots, places = {x.place: x for x in self._fixed}, self._ancestry[1]
+        ways: dict[int, list[Any]] = {id(x): [] for x in arrays}
+        for each in self.gpu_arrays:
+            slot = slots.get(places[each.parent]) if each.parent >= 0 else None
+            ways[id(each.value)].append(slot._replace(value=None) if slot and slot.value is each.value else None)
+        return [found if all(found) else [] for found in ways.values()]
+
+    def rebind(self, pairs: Sequence[tuple[Any, Any]], unfixed: Container[Place]) -> None:
+        """The second array of each pair takes the first one's part. The `unfixed` places are no longer tested."""
+        new = {id(old): x for old, x in pairs}
+
+        def renewed(slot: Slot) -> Slot:
+            return slot._replace(value=new[id(slot.value)]) if id(slot.value) in new else slot
+
+        self._fixed = [renewed(slot) if slot.is_read else slot for slot in self._fixed]
+        self.gpu_arrays, self._known = list(map(renewed, self.gpu_arrays)), [new.get(id(x), x) for x in self._known]
+        self._facts = [x._replace(subject=new[id(x.subject)]) if id(x.subject) in new else x for x in self._facts]
+        self.identities = self.identities and self.identities - new.keys() | set(map(id, new.values()))
+        for slot in self._notes:  # They would keep the old arrays.
+            if id(slot.current()) in new:
+                slot.assign(None)
+        self._unfixed = unfixed
+        self._note_held()
+        self._test_fixed_ones()
 
     def check(self) -> tuple[list[Any], list[Any]] | None:
         """The leaves of the inputs and the values of the numbers, or None if the recording does not stand."""
@@ -163,7 +200,9 @@ class Guards:
 
     def failures(self) -> list[Slot | Fact]:
         """What has changed."""
-        found: list[Slot | Fact] = [slot for slot in self._fixed if not same(slot.value, slot.current())]
+        found: list[Slot | Fact] = [
+            slot for slot in self._fixed if not (same(slot.value, slot.current()) or slot.place in self._unfixed)
+        ]
         found += [
             x for x, description in zip(self.inputs, self.descriptions) if flatten(x.current(), []) != description
         ]

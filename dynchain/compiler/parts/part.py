@@ -7,7 +7,9 @@ from typing import Any
 from dynchain.backends import array_ops
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.recorder import scope
+from dynchain.compiler.executable import Span
 from dynchain.compiler.guards.refusals import NotReplayable
+from dynchain.compiler.homes import Moves
 from dynchain.compiler.inputs import span
 from dynchain.compiler.parts import nodes
 from dynchain.compiler.parts.pieces import Function
@@ -64,6 +66,13 @@ class Part:
             return "its results are mostly differentiated twice, or one by one, which is quicker without a graph"
         return None
 
+    def pinned_spans(self) -> list[Span]:
+        return self.template.pinned_spans()
+
+    def move(self, moves: Moves) -> None:
+        self.template.move(moves)
+        self._backward.move(moves)
+
     def connect(self, variables: list[Variable], leaves: list[Any], arrays: list[Array], blocks: list[Array]) -> None:
         if self._time != clock.now or any(token._creator_node is None for token in self._tokens):
             self._time, self._tokens = clock.now, [nodes.Weights(each, self.gpu).output() for each in self._packings]
@@ -107,8 +116,10 @@ class Part:
             self._saved.protect()
 
     def _own(self, gradient: Variable | None) -> Array | None:
-        array = None if gradient is None else gradient.array
-        return array_ops.copy(array) if array is not None and self._layout.ranges.meet(*span(array)) else array
+        if (array := None if gradient is None else gradient.array) is None:
+            return None
+        is_lent = self._layout.ranges.meet(*span(array)) or self._layout.homes.is_own(array)
+        return array_ops.copy(array) if is_lent else array
 
     def _gradients(self, *gys: Array | None) -> Any:
         template, count = self.template, len(self.template.inputs)

@@ -31,6 +31,7 @@ class Layout:
     def __init__(self, replay: Replay, results: Sequence[Span]) -> None:
         assert replay.placement is not None
         self.inputs, self.memory, self.arithmetic = replay.inputs, replay.memory, replay.arithmetic
+        self.homes = replay.homes
         in_use = [(start, start + size) for start, size in replay.placement.in_use()]
         self.ranges = Ranges(in_use)
         self.results = [i for i, each in enumerate(results) if self.ranges.meet(*each)]
@@ -47,10 +48,11 @@ class Layout:
 class Saved:
     """Made right after the call's launch."""
 
-    __slots__ = ("__weakref__", "_arrays", "_blocks", "_copy", "_layout", "_numbers", "cut")
+    __slots__ = ("__weakref__", "_arrays", "_blocks", "_copy", "_layout", "_numbers", "_weights", "cut")
 
     def __init__(self, layout: Layout, arrays: list[Array], blocks: list[Array]) -> None:
         self._layout, self._arrays, self._blocks, self._numbers = layout, arrays, blocks, layout.arithmetic.values
+        self._weights = layout.homes.given
         self._copy: Array = None
         self.cut: frozenset[Any] = frozenset()
         """The recorded graph's functions that have been unchained, for this call."""
@@ -67,6 +69,7 @@ class Saved:
     def move_in(self) -> None:
         layout = self._layout
         memory, layout.arithmetic.values = layout.memory, self._numbers
+        layout.homes.bring(self._weights)
         _sources, addresses = layout.inputs.sources(self._arrays, list(map(runtime.pointer, self._arrays)))
         addresses += [runtime.pointer(self._blocks[i]) for i in layout.results]
         if memory.occupant() is self or not layout.size:

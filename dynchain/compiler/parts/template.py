@@ -2,14 +2,37 @@
 
 import contextlib
 import copy
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+import gc
+import operator
+import types
+import weakref
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import Any
 
+from dynchain.backends.cuda.runtime.cupy_calls import on_gpu
+from dynchain.backends.devices import is_array
+from dynchain.compiler.executable import EVERYWHERE, Span
 from dynchain.compiler.guards.refusals import NotReplayable
+from dynchain.compiler.homes import Moves
+from dynchain.compiler.inputs import span
 from dynchain.compiler.parts.node_state import NodeState
 from dynchain.core.function_node import FunctionNode
+from dynchain.core.link import Link
+from dynchain.core.parameter import Parameter
 from dynchain.core.variable import Variable
 from dynchain.core.variable_node import VariableNode
+from dynchain.utils._dtypes import Array
+
+_SHARED = (type, types.ModuleType, weakref.ref, VariableNode, Link, Parameter)
+"""What these hold is no call's own."""
+
+
+def _with_arrays(value: Any, change: Callable[[Array], Any]) -> Any:
+    """With each GPU array changed, in tuples too."""
+    if type(value) is not tuple:
+        return change(value) if is_array(value) and on_gpu(value) else value
+    items = tuple([_with_arrays(item, change) for item in value])
+    return value if all(map(operator.is_, items, value)) else items
 
 
 def behind(
@@ -52,6 +75,34 @@ class Template:
         self.inputs = [stand_ins[i] for i in self.input_numbers]
         self.weights = [x for x in leaves.values() if id(x) not in numbers]
         self.users = NodeState(self.functions, *known)
+
+    def _attributes(self) -> Iterator[tuple[dict[str, Any], str]]:
+        owners = {id(x): x for x in (*self.functions, *self.users.nodes)}.values()
+        return ((vars(owner), name) for owner in owners for name in vars(owner))
+
+    def move(self, moves: Moves) -> None:
+        """Have the nodes retain the new homes of arrays from before the step."""
+        for attributes, name in self._attributes():
+            attributes[name] = _with_arrays(attributes[name], moves.array)
+        for node in {node for function in self.functions for node in function.inputs}:
+            if node.data is not None and node._variable() is None:
+                node.data = moves.array(node.data)
+
+    def pinned_spans(self) -> list[Span]:
+        """Of the arrays that the nodes hold where `move` does not look."""
+        if any(each.label == "forget" for each in self.functions):  # Its backward reads the weights anew.
+            return [EVERYWHERE]
+        pending = [_with_arrays(attributes[name], lambda x: None) for attributes, name in self._attributes()]
+        seen, spans = {id(x): x for x in (*self.functions, *self.users.nodes, *self.weights)}, []
+        while pending:
+            if id(value := pending.pop()) not in seen and not isinstance(value, _SHARED):
+                seen[id(value)] = value
+                if is_array(value):
+                    spans += [span(value)] if on_gpu(value) else []
+                else:
+                    scopes = (value.__globals__, value.__builtins__) if type(value) is types.FunctionType else ()
+                    pending += [x for x in gc.get_referents(value) if not any(x is scope for scope in scopes)]
+        return spans
 
     @contextlib.contextmanager
     def used(self, stops: Iterable[VariableNode] = (), cut: Iterable[FunctionNode] = ()) -> Iterator[None]:
