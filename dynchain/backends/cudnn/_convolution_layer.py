@@ -11,13 +11,14 @@ from dynchain.backends.cuda.codegen import reduction
 from dynchain.backends.cuda.codegen.elementwise import evaluate_at
 from dynchain.backends.cuda.ops.convolution import eager
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import is_eager
+from dynchain.backends.cuda.runtime.memo import QuickKey
 from dynchain.backends.cudnn import _convolution, libcudnn
 from dynchain.backends.cudnn._convolution import is_run_channels_last, plan_for
 from dynchain.backends.cudnn._convolution_methods import BACKWARD_DATA, BACKWARD_FILTER, FORWARD, Direction, shapes_of
-from dynchain.backends.cudnn._tensors import ALIGNMENT, CACHED_PLANS, Layout
+from dynchain.backends.cudnn._tensors import CACHED_PLANS, Layout
 from dynchain.backends.layout import axis_order, channels_last, dense_strides, inverse, lies_in
 from dynchain.backends.specs.layers import ConvolutionSpec
+from dynchain.utils._checks import Described
 from dynchain.utils._dtypes import Array, Shape, float32
 
 
@@ -81,7 +82,8 @@ class _Lowered(eager.Layer):
         super().__init__(x_shape, spec.result_shape(transposed, x_shape[0], W_shape), W_shape, dtype)
         self._transposed, self._problem = transposed, (x_shape[0], W_shape, dtype, True, spec)
         wide = W_shape, dense_strides(W_shape, tuple(range(len(W_shape))), 4), float32
-        self._rounding = wide, (W_shape, dense_strides(W_shape, self._order, dtype.itemsize), dtype)
+        low = W_shape, dense_strides(W_shape, self._order, dtype.itemsize), dtype
+        self._rounding, self._widening = QuickKey((wide, low)), QuickKey((low, wide))
         self._bytes = math.prod(W_shape) * dtype.itemsize
 
     def forward(self, x: Array, W: Array, b: Array) -> tuple[Array, Any]:
@@ -95,10 +97,10 @@ class _Lowered(eager.Layer):
             array_ops.add_bias(y, b)
         return y, low
 
-    def backward(self, x: Array, low: Any, gy: Array, wanted: Shape) -> tuple[Array, Array]:
-        pointer, gx, gW = runtime.pointer, None, None
+    def backward(self, x: Array, low: Any, gy: Array, wanted: Shape) -> list[Array]:
+        pointer, gradients = runtime.pointer, []
         if 0 in wanted:
-            gx = runtime.empty(*self._like_x)
+            gradients.append(gx := runtime.empty(*self._like_x))
             if self._transposed:
                 self._run(_Y, pointer(gy), low.ptr, pointer(gx))
             else:
@@ -107,8 +109,9 @@ class _Lowered(eager.Layer):
             gW, rounded = runtime.empty(self._W_shape, float32), runtime.allocate(self._bytes)
             first, second = (gy, x) if self._transposed else (x, gy)
             self._run(_W, pointer(first), pointer(second), rounded.ptr)
-            evaluate_at(array_ops.COPY, self._rounding[::-1], (rounded.ptr, pointer(gW)))
-        return gx, gW
+            evaluate_at(array_ops.COPY, self._widening, (rounded.ptr, pointer(gW)))
+            gradients.append(gW)
+        return gradients
 
     def _run(self, product: _Product, a: int, b: int, out: int) -> None:
         direction, on_arrays, on_addresses = product
@@ -125,18 +128,11 @@ class _Lowered(eager.Layer):
         entry(first, second, spec, out=result)
 
 
-def lowered_layer(spec: ConvolutionSpec, transposed: bool, x: Array, W: Array) -> _Lowered | None:
-    """For x in half precision and W in float32, if they lie as that layer needs them."""
-    if runtime.pointer(x) % ALIGNMENT or not (runtime.is_contiguous(W) and is_eager()):
-        return None
-    return _lowered_layer(spec, transposed, x.shape, x.strides, W.shape, x.dtype)
-
-
-@functools.lru_cache(CACHED_PLANS)
-def _lowered_layer(
-    spec: ConvolutionSpec, transposed: bool, shape: Shape, strides: Shape, W_shape: Shape, dtype: numpy.dtype
+def lowered_layer(
+    spec: ConvolutionSpec, transposed: bool, x: Described, strides: Shape, W_shape: Shape
 ) -> _Lowered | None:
+    """For x in half precision and W in float32, if x lies as that layer needs it."""
     has_few_channels = W_shape[1] * spec.groups % 8 != 0  # Such a convolution may be restated as another.
-    if has_few_channels or not lies_in(channels_last(len(shape)), shape, strides, dtype.itemsize):
+    if has_few_channels or not lies_in(channels_last(x.ndim), x.shape, strides, x.dtype.itemsize):
         return None
-    return _Lowered(spec, transposed, shape, W_shape, dtype)
+    return _Lowered(spec, transposed, x.shape, W_shape, x.dtype)

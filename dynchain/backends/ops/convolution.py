@@ -1,14 +1,13 @@
 """Convolution's routes, and the array work around them."""
 
 import functools
-from typing import Any
 
 import numpy
 
 from dynchain.backends import array_ops
 from dynchain.backends.array_ops import rearranged
 from dynchain.backends.cpu.convolution import NumPyConvolution
-from dynchain.backends.cuda.ops.convolution import depthwise, eager
+from dynchain.backends.cuda.ops.convolution import depthwise
 from dynchain.backends.cuda.ops.convolution.general import KernelConvolution, has_direct_kernels
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.cuda.runtime.kernel import is_eager
@@ -34,11 +33,9 @@ def reason_to_avoid_cudnn(x: Array, W_shape: Shape, spec: ConvolutionSpec) -> st
     return depthwise.REFUSAL if may_choose and is_slow else None
 
 
-def eager_layer(x: Array, W: Array, b: Array, spec: ConvolutionSpec) -> Any:
-    """For a convolution whose W `autocast` lowers: the eager layer that is to run it, or None."""
-    if not is_eager() or config.use_cudnn == "always" or not on_gpu(x):
-        return None
-    return eager.layer_for(x, W, b, spec)
+def suits_eager_layers(x: Array, W: Array) -> bool:
+    """For a convolution whose W `autocast` lowers: whether a layer that goes by address may run it."""
+    return on_gpu(x) and is_eager() and runtime.is_contiguous(W) and not runtime.pointer(x) & 15
 
 
 def can_use_tensor_cores(x: Array) -> bool:

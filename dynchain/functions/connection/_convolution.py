@@ -13,14 +13,15 @@ from typing import Any
 import numpy
 
 from dynchain.backends import array_ops, cudnn
+from dynchain.backends.cuda.ops.convolution import eager
 from dynchain.backends.cudnn import _convolution_layer as on_cudnn
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ops.convolution import (
     ROUTES,
     can_use_tensor_cores,
-    eager_layer,
     lowered_filters,
     reason_to_avoid_cudnn,
+    suits_eager_layers,
 )
 from dynchain.backends.specs.layers import ConvolutionSpec
 from dynchain.configuration import config
@@ -42,11 +43,12 @@ from dynchain.utils._checks import (
     require_ndim,
     require_same_dtype,
 )
-from dynchain.utils._dtypes import Array, float32
+from dynchain.utils._dtypes import Array, Shape, float32
 
 _SOURCES = {"y": ("x", "W"), "x": ("y", "W"), "W": ("x", "y")}
 """For each array, the two that it is made from, in the order of a node's inputs."""
-_spec = functools.lru_cache(4096)(ConvolutionSpec)
+_RETAINED = ((), (0,)), ((1,), (1, 0))
+"""By whether the first factor takes a gradient, and the second: each one's gradient needs the other."""
 
 
 class _Product(Operation):
@@ -59,8 +61,8 @@ class _Product(Operation):
     """Under `autocast` W stays float32 in the graph, so that its gradient needs no node of its own to be widened."""
     _lowered_by_autocast: Any = ()
     _lowered_W: Array = None
-    _described: tuple
-    """Of a layer: each input's shape and dtype."""
+    _plan: _Plan
+    """Only a layer has one."""
 
     def compute(self, first: Array, second: Array, b: Array = None) -> Array:
         self._retain()
@@ -70,7 +72,7 @@ class _Product(Operation):
         return result
 
     def _retain(self) -> None:
-        self._input_indexes_to_retain = (1,) * (0 in self._wanted) + (0,) * (1 in self._wanted)
+        self._input_indexes_to_retain = _RETAINED[0 in self._wanted][1 in self._wanted]
 
     def _make(self, role: str, first: Array, second: Array) -> Array:
         if role == "W":
@@ -99,7 +101,7 @@ class _Product(Operation):
                 if on_arrays:
                     gradients.append(wrap(self._bias_gradient(gy._data[0])))
                 else:
-                    gradients.append(sum_over(cast(gy, self._described[2][1]), (0, *range(2, gy.ndim))))
+                    gradients.append(sum_over(cast(gy, self._plan.described[2].dtype), (0, *range(2, gy.ndim))))
                 continue
             role = roles[i]
             first, second = _SOURCES[role]
@@ -112,7 +114,7 @@ class _Product(Operation):
         return gradients
 
     def _bias_gradient(self, gy: Array) -> Array:
-        return array_ops.reduce(gy, "sum", (0, *range(2, gy.ndim)), dtype=self._described[2][1])
+        return array_ops.reduce(gy, "sum", (0, *range(2, gy.ndim)), dtype=self._plan.described[2].dtype)
 
     def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
         pairs = (tangents[0], inputs[1]), (inputs[0], tangents[1])
@@ -123,10 +125,7 @@ class _Product(Operation):
         return [functools.reduce(Variable.__add__, terms)]
 
 
-@functools.lru_cache(4096)
-def _checked_spec(kind: Any, name: str, options: tuple, autocast: Any, described: tuple) -> ConvolutionSpec:
-    """`autocast` is here because it changes which dtypes may be mixed."""
-    x, W, b = (each and Described(*each) for each in described)
+def _checked_spec(kind: Any, name: str, options: tuple, x: Any, W: Any, b: Any) -> ConvolutionSpec:
     stride, pad, dilate, groups, extent = options
     require_floating(name, x=x, W=W, b=b)
     if kind.two_dimensional:
@@ -151,6 +150,38 @@ class _InvalidValue(InvalidType, ValueError):
     """A wrong shape for which Chainer programs expect a ValueError."""
 
 
+class _Plan:
+    """What follows from a layer's options, and from each input's shape and dtype, which are `fields`.
+
+    `autocast` also changes which dtypes may be mixed. The eager layers are for `gpu`, and for an x of `strides`.
+    """
+
+    def __init__(
+        self, kind: Any, name: str, options: tuple, autocast: Any, gpu: int | None, strides: Shape, *fields: Any
+    ) -> None:
+        x, W, b = Described(*fields[:2]), Described(*fields[2:4]), Described(*fields[4:]) if fields[4:] else None
+        self.described: Any = x, W, b
+        self.spec = _checked_spec(kind, name, options, x, W, b)
+        self.on_tensor_cores = self.spec._replace(tensor_core=True)
+        self.lowers_W = autocast is not None and x.dtype == autocast and W.dtype == float32
+        self.filters = Described(W.shape, autocast) if self.lowers_W else W
+        self._transposed, self._strides = kind.makes == "x", strides
+
+    @functools.cached_property
+    def own_layer(self) -> Any:
+        x, W, b = self.described
+        return None if self._transposed else eager.layer_for(self.spec, x, self._strides, W.shape, b and b.dtype)
+
+    @functools.cached_property
+    def cudnn_layers(self) -> list[Any]:
+        """Without tensor cores, and with them."""
+        (x, W, _), specs = self.described, (self.spec, self.on_tensor_cores)
+        return [on_cudnn.lowered_layer(spec, self._transposed, x, self._strides, W.shape) for spec in specs]
+
+
+_plan = functools.lru_cache(4096)(_Plan)
+
+
 class _Layer(_Product):
     """A product as the user calls it, which checks its inputs and chooses the route."""
 
@@ -162,38 +193,34 @@ class _Layer(_Product):
     """stride, pad, dilate, groups, and `cover_all` or `outsize`, as they were given."""
     _layer: Any = None
 
-    def _checked(self, x: Any, W: Any, b: Any = None) -> tuple[ConvolutionSpec, tuple]:
-        """The geometry, and each input's shape and dtype."""
-        described = (x.shape, x.dtype), (W.shape, W.dtype), None if b is None else (b.shape, b.dtype)
-        signature: tuple = type(self), self.name, self.options, config.autocast, described
-        try:
-            spec = _checked_spec(*signature)
-        except TypeError:  # A list or an array among the options cannot be a key.
-            spec = None
-        return spec or _checked_spec.__wrapped__(*signature), described
-
     def compute(self, x: Array, W: Array, b: Array = None) -> Array:
-        (self.spec, described), autocast = self._checked(x, W, b), config.autocast
-        self.W_dtype, self._described = W.dtype, described
-        self.lowers_W = autocast is not None and x.dtype == autocast and W.dtype == float32
-        if self.lowers_W and self.makes == "y" and (layer := eager_layer(x, W, b, self.spec)):
-            self._route, self._layer = ROUTES.choose(x, refuse_cudnn=layer.refusal), layer
-            self._retain()
-            y, self._saved = layer.forward(x, W, b)
+        autocast, W_dtype = config.autocast, W.dtype
+        key = type(self), self.name, self.options, autocast, self._gpu, x.strides, x.shape, x.dtype, W.shape, W_dtype
+        signature: tuple = key if b is None else (*key, b.shape, b.dtype)
+        try:
+            plan = _plan(*signature)
+        except TypeError:  # A list or an array among the options cannot be a key.
+            plan = None
+        self._plan = plan = plan or _Plan(*signature)
+        spec, lowers_W = plan.spec, plan.lowers_W
+        self.spec, self.W_dtype, self.lowers_W = spec, W_dtype, lowers_W
+        self._retain()
+        by_address = lowers_W and suits_eager_layers(x, W)
+        if by_address and config.use_cudnn != "always" and (layer := plan.own_layer):
+            self._route = ROUTES.choose(x, refuse_cudnn=layer.refusal)
+            self._layer, (y, self._saved) = layer, layer.forward(x, W, b)
             return y
-        filters = Described(W.shape, autocast) if self.lowers_W else W
-        refusal = reason_to_avoid_cudnn(x, W.shape, self.spec) if self.spec.groups > 1 else None
-        self._route = ROUTES.choose(x, filters, self.spec, self.cover_all, refuse_cudnn=refusal)
+        refusal = reason_to_avoid_cudnn(x, W.shape, spec) if spec.groups > 1 else None
+        self._route = ROUTES.choose(x, plan.filters, spec, self.cover_all, refuse_cudnn=refusal)
         if self._route is not cudnn:
-            self._lowered_W = lowered_filters(W, autocast) if self.lowers_W else None
+            self._lowered_W = lowered_filters(W, autocast) if lowers_W else None
             return _Product.compute(self, x, W if self._lowered_W is None else self._lowered_W, b)
         if can_use_tensor_cores(x):
             self._tensor_core_adjust_algo()
-        self._retain()
-        if self.lowers_W and (layer := on_cudnn.lowered_layer(self.spec, self.makes == "x", x, W)):
+        if by_address and (layer := plan.cudnn_layers[self.spec.tensor_core]):
             self._layer, (y, self._saved) = layer, layer.forward(x, W, b)
             return y
-        self._lowered_W = on_cudnn.empty_filters(W, autocast) if self.lowers_W else None
+        self._lowered_W = on_cudnn.empty_filters(W, autocast) if lowers_W else None
         return on_cudnn.forward(self.spec, self.makes == "x", x, W, b, self._lowered_W)
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
@@ -204,7 +231,7 @@ class _Layer(_Product):
         for i, array in zip(self._input_indexes_to_retain, self._retained_inputs):
             arrays[i] = array
         for i in target_input_indexes:
-            wanted[i] = self._described[i]
+            wanted[i] = self._plan.described[i]
         x, W = arrays
         if self.lowers_W and wanted[0]:
             W = lowered_filters(W, wanted[0][1]) if self._lowered_W is None else self._lowered_W
@@ -217,12 +244,14 @@ class _Layer(_Product):
         if (layer := self._layer) is None or scope.in_compiled_step:
             return self.backward(indexes, grad_outputs)
         x, gy = self._retained_inputs[-1] if 1 in indexes else None, layer.like_y(grad_outputs[0]._data[0])
-        gradients = *layer.backward(x, self._saved, gy, indexes), self._bias_gradient(gy) if 2 in indexes else None
-        return [*map(wrap, map(gradients.__getitem__, indexes))]
+        gradients = [*map(wrap, layer.backward(x, self._saved, gy, indexes))]
+        if 2 in indexes:
+            gradients.append(wrap(self._bias_gradient(gy)))
+        return gradients
 
     def _tensor_core_adjust_algo(self) -> None:
         """Put this call, and its gradients, in cuDNN's tensor-core math mode."""
-        self.spec = _spec(self.spec.window, self.spec.groups, True)
+        self.spec = self._plan.on_tensor_cores
 
     def on(self, x: Input, W: Input, b: Input) -> Variable:
         return self.apply((x, W) if b is None else (x, W, b))[0]

@@ -13,6 +13,7 @@ import numpy
 
 from dynchain.backends.cuda.runtime import tuning
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.memo import QuickKey
 from dynchain.backends.cuda.runtime.workspace import scratch
 from dynchain.backends.ir.program import Launcher, Matmul
 from dynchain.backends.ir.recorder import scope
@@ -276,7 +277,7 @@ def packed_matrices(
         return (height, width), (size, height * size) if is_transposed else (width * size, size), dtype
 
     y = matrix(rows, columns, False, target)
-    return matrix(rows, inner, transa, source), matrix(inner, columns, transb, source), y
+    return QuickKey((matrix(rows, inner, transa, source), matrix(inner, columns, transb, source), y))
 
 
 def multiply(matrices: tuple | None, a: int, b: int, y: int, bias: int = 0, accumulate: bool = False) -> bool:

@@ -1,4 +1,4 @@
-"""Memoised builders of CuPy's kernels, for users' own operations."""
+"""Memoised builders of CuPy's kernels, for users' own operations, and a key for dynchain's own caches."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,13 @@ from typing import Any
 from dynchain.backends.cuda.runtime.cupy_calls import runtime, unavailable_reason
 
 _memos: list[dict[Any, Any]] = []
+
+
+class QuickKey(tuple):
+    """A nested tuple that its owner keeps, and looks plans up by. It is hashed by identity, so a copy plans anew."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
 
 
 def memoize(for_each_device: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -1,16 +1,16 @@
 """Whole 1x1 and depthwise layers for eager steps under `autocast`, planned once for each shape.
 
 x is channels-last and aligned, in half precision. W is contiguous, in float32. `forward` gives y, and what `backward`
-needs; that takes a gy laid out like y, and gives the gradients of x and W, of those whose numbers are `wanted`.
+needs; that takes a gy laid out like y, and lists the gradients of x (0) and W (1) that are `wanted`.
 """
 
-import functools
 import math
 from typing import Any
 
 import numpy
 
 from dynchain.backends import array_ops
+from dynchain.backends.cuda.codegen import reduction
 from dynchain.backends.cuda.codegen.elementwise import evaluate_at
 from dynchain.backends.cuda.ops.convolution import depthwise
 from dynchain.backends.cuda.ops.convolution.general import has_direct_kernels
@@ -18,9 +18,11 @@ from dynchain.backends.cuda.ops.join import copies
 from dynchain.backends.cuda.ops.products import Products
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import HOST_BOUND_BYTES
+from dynchain.backends.cuda.runtime.memo import QuickKey
 from dynchain.backends.layout import channels_last, dense_strides, lies_in
 from dynchain.backends.specs.columns import is_pointwise
 from dynchain.backends.specs.layers import ConvolutionSpec
+from dynchain.utils._checks import Described
 from dynchain.utils._dtypes import Array, Shape, float32
 
 
@@ -53,15 +55,15 @@ class _Pointwise(Layer):
         y, pointer, b = runtime.empty(*self._like_y), runtime.pointer, None if b is None else array_ops.dense(b)
         return y, self._products.forward(pointer(x), pointer(W), 0 if b is None else pointer(b), pointer(y))
 
-    def backward(self, x: Array, saved: Any, gy: Array, wanted: Shape) -> tuple[Array, Array]:
-        gx = gW = None
+    def backward(self, x: Array, saved: Any, gy: Array, wanted: Shape) -> list[Array]:
+        pointer, gradients = runtime.pointer, []
         if 0 in wanted:
-            gx = runtime.empty(*self._like_x)
-            self._products.of_x.run(runtime.pointer(gy), saved[1], runtime.pointer(gx))
+            gradients.append(gx := runtime.empty(*self._like_x))
+            self._products.of_x.run(pointer(gy), saved[1], pointer(gx))
         if 1 in wanted:
-            gW = runtime.empty(self._W_shape, float32)
-            self._products.of_W.run(runtime.pointer(gy), runtime.pointer(x), runtime.pointer(gW))
-        return gx, gW
+            gradients.append(gW := runtime.empty(self._W_shape, float32))
+            self._products.of_W.run(pointer(gy), pointer(x), pointer(gW))
+        return gradients
 
 
 class _Depthwise(Layer):
@@ -73,7 +75,7 @@ class _Depthwise(Layer):
         super().__init__(x_shape, y_shape, W_shape, dtype)
         channels, taps = shape = W_shape[0], math.prod(window.ksize)
         rounded = shape, (2, 2 * channels), dtype
-        self._filters = (shape, (4 * taps, 4), float32), (shape, (4 * taps, -4), float32), rounded, rounded
+        self._filters = QuickKey(((shape, (4 * taps, 4), float32), (shape, (4 * taps, -4), float32), rounded, rounded))
         self._last_tap, self._bytes = 4 * (taps - 1), -(-channels * taps // 8) * 16
         layouts = self._like_x[::3], self._like_y[::3]
         self._of_y, self._of_x, self._of_W = (
@@ -89,29 +91,24 @@ class _Depthwise(Layer):
             array_ops.add_bias(y, b)
         return y, memory
 
-    def backward(self, x: Array, memory: Any, gy: Array, wanted: Shape) -> tuple[Array, Array]:
-        pointer, gx, gW = runtime.pointer, None, None
+    def backward(self, x: Array, memory: Any, gy: Array, wanted: Shape) -> list[Array]:
+        pointer, gradients = runtime.pointer, []
         if 0 in wanted:
-            gx = runtime.empty(*self._like_x)
+            gradients.append(gx := runtime.empty(*self._like_x))
             self._of_x.launch(pointer(gy), memory.ptr + self._bytes, pointer(gx))
         if 1 in wanted:
             count = self._of_W.grid[1]
             gW = runtime.empty((count, *self._W_shape) if count > 1 else self._W_shape, float32)
             self._of_W.launch(pointer(x), pointer(gy), pointer(gW))
-            gW = array_ops.reduce(gW, "sum", (0,)) if count > 1 else gW
-        return gx, gW
+            gradients.append(reduction.reduce(gW, "sum", (0,), float32, 1) if count > 1 else gW)
+        return gradients
 
 
-def layer_for(x: Array, W: Array, b: Array, spec: ConvolutionSpec) -> _Pointwise | _Depthwise | None:
-    if runtime.pointer(x) % 16 or not runtime.is_contiguous(W):
-        return None
-    return _layer_for(x.shape, x.strides, x.dtype, W.shape, None if b is None else b.dtype, spec, runtime.device_id())
-
-
-@functools.lru_cache(2048)
-def _layer_for(
-    shape: Shape, strides: Shape, dtype: numpy.dtype, W_shape: Shape, b_dtype: Any, spec: ConvolutionSpec, device: int
+def layer_for(
+    spec: ConvolutionSpec, x: Described, strides: Shape, W_shape: Shape, b_dtype: Any
 ) -> _Pointwise | _Depthwise | None:
+    """For the current GPU."""
+    shape, dtype = x
     y_shape, window = spec.result_shape(False, shape[0], W_shape), spec.window
     if len(shape) < 3 or 0 in shape + y_shape or not lies_in(channels_last(len(shape)), shape, strides, 2):
         return None
