@@ -26,11 +26,14 @@ class ChannelView(NamedTuple):
 
 def channel_view(x: Array, channel_axis: ChannelAxis, per_sample: bool) -> ChannelView:
     """The view to work in: that of `x` itself where possible. With `per_sample`, axis 0 counts the samples."""
-    return _view(x.shape, x.strides, x.itemsize, channel_axis, per_sample)
+    return view_of_channels(x.shape, x.strides, x.itemsize, channel_axis, per_sample)
 
 
 @functools.lru_cache(4096)
-def _view(shape: Shape, strides: Shape, itemsize: int, channel_axis: ChannelAxis, per_sample: bool) -> ChannelView:
+def view_of_channels(
+    shape: Shape, strides: Shape, itemsize: int, channel_axis: ChannelAxis, per_sample: bool
+) -> ChannelView:
+    """`channel_view` of a description."""
     kept = channel_axis if isinstance(channel_axis, tuple) else (channel_axis,)
     channel_axes = [axis for axis in kept if shape[axis] > 1]
     sample_axes = [0] if per_sample and shape[0] > 1 else []

@@ -5,9 +5,12 @@ Saved statistics are float64.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dynchain.backends.array_ops import copy_into, dense
+import numpy
+
+from dynchain.backends.array_ops import copy_into, dense, rearranged
 from dynchain.backends.cuda.codegen.reduction import MAX_NARROW_ACCESSES, NARROW
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import (
@@ -21,12 +24,13 @@ from dynchain.backends.cuda.runtime.kernel import (
     is_eager,
     load,
 )
-from dynchain.backends.cuda.runtime.workspace import cells
+from dynchain.backends.cuda.runtime.workspace import cells, scratch
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ir.scalar import inverse_deviation, rsqrt
+from dynchain.backends.layout import lies_in
 from dynchain.backends.specs import spelled_out
-from dynchain.backends.specs.channels import MAX_GROUP, ChannelAxis, ChannelView, channel_view
+from dynchain.backends.specs.channels import MAX_GROUP, ChannelAxis, ChannelView, channel_view, view_of_channels
 from dynchain.utils._dtypes import Array, Shape, accumulator, float64, is_half
 
 _SUM_AND_APPLY, _SUM, _APPLY, _APPLY_FIXED = range(4)
@@ -45,8 +49,11 @@ class _Tiling(NamedTuple):
     module: Module
     grid: tuple[int, int]
     statistics: int
-    folds: bool
     fields: Any
+    stages: tuple[tuple[int, int] | None, ...]
+    """Each launch's stage and number of parts, with None for `fold`."""
+    partials: int
+    """The numbers that the launches leave for each other."""
 
 
 @functools.lru_cache(4096)
@@ -76,7 +83,11 @@ def _tiling(sizes: Shape, groups: int | None, aligned: bool, is_eager: bool, dev
     step = step_in_outer * channels * inner + step_in_plane * vector
     fields = by_value([*sizes, group, span, tile_channels, tiles, *divmod(rows, parts * lanes), step, step_in_plane])
     module = load("layers/channel_normalization.cu", **dict(zip("TPS", dtypes)), VEC=vector, LAST=last)
-    return _Tiling(module, (samples * tiles, parts), samples * channels, parts * span > _MAX_GATHERED, fields)
+    grid, statistics = (samples * tiles, parts), samples * channels
+    if parts == 1:
+        return _Tiling(module, grid, statistics, fields, ((_SUM_AND_APPLY, 1),), 0)
+    rest = (None, (_APPLY, 1)) if parts * span > _MAX_GATHERED else ((_APPLY, parts),)
+    return _Tiling(module, grid, statistics, fields, ((_SUM, parts), *rest), 4 * parts * statistics)  # As Moments.
 
 
 def _contiguous_channels(channels: int, itemsize: int, total_bytes: int) -> int:
@@ -100,25 +111,27 @@ def _in_view(array: Array, view: ChannelView) -> Array:
     return array if array.strides == view.strides else dense(array, view.order)
 
 
-def _sum_and_apply(kernel: Kernel, fold: Kernel, tiling: _Tiling, arrays: tuple[Any, ...], *numbers: Any) -> None:
-    _, grid, statistics, folds, fields = tiling
-    partials, stages = None, [(_SUM_AND_APPLY, 1)]
-    if (parts := grid[1]) > 1:
-        partials = cells(4 * parts * statistics, accumulator(arrays[0].dtype), True)  # Moments are the larger.
-        stages = [(_SUM, parts), (_APPLY, 1 if folds else parts)]
-    pointer = runtime.pointer
-    addresses = scope.recorder is None and [0 if x is None else pointer(x) for x in (partials, *arrays)]
+def _on_arrays(kernel: Kernel, columns: int, rows: int, block: int, args: tuple) -> None:
+    """`Kernel.launch`, for arrays in place of addresses."""
+    kernel((columns, rows), block, *args)
+
+
+def _partials(tiling: _Tiling, dtype: numpy.dtype) -> Any:
+    return cells(tiling.partials, accumulator(dtype), True) if tiling.partials else None
+
+
+def _sum_and_apply(launch: Callable[..., None], kernel: Kernel, fold: Kernel, tiling: _Tiling, args: tuple) -> None:
+    """`args` are the kernel's, from its partial sums on."""
+    _, (tiles, parts), statistics, fields, stages, _ = tiling
     for stage in stages:
-        if folds and stage[0] == _APPLY:
-            _fold(fold, partials, statistics, parts)
-        if addresses:
-            kernel.launch(*grid, THREADS, (fields, *stage, *addresses, *numbers))
+        if stage is None:
+            _fold(launch, fold, args[0], statistics, parts)
         else:
-            kernel(grid, THREADS, fields, *stage, partials, *arrays, *numbers)
+            launch(kernel, tiles, parts, THREADS, (fields,) + stage + args)
 
 
-def _fold(fold: Kernel, sums: Array, length: int, parts: int, *targets: Array) -> None:
-    fold(blocks(length, _FOLD_SPAN), THREADS, sums, length, parts, _FOLD_SPAN, *targets)
+def _fold(launch: Callable[..., None], fold: Kernel, sums: Any, length: int, parts: int, *targets: Array) -> None:
+    launch(fold, blocks(length, _FOLD_SPAN), 1, THREADS, (sums, length, parts, _FOLD_SPAN, *targets))
 
 
 def _forward(
@@ -140,13 +153,12 @@ def _forward(
     tiling = _tiling(view.sizes, groups, aligned, is_eager(), runtime.device_id(), dtype, gamma.dtype, running_dtype)
     module, y = tiling.module, runtime.empty(x.shape, dtype, None, view.strides)
     if decay is None:
-        args = x, gamma, beta, y, None, None, *running, eps, 0
+        args: tuple = x, gamma, beta, y, None, None, *running, eps, 0
         module.forward(tiling.grid, THREADS, tiling.fields, _APPLY_FIXED, 0, None, *args)
         return y, None, None
     mean, inv_std = cells(tiling.statistics, float64), cells(tiling.statistics, float64)
-    _sum_and_apply(
-        module.forward, module.fold_moments, tiling, (x, gamma, beta, y, mean, inv_std, *running), eps, decay
-    )
+    args = _partials(tiling, dtype), x, gamma, beta, y, mean, inv_std, *running, eps, decay
+    _sum_and_apply(_on_arrays, module.forward, module.fold_moments, tiling, args)
     return y, mean, inv_std
 
 
@@ -169,11 +181,50 @@ def _backward(
     ggamma, gbeta = runtime.empty(shape, kind), runtime.empty(shape, kind)
     samples, _, channels, _ = view.sizes
     of_samples = cells(2 * tiling.statistics, accumulator(dtype)) if samples > 1 else None
-    arrays = x, gy, gamma, mean, inv_std, gx, ggamma, gbeta, of_samples
-    _sum_and_apply(module.backward, module.fold_sums, tiling, arrays, fixed)
+    args = _partials(tiling, dtype), x, gy, gamma, mean, inv_std, gx, ggamma, gbeta, of_samples, fixed
+    _sum_and_apply(_on_arrays, module.backward, module.fold_sums, tiling, args)
     if samples > 1:
-        _fold(module.fold_samples, of_samples, channels, samples, ggamma, gbeta)
+        _fold(_on_arrays, module.fold_samples, of_samples, channels, samples, ggamma, gbeta)
     return gx, ggamma, gbeta
+
+
+class _EagerLayer:
+    """Batch normalization for an eager step, by address. x is aligned and lies in its view; vectors are contiguous."""
+
+    def __init__(self, shape: Shape, dtype: numpy.dtype, view: ChannelView, tiling: _Tiling) -> None:
+        self._like_x, self._view = (shape, dtype, None, view.strides), view
+        self._row, self._scratch = 8 * tiling.statistics, tiling.partials * accumulator(dtype).itemsize
+        module = tiling.module
+        self._forward = Kernel.launch, module.forward, module.fold_moments, tiling
+        self._backward = Kernel.launch, module.backward, module.fold_sums, tiling
+
+    def forward(self, x: Array, vectors: tuple[Array, ...], eps: float, decay: float) -> tuple[Array, Any, Any]:
+        """`vectors` are gamma, beta and the running statistics. Gives y, the layer, and the statistics' memory."""
+        y, statistics, pointer = runtime.empty(*self._like_x), runtime.allocate(2 * self._row), runtime.pointer
+        (gamma, beta, old_mean, old_var), mean, room = map(pointer, vectors), statistics.ptr, scratch(self._scratch)
+        args = room.ptr, pointer(x), gamma, beta, pointer(y), mean, mean + self._row, old_mean, old_var, eps, decay
+        _sum_and_apply(*self._forward, args)
+        return y, self, statistics
+
+    def backward(self, x: Array, gamma: Array, gy: Array, statistics: Any) -> tuple[Array, ...]:
+        empty, pointer, shape, kind = runtime.empty, runtime.pointer, gamma.shape, gamma.dtype
+        if pointer(gy := _in_view(gy, self._view)) & 15:
+            gy = rearranged(gy, gy.dtype, self._view.order)
+        gradients = empty(*self._like_x), empty(shape, kind), empty(shape, kind)
+        mean, room = statistics.ptr, scratch(self._scratch)
+        args = room.ptr, pointer(x), pointer(gy), pointer(gamma), mean, mean + self._row, *map(pointer, gradients), 0, 0
+        _sum_and_apply(*self._backward, args)
+        return gradients
+
+
+@functools.lru_cache(4096)
+def _eager_layer(
+    shape: Shape, strides: Shape, channel_axis: ChannelAxis, device: int, *dtypes: numpy.dtype
+) -> _EagerLayer | None:
+    view = view_of_channels(shape, strides, itemsize := dtypes[0].itemsize, channel_axis, False)
+    if not lies_in(view.order, shape, strides, itemsize):
+        return None
+    return _EagerLayer(shape, dtypes[0], view, _tiling(view.sizes, None, True, True, device, *dtypes))
 
 
 def batch_normalization_forward_training(
@@ -186,7 +237,12 @@ def batch_normalization_forward_training(
     decay: float,
     channel_axis: ChannelAxis = 1,
 ) -> tuple[Array, Array, Array]:
-    """y, the mean and 1 / sqrt(variance + eps). The running statistics, if given, are updated in place."""
+    """y, and the two things that backward needs. The running statistics, if given, are updated in place."""
+    vectors = gamma, beta, running_mean, running_var
+    if running_mean is not None and is_eager() and all(map(runtime.is_contiguous, vectors)):
+        signature = x.shape, x.strides, channel_axis, runtime.device_id(), x.dtype, gamma.dtype, running_mean.dtype
+        if not runtime.pointer(x) & 15 and (layer := _eager_layer(*signature)):
+            return layer.forward(x, vectors, eps, decay)
     running = (None, None) if running_mean is None else (dense(running_mean), dense(running_var))
     view = channel_view(x, channel_axis, False)
     results = _forward(view, None, x, gamma, beta, eps, running, decay)
@@ -201,12 +257,14 @@ def batch_normalization_backward(
     x: Array,
     gamma: Array,
     gy: Array,
-    mean: Array,
-    inv_std: Array,
+    mean: Any,
+    inv_std: Any,
     eps: float,
     channel_axis: ChannelAxis = 1,
 ) -> tuple[Array, ...]:
-    """The gradients of x, gamma and beta."""
+    """The gradients of x, gamma and beta. After an eager forward, `mean` and `inv_std` are its layer and memory."""
+    if type(mean) is _EagerLayer:
+        return mean.backward(x, gamma, gy, inv_std)
     return _backward(channel_view(x, channel_axis, False), None, x, gamma, gy, mean, inv_std)
 
 
