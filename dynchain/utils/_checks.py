@@ -27,6 +27,9 @@ class InvalidType(Exception):
         return f"{lead}Expect: {self.expect}\nActual: {self.actual}"
 
 
+_LARGEST_FLOAT16 = 65504
+
+
 class Described(NamedTuple):
     """Stands for an array in checks whose outcome is cached."""
 
@@ -165,6 +168,8 @@ def as_real(number: Any, rounded_to: numpy.dtype | None = None) -> float:
         return number if number.__class__ is float and rounded_to is None else number._mapped(as_real, rounded_to)
     if rounded_to is None:
         return float(number)
+    if type(number) is float and abs(number) <= _LARGEST_FLOAT16:  # `errstate` takes as long as a launch.
+        return float(rounded_to.type(number))
     with numpy.errstate(over="ignore"):
         return float(rounded_to.type(number))
 

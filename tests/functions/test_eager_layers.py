@@ -11,6 +11,7 @@ import dynchain.functions as F
 import dynchain.links as L
 from dynchain import testing
 from dynchain.backends import cudnn
+from dynchain.backends.cuda.ops import channel_normalization
 from dynchain.backends.cuda.runtime import blas
 from dynchain.backends.cuda.runtime.cupy_calls import Runtime, runtime
 from dynchain.backends.cudnn import _convolution, _convolution_layer
@@ -137,6 +138,51 @@ def test_a_small_batch_normalization_is_left_to_cudnn_on_request(use_cudnn, rout
     with dynchain.autocast(), dynchain.using_config("use_cudnn", use_cudnn), testing.record_routes() as routes:
         F.batch_normalization(channels_last(x), gamma, gamma)
     assert (routes[-1].operation, routes[-1].route) == ("batch_normalization", route)
+
+
+@pytest.mark.gpu
+@pytest.mark.cudnn
+@pytest.mark.parametrize(
+    ("autocast", "use_cudnn", "route"),
+    [("float16", "auto", "kernel"), ("float16", "always", "cudnn"), (None, "auto", "cudnn")],
+)
+def test_a_half_precision_relu_is_left_to_cudnn_on_request(autocast, use_cudnn, route):
+    x = dynchain.get_device(0).send(numpy.ones(8, "float16"))
+    with dynchain.autocast(autocast), dynchain.using_config("use_cudnn", use_cudnn), testing.record_routes() as routes:
+        F.relu(x)
+    assert (routes[-1].operation, routes[-1].route) == ("relu", route)
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_shifted", "way"),
+    [
+        *[((2, 5, 3, 8), False, way) for way in WAYS],
+        ((2, 5, 3, 8), True, "plain"),
+        ((2, 20, 20, 3), False, "plain"),
+        ((2, 27, 27, 3), False, "plain"),
+    ],
+)
+def test_a_batch_normalization_goes_by_address(place, mocker, shape, is_shifted, way):
+    """A cell put before y moves its gradient off the alignment. The larger shapes take two launches, and three."""
+    averages = []
+
+    def layer(x, gamma, beta):
+        mean, var = (beta * 2).array, (gamma * gamma).array
+        y = F.batch_normalization(channels_last(x), gamma, beta, running_mean=mean, running_var=var, decay=0.5)
+        assert y.dtype == float or type(y.creator._statistics[0]) is channel_normalization._EagerLayer
+        averages.append([place.fetch(F.cast(each, "f")) if y.dtype != float else each for each in (mean, var)])
+        cells = F.moveaxis(y, 1, -1).reshape(-1)
+        return F.tanh(F.concat([cells[:1].detach(), cells], 0) if is_shifted else y)
+
+    mocker.patch.dict(vars(runtime), multiprocessors=lambda: 32)
+    mocker.patch.multiple(
+        channel_normalization,
+        _MAX_GATHERED=16,
+        _tiling=channel_normalization._tiling.__wrapped__,
+        _eager_layer=channel_normalization._eager_layer.__wrapped__,
+    )
+    agrees(place, layer, random(shape, shape[-1:], shape[-1:]), way)
+    assert_close(*averages, TOLERANCE, "running averages")
 
 
 @pytest.mark.parametrize("groups", [None, 2, 8])

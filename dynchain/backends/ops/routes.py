@@ -39,7 +39,7 @@ class Routes:
         """The first route that accepts. `x` and `args` go to `declines`; `refuse_cudnn` is a reason of the caller's."""
         if isinstance(x, runtime.host_types):
             return self._numpy
-        if self._declines is None:
+        if self._declines is None or (refuse_cudnn and config.use_cudnn == "auto" and not recorder.logs):
             return self._kernel
         if cudnn.should_use_cudnn(self._level):
             if scope.in_compiled_step and self._declines in _FASTER_IN_A_GRAPH and config.use_cudnn == "auto":

@@ -12,6 +12,7 @@ from dynchain.backends.ir.erf import normal_cdf
 from dynchain.backends.ir.limits import damped, gated, vanishing
 from dynchain.backends.ir.scalar import Primitive, expm1, maximum, minimum, numpy_maximum, numpy_minimum, where
 from dynchain.backends.ops.routes import Routes
+from dynchain.configuration import config
 from dynchain.core.function_node import Gradients, Indexes
 from dynchain.core.thread_state import arrays_suffice
 from dynchain.core.variable import Input, Variable, wrap
@@ -31,9 +32,12 @@ class _Activation(Elementwise):
         self._routes = routes
 
     def _evaluate(self, xs: tuple[Array, ...]) -> Array:
-        self._route = self._gradient_route = self._routes.choose(xs[0])
-        if self._route is cudnn:
-            return cudnn.activation_forward(xs[0], self.name, *self._numbers)
+        (x,) = xs
+        is_lowered = config.autocast is not None and x.itemsize == 2 and config.use_cudnn == "auto"
+        refusal = "calling cuDNN takes longer than launching a kernel" if is_lowered else None
+        self._route = self._gradient_route = route = self._routes.choose(x, refuse_cudnn=refusal)
+        if route is cudnn:
+            return cudnn.activation_forward(x, self.name, *self._numbers)
         return self._formula.evaluate(xs, self._numbers)
 
     def _gradients(self, indexes: Indexes, grad_outputs: Gradients) -> list[Any]:
@@ -102,7 +106,7 @@ def clipped_relu(x: Input, z: float = 20.0) -> Variable:
     if not z > 0:
         raise ValueError(f"clipped_relu: z must be positive, got {z!r}")
     # Rounded as the result will be, so that a clipped element is recognised in backward.
-    return _Activation(_clipped_relu, _ONLY_IF_ALWAYS, as_real(z, checked(x).dtype))(x)
+    return _Activation(_clipped_relu, _ONLY_IF_ALWAYS, as_real(z, checked(x).dtype)).apply((x,))[0]
 
 
 @delegating
