@@ -231,8 +231,8 @@ class Link(DeviceResident):
     def _collect_params(self, found: list[Parameter], include_uninit: bool) -> None:
         # Every step walks the tree. Filling one list is several times quicker than nested generators, and unlike a
         # cache it cannot go stale under code that edits `__dict__`.
-        if names := self._params:
-            found += map(self.__dict__.__getitem__, sorted(names))
+        for name in sorted(self._params):
+            found.append(self.__dict__[name])
         for child in self._child_list():
             if type(child).params is Link.params:
                 child._collect_params(found, include_uninit)

@@ -249,16 +249,16 @@ def queue_updates(params: Iterable[Parameter], overflow: Array = None) -> Batch:
     plans: dict[tuple[Any, ...], tuple[list[Any], tuple[str, ...], bool, list[FormulaRule]]] = {}
     for param in params:
         rule, array, scale = param.update_rule, param._data[0], param._loss_scale
-        if (classes := (type(param), type(rule))) not in kinds:
-            kinds[classes] = _is_formula_alone(*classes), is_built_in(type(rule))
-        is_formula, is_ours = kinds[classes]
+        if (kind := kinds.get(classes := (type(param), type(rule)))) is None:
+            kind = kinds[classes] = _is_formula_alone(*classes), is_built_in(type(rule))
+        is_formula, is_ours = kind
         if (
             not is_formula
             or array is None
             or param._grad_var is None
             or not rule.enabled
-            or rule._hooks.post
-            or (rule._hooks.pre and (scale is not None or is_half(array.dtype)))
+            or (hooks := rule._hooks).post
+            or (hooks.pre and (scale is not None or is_half(array.dtype)))
             or not rule.__dict__.keys().isdisjoint(_METHODS)
         ):
             param.update()
@@ -268,7 +268,7 @@ def queue_updates(params: Iterable[Parameter], overflow: Array = None) -> Batch:
         if rule._prepared_for is not array or rule._state is None:
             rule._prepare(param)
         rule.t += 1
-        if rule._hooks.pre:
+        if hooks.pre:
             with param.device.create_context():
                 rule._call_hooks("pre", param)
             plans.clear()
@@ -291,7 +291,9 @@ def queue_updates(params: Iterable[Parameter], overflow: Array = None) -> Batch:
         rules.append(rule)
         if array.itemsize == 2:
             param._round_gradient()
-        group = [array, param._grad_var._data[0], *map(rule._state.__getitem__, names)]
+        group = [array, param._grad_var._data[0]]
+        for name in names:
+            group.append(rule._state[name])
         if with_master:
             group.append(rule._master)
         queue.append(group)

@@ -192,6 +192,12 @@ def bind_thread() -> None:
     _launches.buffer  # noqa: B018
 
 
+class _Prepared(threading.local):
+    def __init__(self) -> None:
+        self.by_device: dict[int, tuple[Any, Any, int]] = {}
+        """A kernel's launcher, the function that packs its arguments into this thread's room, and that room's table."""
+
+
 class Kernel:
     """One kernel of a `Module`. It packs its arguments itself, in a third of the time that CuPy takes."""
 
@@ -199,7 +205,7 @@ class Kernel:
         self._module, self._name, self._codes, self._is_const = module, name, codes, is_const
         self._pointers = [i for i, code in enumerate(codes) if code == _POINTER]
         self._built: dict[int, Any] = {}
-        self._launchers: dict[int, tuple[Any, Any, int]] = {}
+        self._prepared = _Prepared()
 
     def __call__(self, grid: Any, block: int, *args: Any) -> None:
         columns, rows = grid if type(grid) is tuple else (grid, 1)
@@ -215,12 +221,11 @@ class Kernel:
 
     def launch(self, columns: int, rows: int, block: int, values: Sequence[Any]) -> None:
         """The call, with addresses for arrays, where the grid is not empty and no step is being recorded."""
-        launch, pack, size = self._launchers.get(runtime.device_id()) or self._prepare(values)
-        room, table = _launches.buffer
+        launch, pack, table = self._prepared.by_device.get(runtime.device_id()) or self._prepare(values)
         try:
-            pack(room, 0, size, *values)
+            pack(*values)
         except struct.error:  # Such as 2.0 for an integer.
-            pack(room, 0, size, *self._converted(values))
+            pack(*self._converted(values))
         launch(columns, rows, 1, block, 1, 1, 0, runtime.stream().ptr, 0, table)
 
     def _record(self, recorder: Any, grid: Any, block: int, args: tuple[Any, ...]) -> bool:
@@ -293,8 +298,9 @@ class Kernel:
             for name in {each["name"] for each in _SIGNATURE.finditer(self._module.source)} - {self._name}:
                 getattr(self._module, name).start_building()
         self.build()
-        prepared = self._built[runtime.device_id()], layout.pack_into, layout.size - 8
-        return self._launchers.setdefault(runtime.device_id(), prepared)
+        (room, table), device = _launches.buffer, runtime.device_id()
+        prepared = self._built[device], functools.partial(layout.pack_into, room, 0, layout.size - 8), table
+        return self._prepared.by_device.setdefault(device, prepared)
 
     def _converted(self, values: Sequence[Any]) -> list[Any]:
         pairs = zip(self._codes, values, strict=True)
