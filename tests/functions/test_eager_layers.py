@@ -260,6 +260,15 @@ def test_a_convolution_on_cudnn_goes_by_address(place, cudnn_or_its_fallback, fu
     agrees(place, layer, random(*shapes), way)
 
 
+@pytest.mark.parametrize(("W_shape", "groups"), [((6, 8, 3, 2), 1), ((8, 1, 3, 2), 8)])
+def test_options_that_are_lists_do_not_plan_a_layer_again(place, cudnn_or_its_fallback, W_shape, groups):
+    x, W = place.send(random((2, 5, 4, 8), W_shape))
+    with dynchain.autocast():
+        x = channels_last(dynchain.Variable(x))
+        first, second = (F.convolution_2d(x, W, stride=2, pad=[1, 1], groups=groups) for _ in range(2))
+    assert first.creator._layer is second.creator._layer is not None
+
+
 @pytest.mark.parametrize("name", ["forward", "backward_data", "backward_filter"])
 def test_a_patch_of_cudnn_sees_a_convolution_that_goes_by_address(place, cudnn_or_its_fallback, name):
     with mock.patch.object(cudnn, f"convolution_{name}", wraps=getattr(cudnn, f"convolution_{name}")) as entry:

@@ -128,6 +128,7 @@ class _Lowered(eager.Layer):
         entry(first, second, spec, out=result)
 
 
+@functools.lru_cache(CACHED_PLANS)
 def lowered_layer(
     spec: ConvolutionSpec, transposed: bool, x: Described, strides: Shape, W_shape: Shape
 ) -> _Lowered | None:

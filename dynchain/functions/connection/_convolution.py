@@ -14,6 +14,7 @@ import numpy
 
 from dynchain.backends import array_ops, cudnn
 from dynchain.backends.cuda.ops.convolution import eager
+from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cudnn import _convolution_layer as on_cudnn
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ops.convolution import (
@@ -170,7 +171,8 @@ class _Plan:
     @functools.cached_property
     def own_layer(self) -> Any:
         x, W, b = self.described
-        return None if self._transposed else eager.layer_for(self.spec, x, self._strides, W.shape, b and b.dtype)
+        problem = self.spec, x, self._strides, W.shape, b and b.dtype, runtime.device_id()
+        return None if self._transposed else eager.layer_for(*problem)
 
     @functools.cached_property
     def cudnn_layers(self) -> list[Any]:

@@ -4,6 +4,7 @@ x is channels-last and aligned, in half precision. W is contiguous, in float32. 
 needs; that takes a gy laid out like y, and lists the gradients of x (0) and W (1) that are `wanted`.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -104,10 +105,10 @@ class _Depthwise(Layer):
         return gradients
 
 
+@functools.lru_cache(2048)
 def layer_for(
-    spec: ConvolutionSpec, x: Described, strides: Shape, W_shape: Shape, b_dtype: Any
+    spec: ConvolutionSpec, x: Described, strides: Shape, W_shape: Shape, b_dtype: Any, device: int
 ) -> _Pointwise | _Depthwise | None:
-    """For the current GPU."""
     shape, dtype = x
     y_shape, window = spec.result_shape(False, shape[0], W_shape), spec.window
     if len(shape) < 3 or 0 in shape + y_shape or not lies_in(channels_last(len(shape)), shape, strides, 2):
