@@ -52,6 +52,15 @@ def test_low_tiles_fill_a_large_card(at, case, mocker):
     assert tiled.spy_return.chunks == 3
 
 
+@pytest.mark.parametrize("at", PLACES)
+@pytest.mark.parametrize("case", [("float32", 7, 1100, 10), ("bfloat16", 6, 72, 16), ("float16", 5, 40, 13)])
+def test_a_few_columns_take_two_rows_to_a_block(at, case, mocker):
+    tiled = mocker.spy(small_product, "tiling_for")
+    mocker.patch.object(small_product, "runtime", mocker.Mock(multiprocessors=lambda: 132))
+    assert_exact(at, *case, False, True)
+    assert tiled.spy_return.rows == 2
+
+
 @pytest.mark.parametrize("at", PLACES[1:])
 @hypothesis.given(
     dtype=st.sampled_from(["float32", "bfloat16", "float16"]),

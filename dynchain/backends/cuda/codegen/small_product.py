@@ -21,6 +21,7 @@ _MOST_OPERATIONS, _LONGEST_ROW_BYTES = 1.2e9, 8 << 10
 """Beyond these, a library's larger tiles and split sums win."""
 _HELD_CELLS, _SUMS_BYTES = 128, 16 << 10
 """What a lone block's thread may keep of the group's operands; and the shared memory that the product leaves."""
+_THIN_ROWS, _THIN_COLUMNS = 2, 16
 _SQUARES = (1, 1), (2, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (1, 8)
 
 _HEADER = """using H = {type};
@@ -76,6 +77,8 @@ def tiling_for(product: Matmul, group: Group, across: Shape, down: Shape, pieces
             continue
         if deep == 1 or deep * held * resident <= _HELD_CELLS:
             able.append(Tiling(across, down, (), vector, 1, deep, width // vector, threads_down, tiles, chunks))
+    if _is_thin(product) and pieces == 1:
+        able.append(Tiling(across, down, (), vector, 1, 1, _THIN_COLUMNS // vector, _THIN_ROWS, 1, blocks(rows, 2)))
     if not able:
         raise Unfit("a row is too long for a tile")
 
@@ -85,6 +88,11 @@ def tiling_for(product: Matmul, group: Group, across: Shape, down: Shape, pieces
         return blocks(tiling.tiles * tiling.chunks, runtime.multiprocessors()) * each
 
     return min(able, key=cost)
+
+
+def _is_thin(product: Matmul) -> bool:
+    along_k_and_aligned = *_layout(product.a, 1, 1)[:2], *_layout(product.b, 0, 1)[:2]
+    return product.b.shape[1] <= _THIN_COLUMNS and all(along_k_and_aligned)
 
 
 def _lines(tiling: Tiling, product: Matmul, pieces: int) -> int:
@@ -98,7 +106,8 @@ def _resident(grid: int) -> int:
 
 
 def _squares(tiling: Tiling, pieces: int) -> tuple[int, int]:
-    return blocks(tiling.rows * tiling.deep, _SIDE), tiling.lanes * tiling.vector * ceil_power_of_two(pieces) // _SIDE
+    width = tiling.lanes * tiling.vector * ceil_power_of_two(pieces)
+    return blocks(tiling.rows * tiling.deep, _SIDE), blocks(width, _SIDE)
 
 
 class _EndingWriter(Writer):
@@ -107,7 +116,8 @@ class _EndingWriter(Writer):
     def __init__(self, instruction: FusedMatmul) -> None:
         super().__init__(instruction.group, instruction.group.tiling)
         self.pieces = instruction.pieces
-        self.before_the_loop.append("SmallProduct started(matrices, chunk, tile);")
+        kind = "Thin" if self.tiling.rows * self.tiling.deep == _THIN_ROWS else "Small"
+        self.before_the_loop.append(f"{kind}Product started(matrices, chunk, tile);")
         self.after_loading += ["Tile product = started.multiply();", "if (row >= rows) return;"]
 
     def _load(self, view: View) -> Value:

@@ -190,3 +190,43 @@ struct SmallProduct {
         return product;
     }
 };
+
+// The same for two rows of at most 16 columns, as a classifier has, from aligned operands that are dense along the inner
+// axis. Squares would be mostly empty. Here the threads share that axis out, and wait for memory once.
+struct ThinProduct {
+    static constexpr int ROWS = 2, COLUMNS = 16;
+    const H *a, *b;
+    int a_step, b_step, rows, inner, columns;
+
+    __device__ __forceinline__ ThinProduct(const Matrices& m, int chunk, int tile)
+        : a(m.a + chunk * ROWS * m.a_step), b(m.b), a_step(m.a_step), b_step(m.b_step), rows(m.rows - chunk * ROWS),
+          inner(m.inner), columns(m.columns) {}
+
+    __device__ __forceinline__ Tile multiply() const {
+        float sums[ROWS * COLUMNS] = {};
+        _Pragma("unroll 1") for (int k = threadIdx.x * SPAN; k < inner; k += THREADS * SPAN) {
+            PackBits<H, SPAN> of_a[ROWS] = {}, of_b[COLUMNS] = {};
+            using Whole = const decltype(of_a->word);
+            UNROLL for (int i = 0; i < ROWS; i++)
+                if (i < rows) of_a[i].word = *reinterpret_cast<Whole*>(a + i * a_step + k);
+            UNROLL for (int i = 0; i < COLUMNS; i++)
+                if (i < columns) of_b[i].word = *reinterpret_cast<Whole*>(b + i * b_step + k);
+            UNROLL for (int i = 0; i < ROWS * COLUMNS; i++) {
+                UNROLL for (int j = 0; j < SPAN; j++) sums[i] += float(of_a[i / COLUMNS].pack[j]) * float(of_b[i % COLUMNS].pack[j]);
+            }
+        }
+        // At each step a thread keeps half of its sums and trades the others, until the n-th of a warp has the n-th.
+        int lane = threadIdx.x % 32;
+        UNROLL for (int half = 16; half > 0; half /= 2) {
+            UNROLL for (int i = 0; i < 16; i++) {
+                if (i >= half) continue;
+                float kept = lane & half ? sums[i + half] : sums[i], traded = lane & half ? sums[i] : sums[i + half];
+                sums[i] = kept + __shfl_xor_sync(0xffffffffu, traded, half);
+            }
+        }
+        Tile product{reinterpret_cast<float*>(stages)};
+        *product.at(threadIdx.x / 32, lane / COLUMNS, lane % COLUMNS) = sums[0];
+        __syncthreads();
+        return product;
+    }
+};
