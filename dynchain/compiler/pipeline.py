@@ -23,6 +23,7 @@ from dynchain.compiler.passes.scatters import scatters
 from dynchain.compiler.passes.shared_heads import shared_heads
 from dynchain.compiler.passes.shifts import shifts
 from dynchain.compiler.passes.simplify import simplify
+from dynchain.compiler.passes.slots import endings, openings
 from dynchain.compiler.passes.tail import tail
 from dynchain.compiler.passes.thin_products import thin_products
 from dynchain.compiler.passes.tile import split_reductions, tile
@@ -44,7 +45,7 @@ def _given(function: Callable[..., Program], **options: Any) -> Pass:
 
 
 def passes(obstacles: Obstacles | None = None, in_chunks: bool = False, judge: Judge | None = None) -> tuple[Pass, ...]:
-    """Without a `judge`, all products stay the library's."""
+    """Without a `judge`, all products stay the library's, and no slot is filled."""
     refused: Refusals = {}
     fusing = _given(fuse, refused=refused)
 
@@ -65,7 +66,7 @@ def passes(obstacles: Obstacles | None = None, in_chunks: bool = False, judge: J
         *(chunks if in_chunks else joins, scatters, group),
         # Each of these makes room for the other.
         *(fusing, recompute, fusing, recompute, fusing, vector_norms, note_obstacles),
-        *([_given(epilogues, judge=judge)] if judge else []),
+        *([_given(epilogues, judge=judge), openings, endings] if judge else []),
         # A reduction's second kernel is joined with what follows it.
         *(split_reductions, fusing, tile, horizontal, tail),
     )

@@ -87,6 +87,6 @@ def test_offsets_that_outgrow_32_bits_get_64(batch, index):
     window = Window((56, 56), (56, 56), (7, 7), (1, 1), (3, 3), (1, 1))
     for makes in "yW":
         source = depthwise._cached_plan(
-            makes, window, (layout, layout), numpy.dtype("float16"), 16, 132
+            makes, window, (layout, layout), numpy.dtype("float16"), 16, depthwise.Filling(), 132
         ).kernel._module.source
         assert f"using I = {index};" in source

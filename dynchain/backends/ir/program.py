@@ -318,6 +318,8 @@ class Call(Instruction):
     with_key_heads: Callable[..., Call] | None = None
     """For attention: gives the call for other inputs and outputs, in which keys and values may have fewer heads."""
     joining: Joining | None = None
+    slots: Any = None
+    """If set, the `Slots` in which its kernel takes generated code."""
 
     def __post_init__(self) -> None:
         self._set(reads=self.inputs + self.outputs, writes=self.outputs)

@@ -106,7 +106,7 @@ def _together(template: Any, product: Matmul, group: Group, is_stored: bool) -> 
     across, down = (tuple([at for at, axis in enumerate(axes[0]) if axis.source == side]) for side in (1, 0))
     members = moved(group.members, group.shape, axes[1])
     in_memory = sorted({x for each in members for x in each.reads if x.buffer is result.buffer}, key=lambda x: x.offset)
-    pieces = {view: _in_registers(view) for view in in_memory}
+    pieces = {view: in_registers(view) for view in in_memory}
     members = [member.with_views(lambda view: pieces.get(view, view)) for member in members]
     members[:0] = [Map(COPY, (piece,), (view,), product.line) for view, piece in pieces.items()] * is_stored
     if template is epilogue:
@@ -116,7 +116,7 @@ def _together(template: Any, product: Matmul, group: Group, is_stored: bool) -> 
     return _fused(template, bare, sums, [*adding, *members], across, down)
 
 
-def _in_registers(view: View) -> View:
+def in_registers(view: View) -> View:
     return view.on(Buffer(0, Storage.REGISTERS))
 
 
@@ -128,7 +128,7 @@ def _without_terms(product: Matmul, axes: Sequence[Axis], count: int) -> tuple[M
     pieces, members = [], []
     for i in range(count):
         piece, *others, target = (change(view.narrowed(1, i * width, (i + 1) * width)) for view in terms)
-        pieces.append(piece := _in_registers(piece))
+        pieces.append(piece := in_registers(piece))
         members.append(Map(sum_of_products(0, 1 + len(others)), (piece, *others), (target,), product.line))
     return dataclasses.replace(product, result=sums, bias=None, accumulates=False), tuple(pieces), members
 
@@ -136,7 +136,7 @@ def _without_terms(product: Matmul, axes: Sequence[Axis], count: int) -> tuple[M
 def _fused(
     template: Any, product: Matmul, pieces: tuple[View, ...], members: list[Any], across: Shape, down: Shape
 ) -> tuple[Instruction, ...]:
-    members, later = _before_and_after_sums(members, frozenset(down))
+    members, later = before_and_after_sums(members, frozenset(down))
     ending = Group(pieces[0].shape, tuple(members))
     if any(each.axes not in (frozenset(across), frozenset(down)) for each in ending.reductions):
         raise Unfit("a reduction is neither along the product's rows nor down its columns")
@@ -146,7 +146,7 @@ def _fused(
     return FusedMatmul(product, split[0], pieces, template), *split[1:], *[simplest(later) for _ in later[:1]]
 
 
-def _before_and_after_sums(members: list[Any], down: frozenset[int]) -> tuple[list[Any], list[Any]]:
+def before_and_after_sums(members: list[Any], down: frozenset[int]) -> tuple[list[Any], list[Any]]:
     """What follows from a reduction down the columns, such as a bias's update, has to wait for all tiles."""
     sums = {each.result for each in members if type(each) is Reduce and each.axes == down}
     following, before, after = set(sums), list[Any](), list[Any]()

@@ -92,6 +92,8 @@ def _waits_for_memory(product: Matmul, group: Group) -> bool:
 class _EpilogueWriter(Writer):
     """Its threads are few, so each loads a turn's operands during the turn before."""
 
+    wait = ()
+
     def __init__(self, instruction: FusedMatmul) -> None:
         super().__init__(instruction.group, instruction.group.tiling)
         self.pieces, self.turns = instruction.pieces, _ROWS // (self.tiling.rows * self.tiling.deep)

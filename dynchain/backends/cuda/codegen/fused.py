@@ -19,7 +19,7 @@ import numpy
 from dynchain.backends.cuda.codegen.reduction import STRUCTS, combined_in, identity
 from dynchain.backends.cuda.codegen.scalar_source import device_function
 from dynchain.backends.cuda.codegen.tiling import Tiling, bound
-from dynchain.backends.cuda.runtime.kernel import blocks, c_type
+from dynchain.backends.cuda.runtime.kernel import WAIT, blocks, c_type
 from dynchain.backends.ir.expression import compute_dtype, is_exact_product, only_selects
 from dynchain.backends.ir.program import NOTHING_IGNORED, Gather, Group, Indexed, Map, Reduce, Scatter
 from dynchain.backends.ir.scalar import multiply
@@ -38,7 +38,7 @@ struct Job {{
     {fields}
 }};
 
-__device__ __forceinline__ void work(const Job& job, {place}) {{
+{head}__device__ __forceinline__ void work(const Job& job, {place}) {{
     {body}
 }}
 """
@@ -127,6 +127,10 @@ def generate(group: Group, tiling: Tiling, batched: bool = False) -> Generated:
 
 
 class Writer:
+    head = ""
+    wait: tuple[str, ...] = (WAIT,)
+    """It follows the thread's arithmetic on its place, which the end of the kernel before then hides."""
+
     def __init__(self, group: Group, tiling: Tiling) -> None:
         self.group, self.tiling = group, tiling
         self.fields: dict[Any, tuple[str, str, bytes | View]] = {}
@@ -161,7 +165,8 @@ class Writer:
             inside += ['int left = 1; _Pragma("unroll 1") do {', *indented([*self.at_once, "__syncwarp();"]), again]
         for (stage, _, level), nest in sorted(self.nests.items(), key=lambda item: item[0]):
             (inside if stage or level[0] or not tiling.streams else self.before_the_loop).extend(nest.lines(level))
-        inside = self._going_round(going_down, inside) if tiling.streams else going_down + inside
+        if tiling.streams:
+            going_down, inside = [], self._going_round(going_down, inside)
         views = [view for member in group.members for view in member.reads + member.writes]
         reach = max(group.size, *[max(map(abs, view.span)) // view.dtype.itemsize for view in views])
         source = _TEMPLATE.format(
@@ -170,9 +175,10 @@ class Writer:
             deep=tiling.deep,
             wide=tiling.wide,
             vector=tiling.vector,
+            head=self.head,
             place=place,
             fields="\n    ".join(f"{declared} {name};" for name, declared, _ in self.fields.values()),
-            body="\n    ".join(opening + self.before_the_loop + inside + self.at_the_end),
+            body="\n    ".join([*opening, *going_down, *self.wait, *self.before_the_loop, *inside, *self.at_the_end]),
         )
         contents: Any = [content for _, _, content in self.fields.values()]
         return source, lambda address: b"".join(
@@ -418,14 +424,16 @@ class Writer:
         if is_across:
             end.append(f"{_loops(level)}{total.at()} = lanes_reduce({total.at()}, lanes, {operation});")
         else:
-            pack = total.at().rpartition("[")[0]
-            end.append(f"EACH(k, WIDE) rows_reduce<THREADS>({pack}, lane, row, lanes, rows, {operation});")
+            end += self._combine_down(total.at().rpartition("[")[0], operation)
         value = self.values[result] = self._new(result.dtype, level, source.stage + 1, end)
         scaled = f"{total.at()} * {self._number(member.scale, combined)}"
         end.append(f"{_loops(level)}{value.at()} = rounded<{c_type(result.dtype)}>({scaled});")
         if is_stored:
             part = None if member.parts == 1 else "tile" if is_across else "chunk"
             end.append(f"{_loops((*level[:2], False))}{self._storing(result, value, part)}")
+
+    def _combine_down(self, pack: str, operation: str) -> list[str]:
+        return [f"EACH(k, WIDE) rows_reduce<THREADS>({pack}, lane, row, lanes, rows, {operation});"]
 
     def _in_table(self, member: Indexed, index: Value) -> tuple[bool, str, str]:
         """Whether whole vectors can be moved, the line that finds the row `found`, and the address in that row."""

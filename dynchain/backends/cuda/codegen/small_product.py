@@ -113,6 +113,8 @@ def _squares(tiling: Tiling, pieces: int) -> tuple[int, int]:
 class _EndingWriter(Writer):
     """The group's own operands are on their way while the product is made."""
 
+    wait = ()
+
     def __init__(self, instruction: FusedMatmul) -> None:
         super().__init__(instruction.group, instruction.group.tiling)
         self.pieces = instruction.pieces

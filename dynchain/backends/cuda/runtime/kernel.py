@@ -47,7 +47,7 @@ _SIGNATURE = re.compile(
 )
 _MAX_ARGUMENT_BYTES = 4096
 _MAY_LOAD_EARLY = re.compile(r"__restrict__|__ldg")  # The compiler may move such loads above a wait.
-_WAIT = "wait_for_the_kernel_before();"
+WAIT = "wait_for_the_kernel_before();"
 
 waiting_kernels = weakref.WeakValueDictionary[int, "Kernel"]()
 """By their addresses, those that touch no memory before the kernel before them has ended, however early they start."""
@@ -114,7 +114,7 @@ class Module:
     None; a number is converted to its parameter's type; a struct takes `by_value(...)`, inside `addressing` if it
     holds arrays' addresses. A kernel may write only through pointers that are not `const`. Kernels that have
     `shared_bytes` take one struct, and are for Hopper alone unless they are cooperative. The blocks of a cooperative
-    one all run at once.
+    one all run at once. Each kernel begins with `WAIT`, unless the source has that itself, before any use of memory.
     """
 
     def __init__(self, source: str, shared_bytes: int = 0, is_cooperative: bool = False) -> None:
@@ -122,6 +122,7 @@ class Module:
         self.source = _read("prelude.cuh") + (own := _resolve_includes(source))
         self.is_repeatable = "atomic" not in own
         self.waits = not (is_cooperative or _MAY_LOAD_EARLY.search(self.source))
+        self._opening = WAIT * (self.waits and WAIT not in own)
         self._started: dict[tuple[str, str], binaries.Binary] = {}
 
     def __getattr__(self, name: str) -> "Kernel":
@@ -153,8 +154,7 @@ class Module:
     def source_of(self, name: str) -> str:
         """The source with the other kernels made templates, which are never built. Few programs use them all."""
         unused = "template <int UNUSED> __global__ void "
-        wait = _WAIT * self.waits
-        return _SIGNATURE.sub(lambda x: x[0] + wait if x["name"] == name else unused + x["head"], self.source)
+        return _SIGNATURE.sub(lambda x: x[0] + self._opening if x["name"] == name else unused + x["head"], self.source)
 
     def _target(self) -> str:
         is_for_hopper = self.shared_bytes and not self.is_cooperative

@@ -9,6 +9,7 @@
 // These are constants too, because addresses and bounds would otherwise take a third of the instructions:
 // IN_STEP and OUT_STEP, between a thread's columns; SURE_FROM and SURE_TO, the cells that are inside the input in every
 // strip; WHOLE, if no strip reaches beyond the output.
+// HAS_OPENING, HAS_ENDING and Jobs are for the slots that a compiled step may fill. See codegen/slots.py.
 // A filter is a dense (TAPS_H, TAPS_W, CHANNELS).
 
 #define ROLLED _Pragma("unroll 1")
@@ -18,7 +19,7 @@ struct Axis {
     Index in_size, out_size, pad, dilate, in_step, out_step, pieces;
 };
 
-struct Geometry {
+struct Geometry : Jobs {
     Index batch, band, in_sample, in_channel, out_sample, out_channel;
     Axis rows, columns;
 };
@@ -38,6 +39,17 @@ __device__ inline I take(I& rest, Index size) {
 }
 
 __device__ inline I floor_div(I a, I b) { return (a < 0 ? a - b + 1 : a) / b; }
+
+template <class G, class Run> __device__ __forceinline__ void with_opening(const G& g, I channel, Run run) {
+    if constexpr (HAS_OPENING) work(g.opening, channel, 0, [&](auto send_for, auto apply) { run([&](Values& cell) { apply(0, send_for(0), cell); }); });
+    else run([](Values&) {});
+}
+
+// Each thread leaves a part of the ending's sums.
+template <class G, class Run> __device__ __forceinline__ void with_ending(const G& g, I channel, Run run) {
+    if constexpr (HAS_ENDING) work(g.ending, channel, I(thread_index()) / (CHANNELS / VEC), run);
+    else run([](I) { return 0; }, [](I, int, Values&) {});
+}
 
 // An axis as one thread sees it. The outputs that are a dilation apart form an undilated convolution of their own.
 struct Line {
@@ -98,17 +110,18 @@ template <class Element, int N, I STEP, int FROM, int TO> struct Columns {
     Element* origin;
     I row_step, first, width;
 
+    __device__ I offset(I row) const { return row * row_step + first * STEP; }
     __device__ bool has(int i) const { return (i >= FROM || first >= -i) && (i < TO || i < width - first); }
 
     // What lies outside is left as it is, so a buffer that starts as zeros stays padded.
     __device__ void read(I row, Raw (&cells)[N]) const {
-        Element* start = origin + (row * row_step + first * STEP);
+        Element* start = origin + offset(row);
         UNROLL for (int i = 0; i < N; i++)
             if (has(i)) cells[i] = fetch(start + i * STEP);
     }
 
     __device__ void write(I row, const Values (&cells)[N]) const {
-        Element* start = origin + (row * row_step + first * STEP);
+        Element* start = origin + offset(row);
         UNROLL for (int i = 0; i < N; i += RUN) {
             Pack<Acc<T>, RUN * VEC> values;
             UNROLL for (int v = 0; v < RUN * VEC; v++) values[v] = cells[i + v / VEC][v % VEC];
@@ -139,15 +152,16 @@ template <class Out> struct Work {
     Line columns, rows;
     InputColumns in;
     Columns<Out, STRIP, OUT_STEP, 0, WHOLE ? STRIP : 0> out;
+    I out_start;
 
     __device__ Work(const Geometry& g, I& rest) : columns(g.columns, rest), rows(g.rows, rest) {}
 
     __device__ void place(const Geometry& g, const T* input, Out* output, I sample, I channel) {
         input += sample * I(g.in_sample) + channel * I(g.in_channel) + rows.in_start + columns.in_start;
-        output += sample * I(g.out_sample) + channel * I(g.out_channel) + rows.out_start + columns.out_start;
+        out_start = sample * I(g.out_sample) + channel * I(g.out_channel) + rows.out_start + columns.out_start;
         I first = columns.piece * STRIP;
         in = {input, rows.in_step, (first * DOWN_W - columns.pad - PHASE) / UP_W, columns.in_size};
-        out = {output, rows.out_step, first, columns.out_size};
+        out = {output + out_start, rows.out_step, first, columns.out_size};
     }
 
     __device__ bool step_has_input(I row) const { return row > -DOWN_H && row < rows.in_size; }
@@ -158,16 +172,28 @@ template <class Out> struct Work {
             else if (DOWN_H > 1) clear(raw[a]);  // A step with no input at all is never multiplied.
         }
     }
+
+    // Padding stays zero.
+    template <class Open> __device__ __forceinline__ void open_step(I row, const Raw (&raw)[DOWN_H][CELLS], Values (&cells)[DOWN_H][CELLS], Open open) const {
+        UNROLL for (int a = 0; a < DOWN_H; a++) {
+            widen(raw[a], cells[a]);
+            bool has_row = DOWN_H == 1 || (row + a >= 0 && row + a < rows.in_size);
+            UNROLL for (int i = 0; i < CELLS && HAS_OPENING; i++) {
+                open(cells[a][i]);
+                if (!(has_row && in.has(i))) cells[a][i] = {};
+            }
+        }
+    }
 };
 
-// Calls run(work, the channel's first tap, first row, end row) for this thread. Threads follow the order of memory.
-template <class Run> __device__ inline void own_band(const Geometry& g, const T* in, const T* W, T* out, Run run) {
+// Calls run(work, first channel, first row, end row) for this thread, whose band may be empty. Threads follow the order of memory.
+template <class Run> __device__ inline void own_band(const Geometry& g, const T* in, T* out, Run run) {
     I rest = thread_index(), channel = 0;
     if (CHANNELS_LAST) channel = take(rest, CHANNELS / VEC) * VEC;
     Work<T> work(g, rest);
     if (!CHANNELS_LAST) channel = take(rest, CHANNELS / VEC) * VEC;
     I first = work.rows.piece * I(g.band), end = min(first + I(g.band), work.rows.out_size);
-    if (rest >= g.batch || first >= end) return;
+    if (rest >= g.batch) return;
     work.place(g, in, out, rest, channel);
-    run(work, W + channel, first, end);
+    run(work, channel, first, end);
 }

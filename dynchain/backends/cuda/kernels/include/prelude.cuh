@@ -97,10 +97,17 @@ template <int N, class T, class V> __device__ inline void store(T* to, const Pac
     *reinterpret_cast<decltype(raw.word)*>(to) = raw.word;
 }
 
-// Opens a kernel, which a graph may then launch while the one before still runs. See runtime/seams.py.
+// Precedes all use of memory in a kernel, which a graph may then launch while the one before still runs. See runtime/seams.py.
 __device__ inline void wait_for_the_kernel_before() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Once all blocks have said so, or have ended, that next kernel is launched and runs up to its wait.
+__device__ inline void let_the_next_kernel_in() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

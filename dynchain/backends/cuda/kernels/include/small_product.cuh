@@ -115,6 +115,7 @@ struct SmallProduct {
     __device__ __forceinline__ SmallProduct(const Matrices& m, int chunk, int tile)
         : a(m.a, m.a_step, chunk * int(m.height), min(int(m.rows), (chunk + 1) * int(m.height)), m.inner),
           b(m.b, m.b_step, tile * PIECE, m.columns, m.inner), inner(m.inner) {
+        wait_for_the_kernel_before();
         _Pragma("unroll 1") for (int slot = 0; slot < STAGES - 1; slot++) fetch(slot, slot * DEPTH);
     }
 
@@ -180,6 +181,7 @@ struct SmallProduct {
         }
         if (IS_LATE && (inner - 1) / DEPTH * DEPTH + first < inner) add_by_mma(c, earlier);
         __syncthreads();
+        let_the_next_kernel_in();
         Tile product{reinterpret_cast<float*>(stages)};
         UNROLL for (int i = 0; i < 8; i++) {
             auto& sums = c[i / 4];
@@ -200,7 +202,9 @@ struct ThinProduct {
 
     __device__ __forceinline__ ThinProduct(const Matrices& m, int chunk, int tile)
         : a(m.a + chunk * ROWS * m.a_step), b(m.b), a_step(m.a_step), b_step(m.b_step), rows(m.rows - chunk * ROWS),
-          inner(m.inner), columns(m.columns) {}
+          inner(m.inner), columns(m.columns) {
+        wait_for_the_kernel_before();
+    }
 
     __device__ __forceinline__ Tile multiply() const {
         float sums[ROWS * COLUMNS] = {};
@@ -215,6 +219,7 @@ struct ThinProduct {
                 UNROLL for (int j = 0; j < SPAN; j++) sums[i] += float(of_a[i / COLUMNS].pack[j]) * float(of_b[i % COLUMNS].pack[j]);
             }
         }
+        let_the_next_kernel_in();
         // At each step a thread keeps half of its sums and trades the others, until the n-th of a warp has the n-th.
         int lane = threadIdx.x % 32;
         UNROLL for (int half = 16; half > 0; half /= 2) {

@@ -204,6 +204,7 @@ template <class Finish> __device__ __forceinline__ void tile_product(const Matri
     }
     __syncthreads();
     asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+    wait_for_the_kernel_before();
     int half = __shfl_sync(~0u, int(threadIdx.x / 128), 0) - THREADS / 128;
     if (half >= 0) return multiply_tiles(m, ring, half);
     Tile product{reinterpret_cast<const H*>(memory + (ring.tile() - unaligned))};

@@ -3,7 +3,7 @@
 
 // Each row of output goes through the filter, K_W taps at a time.
 KERNEL __launch_bounds__(THREADS, BLOCKS) depthwise_by_rows(const T* in, const T* W, T* out, Geometry g) {
-    own_band(g, in, W, out, [&](const Work<T>& work, const T* filter, I first, I end) {
+    own_band(g, in, out, [&](const Work<T>& work, I channel, I first, I end) {
         ROLLED for (I out_row = first; out_row < end; out_row++) {
             Values totals[STRIP] = {};
             I top = out_row * DOWN_H - work.rows.pad;
@@ -14,7 +14,7 @@ KERNEL __launch_bounds__(THREADS, BLOCKS) depthwise_by_rows(const T* in, const T
                 Raw raw[CELLS] = {};
                 ROLLED for (I in_row = first_row; in_row < end_row; in_row++) {
                     input.read(in_row, raw);
-                    const T* taps = filter + ((in_row * UP_H - top) * TAPS_W + left) * CHANNELS;
+                    const T* taps = W + channel + ((in_row * UP_H - top) * TAPS_W + left) * CHANNELS;
                     Values cells[CELLS];
                     widen(raw, cells);
                     UNROLL for (int k = 0; k < K_W; k++)

@@ -2,7 +2,8 @@
 #include "depthwise.cuh"
 
 // Adds a band's products of x and gy to `sums`, for the taps from row `top` on. Here the bands divide the rows of x.
-__device__ inline void add_band(Values (&sums)[K_H][K_W], const Work<const T>& work, I band, I top) {
+template <class Open>
+__device__ __forceinline__ void add_band(Values (&sums)[K_H][K_W], const Work<const T>& work, I band, I top, Open open) {
     I lead = work.rows.pad - top - tap_row(0, 0);
     I out_row = max(floor_div(lead, DOWN_H), I(1 - LIVE)) + work.rows.piece * band, in_row = out_row * DOWN_H - lead;
     I end = min(min(out_row + band, work.rows.out_size), floor_div(work.rows.in_size - 1 + lead, DOWN_H) + 1);
@@ -24,7 +25,7 @@ __device__ inline void add_band(Values (&sums)[K_H][K_W], const Work<const T>& w
         }
         widen(arriving[LIVE - 1], gradients[LIVE - 1]);
         Values cells[DOWN_H][CELLS];
-        UNROLL for (int a = 0; a < DOWN_H; a++) widen(raw[a], cells[a]);
+        work.open_step(in_row, raw, cells, open);
         if (out_row + 1 < end) {
             work.read_step(in_row + DOWN_H, raw);
             read_gradient(out_row + LIVE, arriving[LIVE - 1]);
@@ -49,15 +50,15 @@ KERNEL __launch_bounds__(THREADS, BLOCKS) depthwise_filter_sums(const T* x, cons
     I left = take(block, (TAPS_W + K_W - 1) / K_W) * K_W, top = take(block, (TAPS_H + K_H - 1) / K_H) * K_H;
     I first_channel = block * LANES * VEC, channel = first_channel + threadIdx.x % LANES * VEC;
     Values sums[K_H][K_W] = {};
-    if (channel < CHANNELS && sharer < SHARERS) {
+    if (channel < CHANNELS && sharer < SHARERS) with_opening(g, channel, [&](auto open) {
         ROLLED for (I band = blockIdx.y * SHARERS + sharer; band < bands; band += gridDim.y * SHARERS) {
             I rest = band;
             Work<const T> work(g, rest);
             work.place(g, x, gy, rest, channel);
             work.in.first += left;
-            add_band(sums, work, g.band, top);
+            add_band(sums, work, g.band, top, open);
         }
-    }
+    });
 
     // The stride is odd, which spreads the threads over the banks.
     __shared__ Acc<T> of_thread[THREADS][VEC * HELD | 1];
