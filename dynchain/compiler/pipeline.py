@@ -16,6 +16,7 @@ from dynchain.compiler.passes.layout import layout
 from dynchain.compiler.passes.orient import orient
 from dynchain.compiler.passes.pieces import pieces
 from dynchain.compiler.passes.products import products
+from dynchain.compiler.passes.prologues import prologues
 from dynchain.compiler.passes.recompute import recompute
 from dynchain.compiler.passes.rolls import rolls
 from dynchain.compiler.passes.runs import runs
@@ -66,7 +67,7 @@ def passes(obstacles: Obstacles | None = None, in_chunks: bool = False, judge: J
         *(chunks if in_chunks else joins, scatters, group),
         # Each of these makes room for the other.
         *(fusing, recompute, fusing, recompute, fusing, vector_norms, note_obstacles),
-        *([_given(epilogues, judge=judge), openings, endings] if judge else []),
+        *([_given(epilogues, judge=judge), openings, endings, _given(prologues, judge=judge)] if judge else []),
         # A reduction's second kernel is joined with what follows it.
         *(split_reductions, fusing, tile, horizontal, tail),
     )

@@ -24,8 +24,9 @@ def faster_together(choices: Sequence[Choice], program: Program) -> list[bool]:
     jobs = [_job(choice) for choice in choices]
     ways = {job: [_tiled(each.together), _tiled(each.apart)] for job, each in dict(zip(jobs, choices)).items()}
     for job, (together, apart) in ways.items():
-        for each in {None: together + apart[1:], 0: together[:1], 1: ()}[tuning.known(job, 2)]:
-            emit.kernel_of(each).start_building()
+        for each in {None: together + apart, 0: together[:1], 1: ()}[tuning.known(job, 2)]:
+            if isinstance(each, emit.Generated):
+                emit.kernel_of(each).start_building()
     for each in program.instructions if ways else ():  # Their candidates are timed meanwhile.
         if type(each) is Matmul:
             blas.launcher(each)
@@ -53,14 +54,14 @@ def _tiled(instructions: tuple[Any, ...]) -> tuple[Any, ...]:
         and instructions[0].group.tiling.chunks <= _FEW_PARTS
     ):
         return instructions[:1]
-    outputs = tuple([view for each in instructions[1:] for view in each.writes])
+    outputs = tuple([view for each in instructions for view in each.writes])
     return tile(fuse(Program(instructions, outputs))).instructions
 
 
 def _job(choice: Choice) -> tuple[Any, ...]:
     fused = choice.together[0]
     return (
-        choice.apart[0].name,
+        *[each.name for each in choice.apart],
         fused.template.generate(fused).source,
         *[view[2:] for view in fused.reads + fused.writes],
     )

@@ -46,6 +46,8 @@ class Machine:
             product = self.load(instruction.a).astype(float) @ self.load(instruction.b).astype(float)
             y[...] = product + (self.load(bias) if bias else 0) + (y if instruction.accumulates else 0)
         elif type(instruction) is FusedMatmul:
+            if instruction.prologue:
+                self.run(instruction.prologue)
             product, tiles = instruction.product, Buffer(instruction.product.result.nbytes)
             self.run(product.with_views(lambda view: view, lambda view: view.on(tiles)))
             self.run(instruction.group.with_views(lambda view: view.on(tiles) if view in instruction.pieces else view))

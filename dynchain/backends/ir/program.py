@@ -249,26 +249,32 @@ class Matmul(Instruction):
 class FusedMatmul(Instruction):
     """A product whose result goes straight to `group`, which reads equal `pieces` of its columns as registers.
 
-    `template` is the module that generates its kernel.
+    `template` is the module that generates its kernel. A `prologue` makes the product's `a`, and stores that.
     """
 
     product: Matmul
     group: Group
     pieces: tuple[View, ...]
     template: Any
+    prologue: Group | None = None
 
     def __post_init__(self) -> None:
-        self._set(name=f"matmul+{self.group.name}", line=self.product.line)
-        self._set(reads=self.product.reads + self.group.reads, writes=self.group.writes)
+        operands = self.product.reads[bool(self.prologue) :]
+        self._set(name=f"{f'{self.prologue.name}+' if self.prologue else ''}matmul+{self.group.name}")
+        self._set(reads=operands + tuple([view for group in self.groups for view in group.reads]))
+        self._set(writes=tuple([view for group in self.groups for view in group.writes]), line=self.product.line)
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return (self.prologue, self.group) if self.prologue else (self.group,)
 
     @property
     def operations(self) -> int:
         return self.product.operations
 
     def with_views(self, read: Change, written: Change | None = None) -> FusedMatmul:
-        return dataclasses.replace(
-            self, product=self.product.with_views(read), group=self.group.with_views(read, written)
-        )
+        prologue, group = self.prologue and self.prologue.with_views(read), self.group.with_views(read, written)
+        return dataclasses.replace(self, product=self.product.with_views(read), group=group, prologue=prologue)
 
 
 class Launcher(NamedTuple):

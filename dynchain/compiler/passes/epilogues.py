@@ -39,7 +39,7 @@ def epilogues(program: Program, judge: Judge) -> Program:
     taken: set[int] = set()
     # Of two products that one group reads, the later has both at hand.
     for at, each in reversed(list(enumerate(instructions))):
-        if (product := _product_of(each)) is None or (template := _template_for(product)) is None:
+        if (product := product_of(each)) is None or (template := _template_for(product)) is None:
             continue
         buffer = product.result.buffer
         users = sorted(set(reading[buffer]) - {at}) if _is_own(product) and len(writes.to(buffer)) == 1 else []
@@ -64,7 +64,7 @@ def epilogues(program: Program, judge: Judge) -> Program:
     return program.with_instructions(new for each in graph.instructions() for new in replaced.get(each, [each]))
 
 
-def _product_of(each: Any) -> Matmul | None:
+def product_of(each: Any) -> Matmul | None:
     if type(each) is Call and each.as_matmul:
         return dataclasses.replace(each.as_matmul(*each.reads), line=each.line)
     return each if type(each) is Matmul else None
@@ -82,7 +82,13 @@ def _template_for(product: Matmul) -> Any:
 
 def large_product(each: Any) -> Matmul | None:
     """The product that an instruction is, if that can have an epilogue in Hopper's own kernel."""
-    return product if (product := _product_of(each)) and _template_for(product) is epilogue else None
+    return product if (product := product_of(each)) and _template_for(product) is epilogue else None
+
+
+def storing(product: Matmul) -> Any:
+    """The product in Hopper's own kernel, with an epilogue that only stores it."""
+    piece = in_registers(product.result)
+    return _fused(epilogue, product, (piece,), [Map(COPY, (piece,), (product.result,), product.line)], (1,), (0,))[0]
 
 
 def _alone(product: Matmul) -> tuple[Instruction, ...]:

@@ -63,8 +63,11 @@ def _in_place(instruction: Instruction) -> Iterator[tuple[Buffer, Buffer]]:
     pairs: list[tuple[View, View]] = []
     if isinstance(instruction, Call) and instruction.may_overwrite:
         pairs = [(instruction.inputs[instruction.may_overwrite[0]], instruction.outputs[instruction.may_overwrite[1]])]
-    groups = instruction.groups if isinstance(instruction, Batch) else [instruction] * isinstance(instruction, Group)
-    for group in [instruction.group] if isinstance(instruction, FusedMatmul) else groups:
+    for group in (
+        instruction.groups
+        if isinstance(instruction, (Batch, FusedMatmul))
+        else [instruction] * isinstance(instruction, Group)
+    ):
         pairs += [(old, new) for new in group.overwrites if new.size == group.size for old in group.reads]  # type: ignore[attr-defined]
     uses = collections.Counter(
         view.buffer for view in (instruction.inputs if isinstance(instruction, Call) else instruction.reads)

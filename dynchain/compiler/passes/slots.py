@@ -46,8 +46,10 @@ def openings(program: Program) -> Program:
         is_cheap = all(type(each) is Map for each in group.members) and calls * _cost(group) < 2 * result.nbytes
         if is_cheap and all(writes.is_unchanged(view, at, users[-1]) for view in group.reads):
             with contextlib.suppress(Unfit):
-                for user, new in [(user, _making(instructions[user], group)) for user in users]:
-                    instructions[user] = new
+                old = [instructions[user] for user in users]
+                new = [_opening(each, group) if has_slots(each) else computing(each, group, result) for each in old]
+                for user, each in zip(users, new):
+                    instructions[user] = each
                 instructions[at] = None
                 reading = readers(instructions)
     return program.with_instructions(instructions)
@@ -86,7 +88,7 @@ def _cost(group: Group) -> float:
     return _INSTRUCTION * sum(each.writes[0].size * costs.instructions_in(each.formula) for each in formulas)
 
 
-def _by_channel(group: Group, view: View, matrix: View) -> list[Any]:
+def by_channel(group: Group, view: View, matrix: View) -> list[Any]:
     """The members, in the space in which the group's `view` is that matrix."""
     axes = aligned(matrix, view) if group.tiling is None and view.size == group.size else None
     if axes is None or [axis.source for axis in axes[0]] != [0, 1]:
@@ -94,11 +96,8 @@ def _by_channel(group: Group, view: View, matrix: View) -> list[Any]:
     return moved(group.members, group.shape, axes[1])
 
 
-def _making(reader: Any, group: Group) -> Instruction:
-    """The reader, computing the group's result itself."""
-    (result,) = group.writes
-    if has_slots(reader):
-        return _opening(reader, group)
+def computing(reader: Any, group: Group, result: View) -> Group:
+    """A small reader, computing what it needs of the group's result itself. Raises `Unfit`."""
     if type(reader) is not Group or reader.tiling is not None or not all(map(reader.spans, reader.reads)):
         raise Unfit("another kernel needs it")
     while view := next((view for view in reader.reads if view.buffer is result.buffer), None):
@@ -113,13 +112,15 @@ def _opening(call: Call, group: Group) -> Call:
     if call.slots.opening or not first.is_whole or first.buffer is not result.buffer or second.buffer is result.buffer:
         raise Unfit("it is needed in another place")
     matrix = call.slots.matrix(first)
-    members = _by_channel(group, result, matrix)
+    members = by_channel(group, result, matrix)
     large = [view for view in Group(matrix.shape, tuple(members)).reads if 0 in view.axes]
     if len(large) != 1 or large[0][2:] != matrix[2:] or large[0].start % 16:
         raise Unfit("it is not made of one array that lies as it does")
     registers = {view: in_registers(view) for view in (large[0], matrix)}
     members = [each.with_views(lambda view: registers.get(view, view)) for each in members]
-    slots = call.slots._replace(opening=Slot(Group(matrix.shape, tuple(members)), *registers.values()))
+    slots = call.slots._replace(
+        opening=Slot(Group(matrix.shape, tuple(members)), (registers[large[0]],), registers[matrix])
+    )
     return slots.filled(
         (first._replace(buffer=large[0].buffer, offset=large[0].offset), second), call.outputs[0], call.line
     )
@@ -133,7 +134,7 @@ def _ending(call: Call, group: Group, is_stored: bool) -> list[Instruction]:
     matrix = call.slots.matrix(output)
     cell = in_registers(matrix)
     members = [
-        each.with_views(lambda view: cell if view == matrix else view) for each in _by_channel(group, view, matrix)
+        each.with_views(lambda view: cell if view == matrix else view) for each in by_channel(group, view, matrix)
     ]
     members, later = before_and_after_sums(
         [*[Map(COPY, (cell,), (matrix,), call.line)] * is_stored, *members], frozenset([0])
@@ -141,6 +142,6 @@ def _ending(call: Call, group: Group, is_stored: bool) -> list[Instruction]:
     ending = Group(matrix.shape, tuple(members))
     if _cost(ending) > 2 * output.nbytes + costs.LAUNCH:
         raise Unfit("its arithmetic would cost more than the trip through memory")
-    split: Any = in_parts(ending, call.slots.tiling_for(Slot(ending, cell)))
-    filled = call.slots.filled(call.inputs, output, call.line, Slot(split[0], cell))
+    split: Any = in_parts(ending, call.slots.tiling_for(Slot(ending, (cell,))))
+    filled = call.slots.filled(call.inputs, output, call.line, Slot(split[0], (cell,)))
     return [dataclasses.replace(filled, slots=None), *split[1:], *[simplest(later) for _ in later[:1]]]

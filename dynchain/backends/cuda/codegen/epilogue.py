@@ -3,8 +3,9 @@
 import math
 import struct
 from collections.abc import Callable
+from typing import Any
 
-from dynchain.backends.cuda.codegen import fused
+from dynchain.backends.cuda.codegen import fused, slots
 from dynchain.backends.cuda.codegen.fused import Generated, Value, Writer, indented
 from dynchain.backends.cuda.codegen.reduction import combined_in
 from dynchain.backends.cuda.codegen.tiling import Tiling, Unfit
@@ -13,10 +14,11 @@ from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.hopper import BOX
 from dynchain.backends.cuda.runtime.kernel import blocks, c_type
 from dynchain.backends.ir.program import FusedMatmul, Group, Matmul
-from dynchain.backends.ir.views import CACHE_BYTES, View
+from dynchain.backends.ir.views import CACHE_BYTES, Buffer, Storage, View
 from dynchain.utils._dtypes import Shape, is_half
 
 _ROWS, _VECTOR, _MULTIPLYING_THREADS = 128, 8, 256
+_PROLOGUE_VECTOR, _MOST_SOURCES, _MOST_ROW_OPERANDS = 4, 2, 8
 _SHARED_BYTES = 208 << 10
 """For the tile and the operands. A block's other 19 KiB are left to barriers and column sums."""
 _SUMS_BYTES = 16 << 10
@@ -29,15 +31,16 @@ _LONGEST_RUN, _LONGEST_RUN_OF_MANY = 64, 4
 """With long runs all of b is in use at once, so it has to be small."""
 
 _HEADER = """using H = {type};
-constexpr int WIDTH = {width}, PIECES = {pieces}, STAGES = {stages}, THREADS = {threads};
-constexpr bool A_ALONG_K = {a:d}, B_ALONG_K = {b:d}, HAS_BIAS = {has_bias:d};
+constexpr int WIDTH = {width}, PIECES = {pieces}, STAGES = {stages}, THREADS = {threads}, SOURCES = {sources};
+constexpr bool A_ALONG_K = {a:d}, B_ALONG_K = {b:d}, HAS_BIAS = {has_bias:d}, HAS_PROLOGUE = {has_prologue:d};
 #define WGMMA(d, a, b, adds) asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{adds}, 0; {instruction}; }}" \\
     : {sums} : "l"(a), "l"(b), "r"(adds))
 #include "tile_product.cuh"
 """
-_KERNEL = """struct Arguments {{ Matrices matrices; Job job; }};
+_KERNEL = """struct Arguments {{ Matrices matrices; Job job; {prologue}}};
 KERNEL __launch_bounds__(ALL_THREADS, 1) {name}(const __grid_constant__ Arguments all) {{
-    tile_product(all.matrices, [&](Tile product, int chunk, int tile) {{ work(all.job, product, chunk, tile); }});
+    auto finish = [&](Tile product, int chunk, int tile) {{ work(all.job, product, chunk, tile); }};
+    tile_product(all.matrices, [&](int column, auto run) {{ {begin} }}, finish);
 }}
 """
 
@@ -87,6 +90,37 @@ def _large_operands(group: Group) -> list[View]:
 
 def _waits_for_memory(product: Matmul, group: Group) -> bool:
     return _OPERATIONS_PER_BYTE * sum(view.nbytes for view in group.reads + group.writes) > product.operations
+
+
+def _stages(instruction: FusedMatmul) -> int:
+    width = instruction.group.tiling.lanes * _VECTOR * len(instruction.pieces)
+    return (_SHARED_BYTES - 2 * _ROWS * width) // (2 * BOX * (_ROWS * len(_sources(instruction)) + width))
+
+
+def _sources(instruction: FusedMatmul) -> list[View]:
+    """What is fetched for a."""
+    return _large_operands(instruction.prologue) if instruction.prologue else [instruction.product.a]
+
+
+def require_room(instruction: Any) -> None:
+    """For its prologue. Raises `Unfit`."""
+    slots.require_local(instruction.prologue)
+    sources, a = _sources(instruction), instruction.product.a
+    if instruction.group.tiling.tiles > 1:
+        raise Unfit("several blocks would make each cell")
+    if not 0 < len(sources) <= _MOST_SOURCES or any(view.dtype != a.dtype for view in sources):
+        raise Unfit("its arrays cannot take the place of a")
+    if _stages(instruction) < 2 or len(instruction.prologue.reads) - len(sources) > _MOST_ROW_OPERANDS:
+        raise Unfit("its operands have no room")
+
+
+def _prologue(instruction: FusedMatmul) -> tuple[str, fused.Job]:
+    if not instruction.prologue:
+        return "", lambda address: b""
+    cells = {view: view.on(Buffer(0, Storage.REGISTERS)) for view in _sources(instruction)}
+    group = instruction.prologue.with_views(lambda view: cells.get(view, view))
+    source, job = slots.source_of(slots.Slot(group, tuple(cells.values()), instruction.product.a), _PROLOGUE_VECTOR)
+    return f"namespace of_prologue {{\n{source}}}\n", job
 
 
 class _EpilogueWriter(Writer):
@@ -152,7 +186,9 @@ def generate(instruction: FusedMatmul) -> Generated:
         type=c_type(kind),
         width=width,
         pieces=pieces,
-        stages=(_SHARED_BYTES - 2 * _ROWS * width) // (2 * BOX * (_ROWS + width)),
+        stages=_stages(instruction),
+        sources=len(_sources(instruction)),
+        has_prologue=bool(instruction.prologue),
         threads=tiling.lanes * tiling.rows,
         a=a_along_k,
         b=b_along_k,
@@ -161,14 +197,21 @@ def generate(instruction: FusedMatmul) -> Generated:
         instruction=f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{ptx_type}.{ptx_type} {operands}",
         sums=", ".join(f'"+f"(d[{i}])' for i in range(count)),
     )
-    work, job = writer.work("Tile product, I chunk, I tile")
+    (work, job), (prologue, prologue_job) = writer.work("Tile product, I chunk, I tile"), _prologue(instruction)
     name, down = fused.kernel_name(instruction.name), tiling.chunks // 2
-    sizes = product.a.shape[1], product.b.shape[1] // pieces, writer.run, down, tiling.tiles
+    sizes = product.a.shape[1], product.b.shape[1] // pieces, writer.run, down, tiling.tiles, product.a.shape[0]
 
     def arguments(address: Callable[[View], int]) -> bytes:
-        maps = hopper.tensor_map(address(product.a), *a) + hopper.tensor_map(address(product.b), *b)
-        return maps + struct.pack("Q5q16x", address(product.bias) if product.bias else 0, *sizes) + job(address)
+        maps = [
+            *[hopper.tensor_map(address(x), *a) for x in _sources(instruction)],
+            hopper.tensor_map(address(product.b), *b),
+        ]
+        rest = struct.pack("Q6q8x", address(product.bias) if product.bias else 0, *sizes)
+        return b"".join([*maps, rest, job(address), prologue_job(address)])
 
-    source = header + work + _KERNEL.format(name=name)
+    member, begin = (
+        ("of_prologue::Job prologue; ", "of_prologue::work(all.prologue, column, 0, run);") if prologue else ("", "")
+    )
+    source = header + prologue + work + _KERNEL.format(name=name, prologue=member, begin=begin)
     grid, threads = 2 * min(down * tiling.tiles, runtime.multiprocessors() // 2), tiling.lanes * tiling.rows
     return Generated(name, source, grid, threads + _MULTIPLYING_THREADS, arguments, _SHARED_BYTES + 2048)

@@ -144,6 +144,7 @@ class Writer:
         self.after_loading: list[str] = []
         self.nests: dict[tuple[int, int, Level], _Nest] = collections.defaultdict(_Nest)
         self.at_the_end: list[str] = []
+        self.once_loaded = ["let_the_next_kernel_in();"] * bool(self.wait)
         self.places = {axis: f"x{axis}[{{k}}]" for axis in tiling.across}
         self.places |= {axis: f"y{axis}[{{j}}]" for axis in tiling.down} | {axis: f"z{axis}" for axis in tiling.outer}
         self.sums_across = any(map(tiling.is_across, group.reductions))
@@ -163,6 +164,7 @@ class Writer:
         if self.at_once:  # The assembler cannot know that this loop has one turn, so it moves nothing in or out.
             again = f"}} while (--left > {self._integer('none', 0)});"
             inside += ['int left = 1; _Pragma("unroll 1") do {', *indented([*self.at_once, "__syncwarp();"]), again]
+        inside += self.once_loaded * (not tiling.streams)
         for (stage, _, level), nest in sorted(self.nests.items(), key=lambda item: item[0]):
             (inside if stage or level[0] or not tiling.streams else self.before_the_loop).extend(nest.lines(level))
         if tiling.streams:
@@ -178,7 +180,7 @@ class Writer:
             head=self.head,
             place=place,
             fields="\n    ".join(f"{declared} {name};" for name, declared, _ in self.fields.values()),
-            body="\n    ".join([*opening, *going_down, *self.wait, *self.before_the_loop, *inside, *self.at_the_end]),
+            body="\n    ".join([*opening, *going_down, *self.wait, *self.before_the_loop, *inside, *self.once_loaded * tiling.streams, *self.at_the_end]),
         )
         contents: Any = [content for _, _, content in self.fields.values()]
         return source, lambda address: b"".join(

@@ -17,10 +17,10 @@ _MOST_VALUES, _MOST_BYTES = 10, 8
 
 
 class Slot(NamedTuple):
-    """`group` finds the kernel's cell in the registers `cell`. An opening leaves what is to be used in `result`."""
+    """`group` finds the kernel's cells in the registers `cells`. An opening leaves what is to be used in `result`."""
 
     group: Group
-    cell: View
+    cells: tuple[View, ...]
     result: View | None = None
 
 
@@ -60,8 +60,8 @@ class Slots(NamedTuple):
         """The call with its opening and that ending. Raises `Unfit`."""
         slots = {name: slot for name, slot in (("opening", self.opening), ("ending", ending)) if slot}
         demands = _demands(self.opening, ending)
-        tiling = _tiling(self.plan(demands).vector, 1)
-        written = {name: _SlotWriter(slot, tiling).work("I channel, I chunk, Run run") for name, slot in slots.items()}
+        vector = self.plan(demands).vector
+        written = {name: source_of(slot, vector) for name, slot in slots.items()}
         source = [f"namespace of_{name} {{\n{text}}}\n" for name, (text, _) in written.items()]
         source += [f"constexpr bool HAS_{name.upper()} = {name in slots:d};\n" for name in ("opening", "ending")]
         source += ["struct Jobs { ", *[f"of_{name}::Job {name}; " for name in slots], "};\n"]
@@ -82,6 +82,10 @@ class Slots(NamedTuple):
         return Call(name, lambda views: Launcher(launch, 0, plan.kernel), inputs, outputs, line, slots=self)
 
 
+def source_of(slot: Slot, vector: int) -> tuple[str, fused.Job]:
+    return _SlotWriter(slot, _tiling(vector, 1)).work("I channel, I chunk, Run run")
+
+
 def _tiling(vector: int, parts: int) -> Tiling:
     return Tiling((1,), (0,), (), vector, 1, 1, 1, 1, 1, parts, streams=True)
 
@@ -89,7 +93,7 @@ def _tiling(vector: int, parts: int) -> Tiling:
 def _demands(*slots: Slot | None) -> Filling:
     values = loaded = 0
     for group in [slot.group for slot in slots if slot]:
-        _require_local(group)
+        require_local(group)
         on_cells = [each for each in group.members if any(0 in view.axes for view in each.reads)]
         values += len({view for each in on_cells for view in each.reads if view.axes == {1}}) + len(group.reductions)
         loaded += sum(view.dtype.itemsize for view in group.reads if 0 in view.axes)
@@ -98,7 +102,7 @@ def _demands(*slots: Slot | None) -> Filling:
     return Filling(values, loaded)
 
 
-def _require_local(group: Group) -> None:
+def require_local(group: Group) -> None:
     used = {view for member in group.members for view in member.reads}
     if any(isinstance(each, Indexed) for each in group.members) or any(
         x.buffer.storage is Storage.POSITIONS for x in used
@@ -115,7 +119,7 @@ def _require_local(group: Group) -> None:
 
 class _SlotWriter(Writer):
     """Its `work` calls `run(send_for, apply)`. The kernel gives `apply` a cell's offset, what `send_for` has loaded
-    for that some time before, and the cell.
+    for that some time before, and the cells. An opening's result replaces the first.
     """
 
     head, wait = "template <class Run> ", ()
@@ -123,9 +127,10 @@ class _SlotWriter(Writer):
     def __init__(self, slot: Slot, tiling: Tiling) -> None:
         super().__init__(slot.group, tiling)
         self.result = slot.result
-        self.used |= {slot.result or slot.cell}
-        kind = c_type(slot.cell.dtype)
-        self.values[slot.cell] = Value("cell[{i}]" if slot.result else f"rounded<{kind}>(cell[{{i}}])", fused.FULL)
+        self.used.update(filter(None, [slot.result]))
+        for number, view in enumerate(slot.cells):
+            cell = f"cells[{number}][{{i}}]"
+            self.values[view] = Value(cell if slot.result else f"rounded<{c_type(view.dtype)}>({cell})", fused.FULL)
         self.loaded: list[str] = []
         self.sending: list[str] = []
 
@@ -155,11 +160,11 @@ class _SlotWriter(Writer):
 
     def _going_round(self, going_down: list[str], inside: list[str]) -> list[str]:
         if self.result:
-            inside = [*inside, f"EACH(i, VEC) cell[i] = {self.values[self.result].at('0', '0')};"]
+            inside = [*inside, f"EACH(i, VEC) cells[0][i] = {self.values[self.result].at('0', '0')};"]
         return [
             f"struct Loaded {{ {' '.join(self.loaded)} }};",
             f"auto send_for = [&](auto at) {{ Loaded loaded; {' '.join(self.sending)} return loaded; }};",
-            "run(send_for, [&](auto at, const Loaded& loaded, auto& cell) {",
+            "run(send_for, [&](auto at, const Loaded& loaded, auto* cells) {",
             *indented(inside),
             "});",
         ]

@@ -41,14 +41,14 @@ __device__ inline I take(I& rest, Index size) {
 __device__ inline I floor_div(I a, I b) { return (a < 0 ? a - b + 1 : a) / b; }
 
 template <class G, class Run> __device__ __forceinline__ void with_opening(const G& g, I channel, Run run) {
-    if constexpr (HAS_OPENING) work(g.opening, channel, 0, [&](auto send_for, auto apply) { run([&](Values& cell) { apply(0, send_for(0), cell); }); });
+    if constexpr (HAS_OPENING) work(g.opening, channel, 0, [&](auto send_for, auto apply) { run([&](Values& cell) { apply(0, send_for(0), &cell); }); });
     else run([](Values&) {});
 }
 
 // Each thread leaves a part of the ending's sums.
 template <class G, class Run> __device__ __forceinline__ void with_ending(const G& g, I channel, Run run) {
     if constexpr (HAS_ENDING) work(g.ending, channel, I(thread_index()) / (CHANNELS / VEC), run);
-    else run([](I) { return 0; }, [](I, int, Values&) {});
+    else run([](I) { return 0; }, [](I, int, Values*) {});
 }
 
 // An axis as one thread sees it. The outputs that are a dilation apart form an undilated convolution of their own.

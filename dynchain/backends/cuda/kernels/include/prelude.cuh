@@ -116,6 +116,17 @@ __device__ inline Index thread_index() { return Index(blockIdx.x) * blockDim.x +
 // Unlike fmax and fmin, these pass NaN on.
 template <class T> __device__ inline T maximum(T a, T b) { return a >= b || a != a ? a : b; }
 template <class T> __device__ inline T minimum(T a, T b) { return a <= b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
+// One instruction in place of four, which sets the pace of a rectifier inside a product or a convolution.
+template <> __device__ inline float maximum(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+template <> __device__ inline float minimum(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#endif
 template <class T> __device__ inline T magnitude(T x) { return x <= 0 ? T(0) - x : x; }
 template <class T> __device__ inline T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
 template <class T> __device__ inline T softplus(T x) { return maximum(x, T(0)) + log1p(exp(-magnitude(x))); }

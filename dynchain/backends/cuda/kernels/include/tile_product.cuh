@@ -3,10 +3,13 @@
 // In a block, two warpgroups multiply and leave the rounded tile in shared memory, where THREADS more finish it while the
 // next is multiplied. A multiplying warp also fetches the operands: beside a fourth warpgroup, the assembler would not
 // give one wgmma the registers for 256 columns.
+// With a prologue, SOURCES arrays are fetched in place of a, and each multiplying warpgroup first makes its rows from them.
 // Parameters: H, the type; WIDTH; PIECES, the equal parts of a row of which a tile has the same columns; STAGES, for
-// operands; A_ALONG_K and B_ALONG_K, whether each is dense along the inner axis; HAS_BIAS; THREADS; and WGMMA.
+// operands; A_ALONG_K and B_ALONG_K, whether each is dense along the inner axis; HAS_BIAS; HAS_PROLOGUE; SOURCES;
+// THREADS; and WGMMA.
 
 constexpr int ROWS = 128, BOX = 64, BOXES = WIDTH / BOX, PAIR = 2, ALL_THREADS = THREADS + 2 * 128;
+constexpr int AT_ONCE = WIDTH == 256 ? 2 : 4;  // The rows of a prologue that a thread has registers for.
 constexpr int BAND = 8;  // So many pairs' rows go across together, which keeps both operands in the L2 cache.
 
 #ifdef __CUDACC__
@@ -14,10 +17,10 @@ struct alignas(64) TensorMap { Index cells[16]; };
 #endif
 
 struct Matrices {
-    TensorMap a, b;  // Of square boxes.
+    TensorMap a[SOURCES], b;  // Of square boxes.
     const H* bias;
-    Index inner, columns, run, down, across;  // The columns are those of one piece; `down` counts pairs of jobs.
-    Index padding[2];
+    Index inner, columns, run, down, across, rows;  // The columns are those of one piece; `down` counts pairs of jobs.
+    Index padding;
 
     __device__ int count() const { return down * across; }
     // The place of this block's job in the n-th pair.
@@ -41,7 +44,7 @@ __device__ inline int cell_at(int row, int vector) { return row * WIDTH + (vecto
 #undef KERNEL
 #define KERNEL extern "C" __global__ void __cluster_dims__(2, 1, 1)
 
-enum NamedBarrier { FINISHERS = 1, TILE_FULL, TILE_FREE };  // The last has one for each multiplying warpgroup.
+enum NamedBarrier { FINISHERS = 1, TILE_FULL, TILE_FREE, MADE = TILE_FREE + 2 };  // The last two have one for each multiplying warpgroup.
 __device__ inline void meet(int name, int count) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(count) : "memory"); }
 __device__ inline void pass(int name, int count) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(count) : "memory"); }
 #define TOGETHER() meet(FINISHERS, THREADS)
@@ -66,7 +69,7 @@ struct Tile {
 };
 
 // The operands' stages, as addresses in shared memory, and one thread's way round them.
-constexpr int BOX_BYTES = BOX * BOX * 2, STAGE_BYTES = (2 + BOXES) * BOX_BYTES, TILE_BYTES = ROWS * WIDTH * 2;
+constexpr int BOX_BYTES = BOX * BOX * 2, OF_B = 2 * SOURCES, STAGE_BYTES = (OF_B + BOXES) * BOX_BYTES, TILE_BYTES = ROWS * WIDTH * 2;
 struct Ring {
     unsigned start;
     int stage = 0, lap = 0;
@@ -112,10 +115,10 @@ struct Fetcher {
             if (left == 0) m.find(n, row, tile), left = m.run, row *= left * ROWS;
             if (is_elected()) {
                 asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(ring.full()), "n"(STAGE_BYTES) : "memory");
-                UNROLL for (int i = 0; i < 2; i++) fetch_box<A_ALONG_K, false>(ring.box(i), &m.a, row + i * BOX, k, ring.full());
+                UNROLL for (int i = 0; i < OF_B; i++) fetch_box<A_ALONG_K, false>(ring.box(i), &m.a[i / 2], row + i % 2 * BOX, k, ring.full());
                 UNROLL for (int first = 0; first < BOXES; first += PAIR)
                     if (int i = first + blockIdx.x % PAIR; i < BOXES)
-                        fetch_box<B_ALONG_K, true>(ring.box(2 + i), &m.b, m.first_column(tile, i), k, ring.full());
+                        fetch_box<B_ALONG_K, true>(ring.box(OF_B + i), &m.b, m.first_column(tile, i), k, ring.full());
             }
             __syncwarp();
             if ((k += BOX) >= int(m.inner)) k = 0, row += ROWS, n += --left ? 0 : gridDim.x / PAIR;
@@ -143,35 +146,65 @@ __device__ inline unsigned rounded_pair(float low, float high) {
     return pair;
 }
 
+extern __shared__ char memory[];
+__device__ inline char* in_memory(unsigned address) { return memory + (address - unsigned(__cvta_generic_to_shared(memory))); }
+
+// Once the stage is full, a warpgroup turns its sources into its box of a. Cells beyond the matrix stay zeros.
+template <class Begin>
+__device__ __forceinline__ void make_box(const Matrices& m, const Ring& ring, int half, int first_row, int k, Begin begin) {
+    int own_row = threadIdx.x % 128 / 16, own_column = threadIdx.x % 16 * 4, column = k + own_column;
+    H* cells = reinterpret_cast<H*>(in_memory(ring.box(half))) + own_row * BOX + (own_column ^ own_row * 8);
+    int row = first_row + half * BOX + own_row, left = column < int(m.inner) ? int(m.rows) - row : 0;
+    begin(min(column, int(m.inner) - 4), [&](auto send_for, auto apply) {
+        wait_for(ring.full(), ring.lap);
+        UNROLL for (int first = 0; first < BOX; first += 8 * AT_ONCE) {
+            PackBits<H, 4> raw[AT_ONCE][SOURCES];
+            UNROLL for (int i = 0; i < AT_ONCE * SOURCES; i++)
+                raw[i / SOURCES][i % SOURCES].word = *reinterpret_cast<const uint2*>(cells + (first + i / SOURCES * 8 + i % SOURCES * ROWS) * BOX);
+            UNROLL for (int i = 0; i < AT_ONCE; i++) {
+                Pack<float, 4> values[SOURCES];
+                UNROLL for (int j = 0; j < 4 * SOURCES; j++) values[j / 4][j % 4] = raw[i][j / 4].pack[j % 4];
+                if (first + 8 * i >= left) continue;
+                apply((row + first + 8 * i) * m.inner + column, send_for(0), values);
+                store(cells + (first + 8 * i) * BOX, values[0]);
+            }
+        }
+    });
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    meet(MADE + half, 128);
+}
+
 // A warpgroup has 64 rows. Of each eight columns, a thread has two, in two rows that are eight apart.
-__device__ __forceinline__ void multiply_tiles(const Matrices& m, Ring ring, int half) {
+template <class Begin> __device__ __forceinline__ void multiply_tiles(const Matrices& m, Ring ring, int half, Begin begin) {
     float d[WIDTH / 2];
     unsigned biases[BOXES];  // The warp's lanes share them out.
     Fetcher fetcher{ring};
     bool fetches = __shfl_sync(~0u, threadIdx.x / 32, 0) == ALL_THREADS / 32 - 1;
-    for (int i = 1; fetches && i < STAGES; i++) fetcher.next(m);
+    // A prologue's stages are few, and memory sets its pace. So each is freed at once, and not during the next product.
+    for (int i = !HAS_PROLOGUE; fetches && i < STAGES; i++) fetcher.next(m);
     EACH_JOB(n) for (int nth = 0; nth < int(m.run); nth++) {
         int lane = threadIdx.x % 32, chunk, tile;
+        if (HAS_PROLOGUE || (HAS_BIAS && nth == 0)) m.find(n, chunk, tile);
         if (HAS_BIAS && nth == 0) {
-            m.find(n, chunk, tile);
             int vector = lane / 4 * BOXES, column = m.first_column(tile, vector / 8) + vector % 8 * 8 + lane % 4 * 2;
             UNROLL for (int i = 0; i < BOXES; i++)
                 biases[i] = *reinterpret_cast<const unsigned*>(m.bias + min(column + 8 * i, PIECES * int(m.columns) - 2));
         }
         unsigned before = 0;
         _Pragma("unroll 1") for (int k = 0; k < int(m.inner); k += BOX, ring.advance()) {
-            wait_for(ring.full(), ring.lap);
+            if constexpr (HAS_PROLOGUE) make_box(m, ring, half, (chunk * int(m.run) + nth) * ROWS, k, begin);
+            else wait_for(ring.full(), ring.lap);
             asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
             UNROLL for (int step = 0; step < 4; step++)
-                WGMMA(d, operand<A_ALONG_K>(ring.box(half), step), operand<B_ALONG_K>(ring.box(2), step), step ? 1 : k);
-            asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
-            if (k) free_in_both_blocks(before);
+                WGMMA(d, operand<A_ALONG_K>(ring.box(half), step), operand<B_ALONG_K>(ring.box(OF_B), step), step ? 1 : k);
+            asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(int(!HAS_PROLOGUE)) : "memory");
+            if (k || HAS_PROLOGUE) free_in_both_blocks(HAS_PROLOGUE ? ring.empty() : before);
             before = ring.empty();
             if (fetches) fetcher.next(m);
         }
         asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
         UNROLL for (int i = 0; i < WIDTH / 2; i++) asm volatile("" : "+f"(d[i])::"memory");
-        free_in_both_blocks(before);
+        if (!HAS_PROLOGUE) free_in_both_blocks(before);
 
         meet(TILE_FREE + half, THREADS + 128);
         int row = half * 64 + threadIdx.x % 128 / 32 * 16 + lane % 16;
@@ -190,14 +223,13 @@ __device__ __forceinline__ void multiply_tiles(const Matrices& m, Ring ring, int
         pass(TILE_FULL, THREADS + 256);
     }
     meet(TILE_FREE + half, THREADS + 128);
-    if (fetches) fetcher.next(m);  // The block must outlive the other one's last word to its barriers.
+    if (fetches && !HAS_PROLOGUE) fetcher.next(m);  // The block must outlive the other one's last word to its barriers.
 }
 
-// The first THREADS threads call `finish(Tile, chunk, tile)` for each of the block's jobs.
-template <class Finish> __device__ __forceinline__ void tile_product(const Matrices& m, Finish finish) {
-    extern __shared__ char memory[];
-    unsigned unaligned = __cvta_generic_to_shared(memory);
-    Ring ring{unaligned + 1023 & ~1023u};
+// The first THREADS threads call `finish(Tile, chunk, tile)` for each of the block's jobs. `begin(column, run)` is a
+// prologue's `work`, as codegen/slots.py writes it.
+template <class Begin, class Finish> __device__ __forceinline__ void tile_product(const Matrices& m, Begin begin, Finish finish) {
+    Ring ring{unsigned(__cvta_generic_to_shared(memory)) + 1023 & ~1023u};
     if (Ring own{ring.start, int(threadIdx.x)}; own.stage < STAGES) {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%1], %2;"
                      "fence.mbarrier_init.release.cluster;" ::"r"(own.full()), "r"(own.empty()), "n"(8 * PAIR) : "memory");
@@ -206,8 +238,8 @@ template <class Finish> __device__ __forceinline__ void tile_product(const Matri
     asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
     wait_for_the_kernel_before();
     int half = __shfl_sync(~0u, int(threadIdx.x / 128), 0) - THREADS / 128;
-    if (half >= 0) return multiply_tiles(m, ring, half);
-    Tile product{reinterpret_cast<const H*>(memory + (ring.tile() - unaligned))};
+    if (half >= 0) return multiply_tiles(m, ring, half, begin);
+    Tile product{reinterpret_cast<const H*>(in_memory(ring.tile()))};
     product.release();
     EACH_JOB(n) {
         int chunk, tile;

@@ -36,7 +36,7 @@ __device__ __forceinline__ void roll(const Work<T>& work, const T* filter, I fir
                 UNROLL for (int k = 0; k < K_W; k++) add_tap(totals[r], cells[a], k, taps[tap_row(a, r)][k]);
             }
         }
-        each_result([&](int r, int j, I at) { finish(at, loaded[r][j], totals[r][j]); });
+        each_result([&](int r, int j, I at) { finish(at, loaded[r][j], &totals[r][j]); });
         UNROLL for (int r = 0; r < UP_H && !HAS_ENDING; r++)
             if (out_row + r >= first && out_row + r < end) work.out.write(out_row + r, totals[r]);
         in_row += DOWN_H, out_row += UP_H;
