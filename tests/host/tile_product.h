@@ -38,7 +38,9 @@ template <class Begin, class Finish> inline void tile_product(const Matrices& m,
             int row = first_row + at / m.inner, column = at % m.inner;
             Pack<float, 4> values[SOURCES];
             for (int i = 0; i < 4 * SOURCES; i++) values[i / 4][i % 4] = operand(m.a[i / 4], true, row, column + i % 4);
-            if (row < m.rows) begin(column, [&](auto send_for, auto apply) { apply(row * m.inner + column, send_for(0), values); });
+            begin(column, [&](auto send_for, auto apply) { apply(0, send_for(0), values); });
+            const Index* map = m.a[HAS_PROLOGUE * SOURCES].cells;
+            if (row < map[2]) store(reinterpret_cast<H*>(map[0]) + row * map[3] + column, values[0]);
             for (int i = 0; i < 4; i++) made[at + i] = H(values[0][i]);
         }
     };

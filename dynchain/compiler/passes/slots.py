@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any
 
 from dynchain.backends.array_ops import COPY
-from dynchain.backends.cuda.codegen.slots import Slot
+from dynchain.backends.cuda.codegen.slots import Slot, opening
 from dynchain.backends.cuda.codegen.tiling import Unfit
 from dynchain.backends.ir.program import Call, Group, Instruction, Map, Program
 from dynchain.backends.ir.views import View
@@ -112,15 +112,11 @@ def _opening(call: Call, group: Group) -> Call:
     if call.slots.opening or not first.is_whole or first.buffer is not result.buffer or second.buffer is result.buffer:
         raise Unfit("it is needed in another place")
     matrix = call.slots.matrix(first)
-    members = by_channel(group, result, matrix)
-    large = [view for view in Group(matrix.shape, tuple(members)).reads if 0 in view.axes]
+    group = Group(matrix.shape, tuple(by_channel(group, result, matrix)))
+    large = [view for view in group.reads if 0 in view.axes]
     if len(large) != 1 or large[0][2:] != matrix[2:] or large[0].start % 16:
         raise Unfit("it is not made of one array that lies as it does")
-    registers = {view: in_registers(view) for view in (large[0], matrix)}
-    members = [each.with_views(lambda view: registers.get(view, view)) for each in members]
-    slots = call.slots._replace(
-        opening=Slot(Group(matrix.shape, tuple(members)), (registers[large[0]],), registers[matrix])
-    )
+    slots = call.slots._replace(opening=opening(group, large, matrix))
     return slots.filled(
         (first._replace(buffer=large[0].buffer, offset=large[0].offset), second), call.outputs[0], call.line
     )

@@ -14,7 +14,7 @@ from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.hopper import BOX
 from dynchain.backends.cuda.runtime.kernel import blocks, c_type
 from dynchain.backends.ir.program import FusedMatmul, Group, Matmul
-from dynchain.backends.ir.views import CACHE_BYTES, Buffer, Storage, View
+from dynchain.backends.ir.views import CACHE_BYTES, View
 from dynchain.utils._dtypes import Shape, is_half
 
 _ROWS, _VECTOR, _MULTIPLYING_THREADS = 128, 8, 256
@@ -108,7 +108,11 @@ def require_room(instruction: Any) -> None:
     sources, a = _sources(instruction), instruction.product.a
     if instruction.group.tiling.tiles > 1:
         raise Unfit("several blocks would make each cell")
-    if not 0 < len(sources) <= _MOST_SOURCES or any(view.dtype != a.dtype for view in sources):
+    if (
+        instruction.prologue.writes != (a,)
+        or not 0 < len(sources) <= _MOST_SOURCES
+        or any(view.dtype != a.dtype for view in sources)
+    ):
         raise Unfit("its arrays cannot take the place of a")
     if _stages(instruction) < 2 or len(instruction.prologue.reads) - len(sources) > _MOST_ROW_OPERANDS:
         raise Unfit("its operands have no room")
@@ -117,9 +121,8 @@ def require_room(instruction: Any) -> None:
 def _prologue(instruction: FusedMatmul) -> tuple[str, fused.Job]:
     if not instruction.prologue:
         return "", lambda address: b""
-    cells = {view: view.on(Buffer(0, Storage.REGISTERS)) for view in _sources(instruction)}
-    group = instruction.prologue.with_views(lambda view: cells.get(view, view))
-    source, job = slots.source_of(slots.Slot(group, tuple(cells.values()), instruction.product.a), _PROLOGUE_VECTOR)
+    slot = slots.opening(instruction.prologue, _sources(instruction), instruction.product.a)
+    source, job = slots.source_of(slot, _PROLOGUE_VECTOR)
     return f"namespace of_prologue {{\n{source}}}\n", job
 
 
@@ -199,14 +202,14 @@ def generate(instruction: FusedMatmul) -> Generated:
     )
     (work, job), (prologue, prologue_job) = writer.work("Tile product, I chunk, I tile"), _prologue(instruction)
     name, down = fused.kernel_name(instruction.name), tiling.chunks // 2
-    sizes = product.a.shape[1], product.b.shape[1] // pieces, writer.run, down, tiling.tiles, product.a.shape[0]
+    sizes = product.a.shape[1], product.b.shape[1] // pieces, writer.run, down, tiling.tiles
 
     def arguments(address: Callable[[View], int]) -> bytes:
         maps = [
-            *[hopper.tensor_map(address(x), *a) for x in _sources(instruction)],
+            *[hopper.tensor_map(address(x), *a) for x in [*_sources(instruction), *[product.a] * bool(prologue)]],
             hopper.tensor_map(address(product.b), *b),
         ]
-        rest = struct.pack("Q6q8x", address(product.bias) if product.bias else 0, *sizes)
+        rest = struct.pack("Q5q16x", address(product.bias) if product.bias else 0, *sizes)
         return b"".join([*maps, rest, job(address), prologue_job(address)])
 
     member, begin = (

@@ -180,7 +180,17 @@ class Writer:
             head=self.head,
             place=place,
             fields="\n    ".join(f"{declared} {name};" for name, declared, _ in self.fields.values()),
-            body="\n    ".join([*opening, *going_down, *self.wait, *self.before_the_loop, *inside, *self.once_loaded * tiling.streams, *self.at_the_end]),
+            body="\n    ".join(
+                [
+                    *opening,
+                    *going_down,
+                    *self.wait,
+                    *self.before_the_loop,
+                    *inside,
+                    *self.once_loaded * tiling.streams,
+                    *self.at_the_end,
+                ]
+            ),
         )
         contents: Any = [content for _, _, content in self.fields.values()]
         return source, lambda address: b"".join(

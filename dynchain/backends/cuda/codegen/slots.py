@@ -3,7 +3,7 @@
 Such a kernel's threads keep to a few channels of a dense (cells, channels) matrix. Both groups have that shape.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from dynchain.backends.cuda.codegen import fused
@@ -11,7 +11,7 @@ from dynchain.backends.cuda.codegen.fused import Value, Writer, indented
 from dynchain.backends.cuda.codegen.tiling import Tiling, Unfit
 from dynchain.backends.cuda.runtime.kernel import c_type
 from dynchain.backends.ir.program import Call, Group, Indexed, Launcher
-from dynchain.backends.ir.views import Storage, View
+from dynchain.backends.ir.views import Buffer, Storage, View
 
 _MOST_VALUES, _MOST_BYTES = 10, 8
 
@@ -22,6 +22,16 @@ class Slot(NamedTuple):
     group: Group
     cells: tuple[View, ...]
     result: View | None = None
+
+
+def opening(group: Group, sources: Sequence[View], result: View) -> Slot:
+    """The kernel itself moves those arrays."""
+    registers = {view: view.on(Buffer(0, Storage.REGISTERS)) for view in (*sources, result)}
+    return Slot(
+        group.with_views(lambda view: registers.get(view, view)),
+        tuple(map(registers.__getitem__, sources)),
+        registers[result],
+    )
 
 
 class Filling(NamedTuple):

@@ -17,10 +17,10 @@ struct alignas(64) TensorMap { Index cells[16]; };
 #endif
 
 struct Matrices {
-    TensorMap a[SOURCES], b;  // Of square boxes.
+    TensorMap a[SOURCES + HAS_PROLOGUE], b;  // Of square boxes. After the sources comes what is made of them.
     const H* bias;
-    Index inner, columns, run, down, across, rows;  // The columns are those of one piece; `down` counts pairs of jobs.
-    Index padding;
+    Index inner, columns, run, down, across;  // The columns are those of one piece; `down` counts pairs of jobs.
+    Index padding[2];
 
     __device__ int count() const { return down * across; }
     // The place of this block's job in the n-th pair.
@@ -149,29 +149,28 @@ __device__ inline unsigned rounded_pair(float low, float high) {
 extern __shared__ char memory[];
 __device__ inline char* in_memory(unsigned address) { return memory + (address - unsigned(__cvta_generic_to_shared(memory))); }
 
-// Once the stage is full, a warpgroup turns its sources into its box of a. Cells beyond the matrix stay zeros.
+// Once the stage is full, a warpgroup turns its sources into its box of a, and has TMA store that. The threads' own
+// stores would hold up the fence. Columns beyond the matrix stay zeros.
 template <class Begin>
 __device__ __forceinline__ void make_box(const Matrices& m, const Ring& ring, int half, int first_row, int k, Begin begin) {
-    int own_row = threadIdx.x % 128 / 16, own_column = threadIdx.x % 16 * 4, column = k + own_column;
-    H* cells = reinterpret_cast<H*>(in_memory(ring.box(half))) + own_row * BOX + (own_column ^ own_row * 8);
-    int row = first_row + half * BOX + own_row, left = column < int(m.inner) ? int(m.rows) - row : 0;
-    begin(min(column, int(m.inner) - 4), [&](auto send_for, auto apply) {
+    int row = threadIdx.x % 128 / 16, column = threadIdx.x % 16 * 4;
+    H* cells = reinterpret_cast<H*>(in_memory(ring.box(half))) + row * BOX + (column ^ row * 8);
+    begin(min(k + column, int(m.inner) - 4), [&](auto send_for, auto apply) {
         wait_for(ring.full(), ring.lap);
-        UNROLL for (int first = 0; first < BOX; first += 8 * AT_ONCE) {
-            PackBits<H, 4> raw[AT_ONCE][SOURCES];
-            UNROLL for (int i = 0; i < AT_ONCE * SOURCES; i++)
-                raw[i / SOURCES][i % SOURCES].word = *reinterpret_cast<const uint2*>(cells + (first + i / SOURCES * 8 + i % SOURCES * ROWS) * BOX);
+        UNROLL for (int first = 0; first < BOX && k + column < int(m.inner); first += 8 * AT_ONCE) {
+            Pack<float, 4> values[AT_ONCE][SOURCES];
             UNROLL for (int i = 0; i < AT_ONCE; i++) {
-                Pack<float, 4> values[SOURCES];
-                UNROLL for (int j = 0; j < 4 * SOURCES; j++) values[j / 4][j % 4] = raw[i][j / 4].pack[j % 4];
-                if (first + 8 * i >= left) continue;
-                apply((row + first + 8 * i) * m.inner + column, send_for(0), values);
-                store(cells + (first + 8 * i) * BOX, values[0]);
+                UNROLL for (int j = 0; j < SOURCES; j++) values[i][j] = load<4>(cells + (first + 8 * i + j * ROWS) * BOX);
             }
+            UNROLL for (int i = 0; i < AT_ONCE; i++) apply(0, send_for(0), values[i]), store(cells + (first + 8 * i) * BOX, values[i][0]);
         }
     });
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     meet(MADE + half, 128);
+    if (threadIdx.x % 128 == 0)
+        asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;"
+                     ::"l"(&m.a[SOURCES]), "r"(k), "r"(first_row + half * BOX), "r"(ring.box(half)) : "memory");
+    __syncwarp();
 }
 
 // A warpgroup has 64 rows. Of each eight columns, a thread has two, in two rows that are eight apart.
@@ -198,6 +197,7 @@ template <class Begin> __device__ __forceinline__ void multiply_tiles(const Matr
             UNROLL for (int step = 0; step < 4; step++)
                 WGMMA(d, operand<A_ALONG_K>(ring.box(half), step), operand<B_ALONG_K>(ring.box(OF_B), step), step ? 1 : k);
             asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(int(!HAS_PROLOGUE)) : "memory");
+            if (HAS_PROLOGUE) asm volatile("cp.async.bulk.wait_group.read 0; bar.warp.sync 0xffffffff;" ::: "memory");
             if (k || HAS_PROLOGUE) free_in_both_blocks(HAS_PROLOGUE ? ring.empty() : before);
             before = ring.empty();
             if (fetches) fetcher.next(m);
