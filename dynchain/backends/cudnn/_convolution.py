@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 
 from dynchain.backends.array_ops import converted, copy_into
-from dynchain.backends.cuda.ops.convolution.folded_rows import (
+from dynchain.backends.cuda.ops.convolution.folding import (
     folded_filters,
     folded_image,
     folded_spec,
@@ -258,13 +258,13 @@ def convolution_backward_filter(
         flat = None if out is None else flattened(out)
         gW = convolution_backward_filter(patches_of(x, spec.window), gy, pointwise, W_dtype, flat)
         return gW.reshape(len(gW), x.shape[1], *spec.window.ksize) if out is None else out
-    channels, taps, folded = x.shape[1], spec.window.ksize[-1], None
+    channels, ksize, folded = x.shape[1], spec.window.ksize, None
     if spec.tensor_core and (folded := folded_spec(x, spec)):
         x, spec = folded_image(x, spec.window), folded
     plan = _plan("BackwardFilter", x, (gy.shape[1], x.shape[1] // spec.groups, *spec.window.ksize), spec)
     is_direct = out is not None and out.dtype == x.dtype and not folded and plan.can_write(out)
     gW = plan.run(libcudnn.convolutionBackwardFilter_v3, x, gy, out if is_direct else None)
-    gW = unfolded_filters(gW, channels, taps) if folded else gW
+    gW = unfolded_filters(gW, channels, ksize) if folded else gW
     if out is None:
         return converted(gW, gW.dtype if W_dtype is None else W_dtype)
     return out if is_direct else copy_into(out, gW)

@@ -11,7 +11,7 @@ import dynchain.functions as F
 from dynchain.backends import array_ops, seeding
 from dynchain.backends.array_ops import converted
 from dynchain.backends.cpu.dropout import philox
-from dynchain.backends.cuda.ops.convolution import folded_rows
+from dynchain.backends.cuda.ops.convolution import folding
 from dynchain.backends.cuda.runtime import blas, kernel
 from dynchain.backends.cudnn import _patches
 from dynchain.backends.formulas import formula
@@ -105,15 +105,21 @@ def test_patches_keep_a_convolution(size):
 
 
 @pytest.mark.host_kernels
-def test_folding_rows_into_channels_keeps_a_convolution():
-    x, W = uniform((2, 3, 9, 12), "float16"), uniform((4, 3, 2, 7), "float16")
-    window = Window((9, 12), (5, 3), (2, 7), (2, 2), (1, 3), (1, 2))
+@pytest.mark.parametrize(("ksize", "left"), [((4, 7), (4, 1)), ((3, 3), (1, 1)), ((2, 1), (1, 1))])
+def test_folding_into_channels_keeps_a_convolution(ksize, left, mocker):
+    mocker.patch.dict(folding._MIN_WINDOWS, {False: 0})
+    x, W = uniform((2, 3, 9, 12), "float16"), uniform((4, 3, *ksize), "float16")
+    expected = F.convolution_2d(x.astype(float), W.astype(float), None, (2, 3), (1, 3), dilate=2).array
+    window = Window((9, 12), expected.shape[2:], ksize, (2, 3), (1, 3), (2, 2))
     with kernels_on_host():
-        image, filters = folded_rows.folded_image(x, window), folded_rows.folded_filters(W)
-    numpy.testing.assert_array_equal(folded_rows.unfolded_filters(filters, 3, 7), W)
-    folded = F.convolution_2d(image.astype(float), filters.astype(float), None, (2, 1), (1, 0))
-    expected = F.convolution_2d(x.astype(float), W.astype(float), None, 2, (1, 3), dilate=(1, 2))
-    numpy.testing.assert_allclose(folded.array, expected.array, 1e-12, 1e-12)
+        image, filters = folding.folded_image(x, window), folding.folded_filters(W)
+    numpy.testing.assert_array_equal(folding.unfolded_filters(filters, 3, ksize), W)
+    rest = folding.folded_spec(x, mocker.Mock(groups=1, window=window, _replace=lambda window: window))
+    assert rest.ksize == left and rest.out_size == window.out_size
+    folded = F.convolution_2d(
+        image.astype(float), filters.astype(float), None, rest.stride, rest.pad, dilate=rest.dilate
+    )
+    numpy.testing.assert_allclose(folded.array, expected, 1e-12, 1e-12)
 
 
 def test_float32_normal_distribution_function(place):

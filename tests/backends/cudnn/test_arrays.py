@@ -8,7 +8,7 @@ import numpy
 import pytest
 
 from dynchain.backends import array_ops, cudnn
-from dynchain.backends.cuda.ops.convolution import folded_rows
+from dynchain.backends.cuda.ops.convolution import folding
 from dynchain.backends.cuda.runtime import tuning
 from dynchain.backends.cudnn import _convolution, _dropout, _patches, libcudnn
 from dynchain.backends.layout import is_channels_last
@@ -152,11 +152,20 @@ def test_entry_points(deterministic, searches):
 
 @each_layout
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("geometry", [((20, 23), (3, 16), 7, 2, 3, 1, 1), ((30, 31), (4, 5), 11, 3, 2, 2, 1)], ids=str)
-def test_wide_filters_on_few_channels(dtype, geometry, layout, mocker):
-    mocker.patch.dict(folded_rows._MIN_WINDOWS, {False: 0})
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        ((20, 23), (3, 16), 7, 2, 3, 1, 1),
+        ((30, 31), (4, 5), 11, 3, 2, 2, 1),
+        ((20, 23), (3, 16), 3, 2, 1, 1, 1),
+        ((9, 12), (1, 7), 3, 1, 2, 2, 1),
+    ],
+    ids=str,
+)
+def test_filters_on_few_channels(dtype, geometry, layout, mocker):
+    mocker.patch.dict(folding._MIN_WINDOWS, {False: 0})
     arguments, expected = convolution_case(dtype, layout, *geometry, tensor_core=True)
-    assert folded_rows.folded_spec(arguments[0], arguments[3])
+    assert folding.folded_spec(arguments[0], arguments[3])
     check(convolve(*arguments), expected, dtype)
 
 
