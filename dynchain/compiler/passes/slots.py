@@ -18,8 +18,8 @@ from dynchain.compiler.passes.tile import in_parts, keep_in_registers
 
 LEAST_BYTES = 4 << 20
 """A smaller array's trip through the cache is not worth another build of the kernel."""
-_INSTRUCTION = 4 * costs.INSTRUCTION
-"""These kernels have few threads and arithmetic of their own, so little of a slot's hides behind the loads."""
+_INSTRUCTION = 2 * costs.INSTRUCTION
+"""These kernels have few threads and arithmetic of their own, so less of a slot's hides behind the loads."""
 _FEW = 16
 """A group that reads no more than such a share of an opening's result computes that itself."""
 
@@ -67,14 +67,14 @@ def endings(program: Program) -> Program:
             continue
         users = sorted(set(reading[call.outputs[0].buffer]) - {at})
         for user in users:
-            if type(group := graph.nodes.get(user)) is Group and not isinstance(
-                plan := graph.plan_merge(at, user), str
-            ):
-                with contextlib.suppress(Unfit):
-                    together = _ending(call, group, len(users) > 1 or call.outputs[0].buffer in outputs)
-                    graph.merge(at, user, together[0], plan)
-                    replaced[together[0]] = together
-                    break
+            group = graph.nodes.get(user)
+            if type(group) is not Group or isinstance(plan := graph.plan_merge(at, user), str):
+                continue
+            with contextlib.suppress(Unfit):
+                together = _ending(call, group, len(users) > 1 or call.outputs[0].buffer in outputs)
+                graph.merge(at, user, together[0], plan)
+                replaced[together[0]] = together
+                break
     return program.with_instructions(new for each in graph.instructions() for new in replaced.get(each, [each]))
 
 
@@ -117,9 +117,8 @@ def _opening(call: Call, group: Group) -> Call:
     if len(large) != 1 or large[0][2:] != matrix[2:] or large[0].start % 16:
         raise Unfit("it is not made of one array that lies as it does")
     slots = call.slots._replace(opening=opening(group, large, matrix))
-    return slots.filled(
-        (first._replace(buffer=large[0].buffer, offset=large[0].offset), second), call.outputs[0], call.line
-    )
+    first = first._replace(buffer=large[0].buffer, offset=large[0].offset)
+    return slots.filled((first, second), call.outputs[0], call.line)
 
 
 def _ending(call: Call, group: Group, is_stored: bool) -> list[Instruction]:
@@ -129,12 +128,9 @@ def _ending(call: Call, group: Group, is_stored: bool) -> list[Instruction]:
         raise Unfit("it needs other cells, or writes over an operand")
     matrix = call.slots.matrix(output)
     cell = in_registers(matrix)
-    members = [
-        each.with_views(lambda view: cell if view == matrix else view) for each in by_channel(group, view, matrix)
-    ]
-    members, later = before_and_after_sums(
-        [*[Map(COPY, (cell,), (matrix,), call.line)] * is_stored, *members], frozenset([0])
-    )
+    members: list[Any] = [Map(COPY, (cell,), (matrix,), call.line)] * is_stored
+    members += [each.with_views(lambda x: cell if x == matrix else x) for each in by_channel(group, view, matrix)]
+    members, later = before_and_after_sums(members, frozenset([0]))
     ending = Group(matrix.shape, tuple(members))
     if _cost(ending) > 2 * output.nbytes + costs.LAUNCH:
         raise Unfit("its arithmetic would cost more than the trip through memory")

@@ -11,7 +11,7 @@ from dynchain.backends.cuda.codegen.fused import Value, Writer, indented
 from dynchain.backends.cuda.codegen.tiling import Tiling, Unfit
 from dynchain.backends.cuda.runtime.kernel import c_type
 from dynchain.backends.ir.program import Call, Group, Indexed, Launcher
-from dynchain.backends.ir.views import Buffer, Storage, View
+from dynchain.backends.ir.views import POSITIONS, Buffer, Storage, View
 
 _MOST_VALUES, _MOST_BYTES = 10, 8
 
@@ -27,11 +27,8 @@ class Slot(NamedTuple):
 def opening(group: Group, sources: Sequence[View], result: View) -> Slot:
     """The kernel itself moves those arrays."""
     registers = {view: view.on(Buffer(0, Storage.REGISTERS)) for view in (*sources, result)}
-    return Slot(
-        group.with_views(lambda view: registers.get(view, view)),
-        tuple(map(registers.__getitem__, sources)),
-        registers[result],
-    )
+    group = group.with_views(lambda view: registers.get(view, view))
+    return Slot(group, tuple([registers[view] for view in sources]), registers[result])
 
 
 class Filling(NamedTuple):
@@ -86,10 +83,9 @@ class Slots(NamedTuple):
             jobs = b"".join(job(lambda view: known[view[:2]]) for _, job in written.values())
             plan.launch(*addresses[:2], 0 if ending else addresses[-1], jobs=jobs)
 
-        name = "+".join(
-            filter(None, (self.opening and self.opening.group.name, self.kernel, ending and ending.group.name))
-        )
-        return Call(name, lambda views: Launcher(launch, 0, plan.kernel), inputs, outputs, line, slots=self)
+        names = [slot.group.name for slot in slots.values()]
+        names.insert(bool(self.opening), self.kernel)
+        return Call("+".join(names), lambda views: Launcher(launch, 0, plan.kernel), inputs, outputs, line, slots=self)
 
 
 def source_of(slot: Slot, vector: int) -> tuple[str, fused.Job]:
@@ -114,9 +110,7 @@ def _demands(*slots: Slot | None) -> Filling:
 
 def require_local(group: Group) -> None:
     used = {view for member in group.members for view in member.reads}
-    if any(isinstance(each, Indexed) for each in group.members) or any(
-        x.buffer.storage is Storage.POSITIONS for x in used
-    ):
+    if any(isinstance(each, Indexed) for each in group.members) or POSITIONS in {view.buffer for view in used}:
         raise Unfit("it needs to know where a cell is")
     if any(each.source.axes != {0, 1} or each.axes != {0} or each.result in used for each in group.reductions):
         raise Unfit("a reduction needs other threads' cells")

@@ -2,7 +2,7 @@
 // Parameters: T; CHANNELS of x; ROWS and COLUMNS; FOLDED, the new channels, of which those beyond the cells are 0.
 
 struct Axis { Index size, out_size, stride, pad, dilate, step; };
-struct Geometry { Index threads, sample_step, channel_step; Axis rows, columns; };
+struct Geometry { Index windows, sample_step, channel_step; Axis rows, columns; };
 
 // Takes the next place on an axis off `rest`, and gives the first cell of that window.
 __device__ inline int first_cell(unsigned& rest, const Axis& axis) {
@@ -11,18 +11,24 @@ __device__ inline int first_cell(unsigned& rest, const Axis& axis) {
     return int(place) * int(axis.stride) - int(axis.pad);
 }
 
-KERNEL fold_windows(const T* __restrict__ x, T* __restrict__ y, Geometry g) {
-    constexpr int VEC = 16 / sizeof(T);
-    if (thread_index() >= g.threads) return;
-    unsigned rest = unsigned(thread_index()) / (FOLDED / VEC), first = unsigned(thread_index()) % (FOLDED / VEC) * VEC;
+// A thread gathers one window. The block's windows go through shared memory, so that neighbours store neighbours.
+KERNEL fold_windows(const T* x, T* y, Geometry g) {
+    constexpr int THREADS = 256, VEC = 16 / sizeof(T), WORDS = FOLDED / VEC;
+    using Wide = Word<16>::type;
+    __shared__ Wide gathered[THREADS][WORDS + 1];
+    unsigned rest = minimum(thread_index(), g.windows - 1);
     int left = first_cell(rest, g.columns), top = first_cell(rest, g.rows);
     x += rest * g.sample_step;
-    PackBits<T, VEC> cells;
-    UNROLL for (int i = 0; i < VEC; i++) {
-        unsigned tap = (first + i) / CHANNELS, channel = (first + i) % CHANNELS;
-        int row = top + (ROWS > 1) * int(tap / COLUMNS) * int(g.rows.dilate), column = left + int(ROWS > 1 ? tap % COLUMNS : tap) * int(g.columns.dilate);
-        bool is_real = tap < ROWS * COLUMNS && unsigned(row) < unsigned(g.rows.size) && unsigned(column) < unsigned(g.columns.size);
-        cells.pack[i] = is_real ? x[int(channel) * int(g.channel_step) + row * int(g.rows.step) + column * int(g.columns.step)] : T{};
+    PackBits<T, VEC> cells[WORDS] = {};
+    UNROLL for (int i = 0; i < ROWS * COLUMNS * CHANNELS; i++) {
+        int row = top + i / CHANNELS / COLUMNS * int(g.rows.dilate), column = left + i / CHANNELS % COLUMNS * int(g.columns.dilate);
+        if (unsigned(row) < unsigned(g.rows.size) && unsigned(column) < unsigned(g.columns.size))
+            cells[i / VEC].pack[i % VEC] = x[i % CHANNELS * int(g.channel_step) + row * int(g.rows.step) + column * int(g.columns.step)];
     }
-    *reinterpret_cast<decltype(cells.word)*>(y + thread_index() * VEC) = cells.word;
+    UNROLL for (int i = 0; i < WORDS; i++) gathered[threadIdx.x][i] = cells[i].word;
+    __syncthreads();
+    Index first = Index(blockIdx.x) * THREADS * WORDS;
+    UNROLL for (int i = 0; i < WORDS; i++)
+        if (unsigned at = i * THREADS + threadIdx.x; first + at < g.windows * WORDS)
+            reinterpret_cast<Wide*>(y)[first + at] = gathered[at / WORDS][at % WORDS];
 }

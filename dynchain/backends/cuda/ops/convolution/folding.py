@@ -56,10 +56,10 @@ def folded_image(x: Array, window: Window) -> Array:
     (batch, channels, *_), (folding, _) = x.shape, _windows(x.shape[1], window)
     (rows, columns), cells = folding.ksize, channels * math.prod(folding.ksize)
     y = empty(x, (batch, 16 if cells <= 16 else blocks(cells, 32) * 32, *folding.out_size), x.dtype, _LAST)
-    threads, steps = y.nbytes // 16, [step // x.itemsize for step in x.strides]
+    windows, steps = y.size // y.shape[1], [step // x.itemsize for step in x.strides]
     axes = [n for size, out, _, *rest, step in zip(*folding, steps[2:]) for n in (size, out, *rest, step)]
     module = load("layers/fold_windows.cu", T=x.dtype, CHANNELS=channels, ROWS=rows, COLUMNS=columns, FOLDED=y.shape[1])
-    module.fold_windows(blocks(threads), THREADS, x, y, by_value([threads, *steps[:2], *axes]))
+    module.fold_windows(blocks(windows), THREADS, x, y, by_value([windows, *steps[:2], *axes]))
     return y
 
 
