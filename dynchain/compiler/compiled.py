@@ -156,6 +156,8 @@ class Compiled(Generic[P, R]):
         for each in self._replays():
             size = each.executable.bytes_held / 2**20
             lines.append(f"- a graph with {len(each.guards)} guards and {size:.0f} MiB, replayed {each.count} times")
+            if stopgap := each.executable.stopgap:
+                lines.append(f"  {len(stopgap.missing)} of its kernels are not yet worth building, and run unfused")
             for reason, count in each.tape.float8.items():
                 lines.append(f"  {count} linear layers " + (f"are not float8: {reason}" if reason else "are float8"))
             lines += [f"  {line}" for line in explain.describe(each.executable).splitlines()] if program else []

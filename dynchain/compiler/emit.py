@@ -46,12 +46,17 @@ class Emitted:
     """
 
     def __init__(self, program: Program, allocate: Callable[[int], Array] | None = None) -> None:
-        self.program, self._allocate = program, allocate or (lambda size: runtime.empty(size, numpy.uint8))
-        self._prepared = prepared = _prepare_all(program.instructions)
-        self._workspaces = [Buffer(each.workspace) if each.workspace else None for each in prepared]
-        self._arena = plan_memory(program, self._workspaces)
-        self._places = plan_lanes(program, self._arena.waits, LANES)
+        self._allocate = allocate or (lambda size: runtime.empty(size, numpy.uint8))
+        self.plan(program)
         self.place()
+
+    def plan(self, program: Program) -> None:
+        """Take this program, for which `place` has yet to be called."""
+        prepared = _prepare_all(program.instructions)
+        workspaces = [Buffer(each.workspace) if each.workspace else None for each in prepared]
+        arena = plan_memory(program, workspaces)
+        self._places = plan_lanes(program, arena.waits, LANES)
+        self.program, self._prepared, self._workspaces, self._arena = program, prepared, workspaces, arena
 
     def place(self) -> None:
         """Get memory, and make the graph for it."""

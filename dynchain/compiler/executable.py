@@ -17,6 +17,7 @@ from dynchain.compiler import pipeline, trials
 from dynchain.compiler.emit import Emitted
 from dynchain.compiler.limit import fitted
 from dynchain.compiler.results import Results, Targets
+from dynchain.compiler.stopgaps import Stopgaps
 from dynchain.compiler.user_code import collector_paused, user_line
 from dynchain.utils._dtypes import Array
 
@@ -60,6 +61,7 @@ class Executable:
         self.seconds: list[float] | None = None
         """Of each instruction, once a launch has been timed."""
         self.times_next_launch = False
+        self.stopgap: Any = None
         self.excess: MemoryLimitError | None = None
 
     @contextlib.contextmanager
@@ -121,6 +123,7 @@ class Executable:
         limit: int | None = None,
         besides: int = 0,
         insists: bool = True,
+        stopgaps: Stopgaps | None = None,
     ) -> list[Array | None]:
         """Whatever arrays of the recording Python still holds by now are written, where they are, by every launch.
 
@@ -148,7 +151,7 @@ class Executable:
                     self.excess = MemoryLimitError(limit, math.ceil((size + besides) * _LEEWAY))
                     if insists:
                         raise self.excess
-            self.emitted = Emitted(optimised, self.arena)
+            self._emit(optimised, stopgaps if limit is None and scope.shapes_vary else None)
         except Exception as error:
             if self.excess is not None and isinstance(error, MemoryError):
                 raise self.excess from None
@@ -156,10 +159,31 @@ class Executable:
                 raise
             warnings.warn(f"a compiled step runs unfused, after {error!r:.500}", UnfusedWarning, stacklevel=6)
             self.emitted = Emitted(pipeline.run(program, pipeline.UNFUSED), self.arena)
-        if self._returned:
-            self._results = Results(self.emitted, self.emitted.program.outputs[-len(self._returned) :])
+        self._find_results()
         del self._recorder
         return self.outputs()
+
+    def _find_results(self) -> None:
+        if self._returned:
+            self._results = Results(self.emitted, self.emitted.program.outputs[-len(self._returned) :])
+
+    def _emit(self, program: Program, stopgaps: Stopgaps | None) -> None:
+        if stopgaps is not None and (stopgap := stopgaps.find(self.recorded, program)):
+            with contextlib.suppress(MemoryError):
+                self.emitted, self.stopgap = Emitted(stopgap.program, self.arena), stopgap
+        if self.stopgap is None:
+            self.emitted = Emitted(program, self.arena)
+
+    def end_stopgap(self) -> None:
+        """`emitted.place` then makes a graph of the proper kernels."""
+        stopgap, self.stopgap = self.stopgap, None
+        try:
+            self.emitted.plan(stopgap.proper)
+        except Exception as error:
+            warnings.warn(f"a compiled step runs partly unfused, after {error!r:.500}", UnfusedWarning, stacklevel=7)
+        self.release()
+        self._find_results()
+        self.seconds = None
 
     def outputs(self) -> list[Array | None]:
         """The arrays for those given to `keep`, in the memory that the graph has now."""
@@ -180,8 +204,9 @@ class Executable:
             self._results.forget()
 
     def _fixed_buffers(self) -> set[Buffer]:
-        program = self.emitted.program
-        views = [*program.outputs, *[view for each in program.instructions for view in each.reads + each.writes]]
+        programs = [self.emitted.program, *([self.stopgap.proper] if self.stopgap else [])]
+        views = [view for program in programs for view in program.outputs]
+        views += [view for program in programs for each in program.instructions for view in each.reads + each.writes]
         return {view.buffer for view in views if view.buffer.storage is Storage.FIXED}
 
     def fixed_spans(self) -> list[Span]:

@@ -11,6 +11,7 @@ from dynchain.backends import faults
 from dynchain.backends.cuda.runtime import graphs
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.intake import Numbers
+from dynchain.compiler.stopgaps import Stopgaps
 from dynchain.utils._dtypes import Array
 
 _ALIGNMENT, _SMALLEST_BLOCK = 512, 1 << 20
@@ -30,6 +31,7 @@ class Memory:
         """The recordings that have to `release` the arena when a larger one is needed."""
         self.homes = weakref.WeakValueDictionary[Any, Array]()
         """For the arrays that are rebound again and again."""
+        self.stopgaps = Stopgaps()
         self._backward: Memory | None = None
         self.lender: Any = None
         """The recording whose gradients lie in the arena."""

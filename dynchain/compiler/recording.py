@@ -227,7 +227,8 @@ class _Pass:
             limit, besides = step.memory_limit, sum(each.buffer.nbytes for each in inputs.copies)
             if limit is None and step.has_overflowed:
                 limit = overflow.largest_block() + besides + memory.arena_bytes
-            executable.build(as_data, limit, besides, insists=step.memory_limit is not None)
+            stopgaps = None if tape.communicators else memory.stopgaps
+            executable.build(as_data, limit, besides, step.memory_limit is not None, stopgaps)
         if self._arithmetic.converted:
             raise Converted
         replay.finish()

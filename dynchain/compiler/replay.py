@@ -160,7 +160,7 @@ class Replay:
             guards.are_all_fixed
             and self.inputs.is_direct
             and (self.graph is None or type(self.graph) is Severed)
-            and not any((*to_fit, *to_launch, tape.bookkeeping, tape.communicators))
+            and not any((*to_fit, *to_launch, tape.bookkeeping, tape.communicators, self.executable.stopgap))
         )
 
     def release(self) -> None:
@@ -176,15 +176,17 @@ class Replay:
         return [*self.executable.foreign, *handed_out, *(self.graph.pinned_spans() if self.graph else ())]
 
     def move(self, moves: Moves) -> None:
-        """Its arena stays, and so do the gradients that it has lent."""
         self.executable.move(moves)
-        self._joined, self._apart = None, 0
         starts = [moves.address(low) for low, _ in self.written]
         self.written = [(start, start + high - low) for start, (low, high) in zip(starts, self.written)]
         self.inputs.note_writes(self.written, self.guards.gpu_arrays)
         if self.graph is not None:
             self.graph.move(moves)
-        self.is_plain = self._has_no_special_needs()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        """With another graph in the same arena, so the gradients that it has lent are still to be recalled."""
+        self._joined, self._apart, self.is_plain = None, 0, self._has_no_special_needs()
 
     def writes_to(self, ranges: Ranges) -> bool:
         """The answer is kept, so `ranges` must always be the same."""
@@ -283,6 +285,9 @@ class Replay:
         tape, memory, inputs, executable = self.tape, self.memory, self.inputs, self.executable
         if (homes := self.homes).copied:
             homes.settle()
+        if executable.stopgap and executable.stopgap.is_over():
+            executable.end_stopgap()
+            self._start_afresh()
         if executable.emitted.launch is None:
             for owner, _ in self._owners if not any(x.is_gradient for x in self.guards.inputs) else ():
                 owner._grad_var = None  # It is about to be replaced, and may be all that holds another arena.

@@ -353,6 +353,24 @@ def kernels_on_host():
         yield
 
 
+@contextlib.contextmanager
+def noting_builds():
+    """`kernels_on_host`, but with nothing built at first, and nothing run. Gives the set of the kernels asked for."""
+    started, built = set(), set()
+
+    def build(each, *launch):
+        started.add(each)
+        built.add(each)
+
+    methods = {"start_building": lambda each: started.add(each), "is_built": lambda each: each in built}
+    with (
+        kernels_on_host(),
+        mock.patch.multiple(kernel.Kernel, build=build, launch=build, **methods),
+        mock.patch.object(_Product, "_multiply", lambda *arguments: None),
+    ):
+        yield started
+
+
 _compiled, _compiling = functools.cache(_compile), {}
 
 

@@ -32,6 +32,13 @@ _FIXED = (tuple, frozenset, slice, object, types.MethodType, types.BuiltinFuncti
 _WITH_ATTRIBUTES = (types.FunctionType, types.SimpleNamespace, functools.partial)
 
 
+def held_by(value: Any) -> list[Any]:
+    """A function's globals aside."""
+    kind = type(value)
+    scopes = (value.__globals__, value.__builtins__) if kind is types.FunctionType else ()
+    return [x for x in gc.get_referents(value) if not any(x is scope for scope in scopes)]
+
+
 def _within(values: Iterable[Any], older: Container[int]) -> list[Any]:
     """The objects, and all that they hold however deeply, but for `older` ones, GPU arrays and what is in Variables."""
     pending, found = list(values), dict[int, Any]()
@@ -43,9 +50,8 @@ def _within(values: Iterable[Any], older: Container[int]) -> list[Any]:
             found[id(value)] = value
         elif not (purity.module_of(kind) or "").startswith(_OF_LIBRARIES):
             found[id(value)] = value
-            scopes = (value.__globals__, value.__builtins__) if kind is types.FunctionType else ()
             pending += [vars(value)] if kind.__dictoffset__ else []
-            pending += [x for x in gc.get_referents(value) if not any(x is scope for scope in scopes)]
+            pending += held_by(value)
     return list(found.values())
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import operator
 import types
 import weakref
@@ -15,7 +14,7 @@ from dynchain.compiler.executable import EVERYWHERE, Span
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.homes import Moves
 from dynchain.compiler.inputs import span
-from dynchain.compiler.parts.node_state import NodeState
+from dynchain.compiler.parts.node_state import NodeState, held_by
 from dynchain.core.function_node import FunctionNode
 from dynchain.core.link import Link
 from dynchain.core.parameter import Parameter
@@ -100,8 +99,7 @@ class Template:
                 if is_array(value):
                     spans += [span(value)] if on_gpu(value) else []
                 else:
-                    scopes = (value.__globals__, value.__builtins__) if type(value) is types.FunctionType else ()
-                    pending += [x for x in gc.get_referents(value) if not any(x is scope for scope in scopes)]
+                    pending += held_by(value)
         return spans
 
     @contextlib.contextmanager

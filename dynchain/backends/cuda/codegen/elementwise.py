@@ -11,11 +11,18 @@ import numpy
 from dynchain.backends.cuda.codegen import interpreter, transposition
 from dynchain.backends.cuda.codegen.scalar_source import device_function
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, blocks, by_value, c_type, generated
+from dynchain.backends.cuda.runtime.kernel import (
+    THREADS,
+    Kernel,
+    blocks,
+    by_value,
+    c_type,
+    generated,
+    prefers_few_forms,
+)
 from dynchain.backends.ir.expression import Dtypes, ScalarFunction, result_dtype
 from dynchain.backends.ir.recorder import NUMBER_TYPES, note_numbers, scope
 from dynchain.backends.layout import channels_last, dense_order, dense_strides
-from dynchain.configuration import config
 from dynchain.utils._dtypes import Array, Shape
 
 Description = tuple[Shape, Shape, numpy.dtype]
@@ -24,6 +31,7 @@ Description = tuple[Shape, Shape, numpy.dtype]
 # How a thread reaches its neighbouring elements of one array.
 VECTOR, SAME, STRIDED = "vector", "same", "strided"
 _FEW_BLOCKS = 1024  # Up to here, a general kernel takes less time than the host does.
+_SECONDS_PER_BLOCK = 2e-8  # Roughly what it loses beyond that.
 
 
 class Loop(NamedTuple):
@@ -148,8 +156,9 @@ def convert(copy: ScalarFunction, x: Array, dtype: numpy.dtype, order: Shape | N
 
 def _is_needed_once(kernel: Kernel, grid: int) -> bool:
     """Whether it would be built for a shape's first calls alone, since the graph will have fused kernels instead."""
-    is_once = scope.prepares_a_graph or (scope.shapes_vary and grid <= _FEW_BLOCKS)
-    return is_once and scope.recorder is None and not (config.cudnn_deterministic or kernel.is_built())
+    if not prefers_few_forms():
+        return False
+    return not kernel.is_ready_after(0 if scope.prepares_a_graph else max(grid - _FEW_BLOCKS, 0) * _SECONDS_PER_BLOCK)
 
 
 @functools.lru_cache(4096)

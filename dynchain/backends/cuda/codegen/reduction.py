@@ -15,7 +15,7 @@ from dynchain.backends.cuda.runtime.kernel import (
     ceil_power_of_two,
     is_eager,
     load,
-    prefers_general_kernels,
+    prefers_few_forms,
 )
 from dynchain.backends.cuda.runtime.workspace import cells
 from dynchain.backends.ir.recorder import scope
@@ -47,7 +47,7 @@ def reduce(
     `shape` is the result's, if that is to have further axes of length 1.
     """
     pointer = runtime.pointer
-    aligned = None if prefers_general_kernels() else not pointer(x) & 15
+    aligned = None if prefers_few_forms() else not pointer(x) & 15
     passes, stored_shape, restore = _plan(x.shape, x.strides, x.dtype, aligned, kind, axes, dtype, is_eager())
     if scope.fusing is not None:
         y = runtime.empty(stored_shape, dtype) if out is None else out

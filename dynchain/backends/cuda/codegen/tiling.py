@@ -274,6 +274,9 @@ def _rows(needs: _Needs, whole: bool, batched: bool) -> Tiling:
         if needs.fits(wide, 1, THREADS) and (wide * THREADS >= width or not whole):
             lanes = min(ceil_power_of_two(blocks(width, wide)), THREADS)
             return needs.tiling(wide, 1, lanes, THREADS // lanes)
+    for threads, wide in ((1024, 8), (1024, 16), (512, 16)) * (needs.is_general and whole):
+        if needs.fits(wide, 1, threads) and wide * threads >= width:
+            return needs.tiling(wide, 1, threads, 1)
     is_small = count * width < needs.multiprocessors * 2 * THREADS
 
     def cost(lanes: int) -> float:
@@ -321,8 +324,12 @@ def _columns(needs: _Needs, whole: bool) -> Tiling:
         lanes //= 2
     while (whole or (is_small and not needs.is_general)) and lanes >= (1 if is_small else 2 * sector):
         share = min(lanes, needs.width)
-        for threads in (THREADS, 2 * THREADS):
-            deep = max(ceil_power_of_two(blocks(needs.depth, threads // share)), 4 * needs.is_general)
+        if needs.is_general:  # One form for all depths that fit.
+            rows, deep = 2 * THREADS // share, 8 if needs.fits(1, 8, 2 * THREADS) else 4
+            if needs.depth <= rows * deep and needs.fits(1, deep, 2 * THREADS):
+                return needs.tiling(1, deep, share, rows)
+        for threads in () if needs.is_general else (THREADS, 2 * THREADS):
+            deep = ceil_power_of_two(blocks(needs.depth, threads // share))
             if deep <= (4 if threads == THREADS else 8) and needs.fits(1, deep, threads):
                 return needs.tiling(1, deep, share, blocks(needs.depth, deep))
         lanes //= 2

@@ -23,6 +23,7 @@ from dynchain.backends.cuda.runtime.kernel import (
     ceil_power_of_two,
     is_eager,
     load,
+    prefers_few_forms,
 )
 from dynchain.backends.cuda.runtime.workspace import cells, scratch
 from dynchain.backends.formulas import formula
@@ -149,7 +150,7 @@ def _forward(
     if scope.fusing is not None:
         return spelled_out.channel_normalization_forward(view, groups, x, gamma, beta, eps, running, decay)
     dtype, running_dtype = x.dtype, (gamma if running[0] is None else running[0]).dtype
-    aligned = not runtime.pointer(x) & 15
+    aligned = not (runtime.pointer(x) & 15 or prefers_few_forms())
     tiling = _tiling(view.sizes, groups, aligned, is_eager(), runtime.device_id(), dtype, gamma.dtype, running_dtype)
     module, y = tiling.module, runtime.empty(x.shape, dtype, None, view.strides)
     if decay is None:
@@ -175,7 +176,8 @@ def _backward(
     x, gy, gamma = _in_view(x, view), _in_view(gy, view), dense(gamma)
     if hasattr(mean, "rest"):  # Forward was recorded, even if this is not.
         return spelled_out.channel_normalization_backward(view, groups, x, gamma, gy, mean, inv_std)
-    dtype, shape, kind, aligned = x.dtype, gamma.shape, gamma.dtype, not (runtime.pointer(x) | runtime.pointer(gy)) & 15
+    dtype, shape, kind = x.dtype, gamma.shape, gamma.dtype
+    aligned = not ((runtime.pointer(x) | runtime.pointer(gy)) & 15 or prefers_few_forms())
     tiling = _tiling(view.sizes, groups, aligned, is_eager(), runtime.device_id(), dtype, kind, kind)
     module, gx = tiling.module, runtime.empty(x.shape, dtype, None, view.strides)
     ggamma, gbeta = runtime.empty(shape, kind), runtime.empty(shape, kind)

@@ -16,7 +16,7 @@ from dynchain.backends.cuda.runtime.kernel import (
     by_value,
     ceil_power_of_two,
     load,
-    prefers_general_kernels,
+    prefers_few_forms,
     vector_width,
 )
 from dynchain.backends.faults import mailbox
@@ -66,7 +66,7 @@ def kernels(source: numpy.dtype, result: numpy.dtype, vector: int) -> Module:
 
 
 def _vector_width(length: int, *arrays: Array) -> int:
-    return 1 if prefers_general_kernels() else vector_width(length, *arrays)
+    return 1 if prefers_few_forms() else vector_width(length, *arrays)
 
 
 def take(x: Array, indices: Array, axis: int, names: Names, ignore: int | None, wrap: bool) -> Array:

@@ -15,7 +15,7 @@ from dynchain.backends.cuda.runtime.kernel import (
     blocks,
     ceil_power_of_two,
     load,
-    prefers_general_kernels,
+    prefers_few_forms,
 )
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
@@ -78,7 +78,7 @@ def _plan(shape: Shape, order: Shape, axis: int, dtype: numpy.dtype, label: Any,
 
 
 def _launch(x: Array, order: Shape, axis: int, other: Array, label: numpy.dtype | None = None) -> _Launch:
-    in_vectors = not ((runtime.pointer(x) | runtime.pointer(other)) & 15 or prefers_general_kernels())
+    in_vectors = not ((runtime.pointer(x) | runtime.pointer(other)) & 15 or prefers_few_forms())
     return _plan(x.shape, order, axis, x.dtype, label, in_vectors)
 
 

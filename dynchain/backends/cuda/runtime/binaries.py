@@ -36,10 +36,14 @@ class Binary:
     def __init__(self, source: str, target: str) -> None:
         self._source, self._target = source, target
         self._code, self._lock = b"", threading.Lock()
+        self._job: concurrent.futures.Future[bytes] | None = None
 
     def start(self) -> None:
         with contextlib.suppress(RuntimeError):  # With no thread to be had, it is made when it is needed.
-            _builders.submit(self.code, CORES > _FEW_CORES)  # Whoever needs it meets any failure again.
+            self._job = _builders.submit(self.code, CORES > _FEW_CORES)  # Whoever needs it meets any failure again.
+
+    def is_under_way(self) -> bool:
+        return self._job is not None and not self._job.done()
 
     def code(self, apart: bool = False) -> bytes:
         with self._lock:

@@ -46,6 +46,7 @@ _SIGNATURE = re.compile(
     r"^KERNEL (?P<head>(?:__launch_bounds__\(.*?\) )?(?P<name>\w+)\((?P<parameters>[^)]*)\) \{)", re.M
 )
 _MAX_ARGUMENT_BYTES = 4096
+_WORTH_BUILDING = 0.02  # Seconds. A build takes longer, but on another thread.
 _MAY_LOAD_EARLY = re.compile(r"__restrict__|__ldg")  # The compiler may move such loads above a wait.
 WAIT = "wait_for_the_kernel_before();"
 
@@ -165,6 +166,9 @@ class Module:
             self._started[key] = binary = binaries.Binary(self.source_of(name), key[1])
             binary.start()
 
+    def is_building(self, name: str) -> bool:
+        return any(key[0] == name and binary.is_under_way() for key, binary in list(self._started.items()))
+
     def launcher(self, name: str) -> Any:
         binary = self._started.get((name, self._target())) or binaries.Binary(self.source_of(name), self._target())
         function = runtime.load(binary.code(), name)
@@ -206,6 +210,7 @@ class Kernel:
         self._pointers = [i for i, code in enumerate(codes) if code == _POINTER]
         self._built: dict[int, Any] = {}
         self._prepared = _Prepared()
+        self._loss = 0.0
 
     def __call__(self, grid: Any, block: int, *args: Any) -> None:
         columns, rows = grid if type(grid) is tuple else (grid, 1)
@@ -277,6 +282,14 @@ class Kernel:
         if not self.is_built():
             self._module.start_building(self._name)
 
+    def is_ready_after(self, loss: float) -> bool:
+        """Whether it can be had at once. If not, the caller loses so many seconds, and enough of those start it."""
+        self._loss += loss
+        if self.is_built() or self._loss < _WORTH_BUILDING:
+            return self.is_built()
+        self.start_building()
+        return not self._module.is_building(self._name)
+
     def build(self) -> None:
         """Compile it now."""
         if not self.is_built():
@@ -320,6 +333,11 @@ def is_first_call() -> bool:
 def prefers_general_kernels() -> bool:
     """A first call waits for each kernel that is built, and its graph will have others. So few should serve it."""
     return is_first_call() and not config.cudnn_deterministic
+
+
+def prefers_few_forms() -> bool:
+    """The same where sizes choose the kernel. Then it holds for the eager calls of later shapes too."""
+    return (scope.prepares_a_graph or scope.shapes_vary) and scope.recorder is None and not config.cudnn_deterministic
 
 
 @functools.lru_cache(2048)
