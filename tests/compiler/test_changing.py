@@ -232,6 +232,7 @@ SETTINGS = {
     "layer_normalization": lambda x, w: F.layer_normalization(x, eps=w),
     "local_response_normalization": lambda x, w: F.local_response_normalization(x, 3, w, w, w),
     "gaussian_nll": lambda x, w: F.gaussian_nll(x, -x, w),
+    "rotary_embedding": lambda x, w: F.rotary_embedding(x, F.sum(x, 1).array, 1e4 * w),
     "pad": lambda x, w: F.pad(x, 1, "constant", constant_values=w),
     "attention": lambda x, w: F.scaled_dot_product_attention(x[None, None], x[None, None], x[None, None], scale=w),
     "attention's dropout": lambda x, w: F.scaled_dot_product_attention(*[x[None, None]] * 3, dropout_ratio=w),

@@ -13,13 +13,18 @@ from dynchain.core.variable import Input, Variable, as_array
 from dynchain.functions._detached import Detached
 from dynchain.functions.array._take import ConstantLike, indices_beside
 from dynchain.functions.array._views import reshape
-from dynchain.utils._checks import invalid, require_floating
+from dynchain.utils._checks import as_real, invalid, require_floating
 from dynchain.utils._dtypes import Array, accumulator, is_floating
 
 
 @formula
 def _cos_and_sin(position: Any, frequency: Any) -> Any:
     return scalar.cos(position * frequency), scalar.sin(position * frequency)
+
+
+@formula
+def _signed_power(exponent: Any, sign: Any, base: Any) -> Any:
+    return sign * scalar.power(base, exponent)
 
 
 @formula
@@ -40,14 +45,20 @@ class Rotate(LinearOperation):
         return _rotated(gy, gy[..., ::-1, :], cos, sin, -1.0)
 
 
-def _frequencies(pairs: int, base: float, given: Any) -> numpy.ndarray:
+def _signed_frequencies(x: Input, base: float, given: Any) -> Variable:
+    """(2, size / 2) in float64, with the first row negated."""
+    name, pairs, signs = Rotate.name, x.shape[-1] // 2, numpy.array([[-1.0], [1.0]])
     if given is None:
         if not 0 < base < math.inf:
-            raise ValueError(f"{Rotate.name}: base must be positive, got {base!r}")
-        return float(base) ** -(numpy.arange(pairs) / pairs)
-    if not isinstance(given, numpy.ndarray | list | tuple) or numpy.shape(given) != (pairs,):
-        raise invalid(Rotate.name, f"frequencies as a NumPy array or a list of {pairs} numbers", frequencies=given)
-    return numpy.asarray(given, float)
+            raise ValueError(f"{name}: base must be positive, got {base!r}")
+        exponents = -(numpy.arange(pairs) / pairs)
+        if hasattr(base, "stands_for_a_number"):
+            constants = [ConstantLike(name, each.copy())(x) for each in numpy.broadcast_arrays(exponents, signs)]
+            return Detached(_signed_power, as_real(base), dtype=float)(*constants)
+        given = float(base) ** exponents
+    elif not isinstance(given, numpy.ndarray | list | tuple) or numpy.shape(given) != (pairs,):
+        raise invalid(name, f"frequencies as a NumPy array or a list of {pairs} numbers", frequencies=given)
+    return ConstantLike(name, numpy.asarray(given, float) * signs)(x)
 
 
 def rotary_embedding(x: Input, positions: Input, base: float = 10000.0, *, frequencies: Any = None) -> Variable:
@@ -76,7 +87,6 @@ def rotary_tables(x: Input, positions: Input, base: float = 10000.0, frequencies
     is_aligned = positions.ndim < x.ndim and all(m in (1, n) for m, n in zip(batch, x.shape))
     if not (is_real and is_aligned and positions.shape[-1:] == x.shape[-2:-1]):
         raise invalid(name, "positions as numbers of shape (length,) or (batch, length)", x=x, positions=positions)
-    pairs = x.shape[-1] // 2
-    signed = ConstantLike(name, _frequencies(pairs, base, frequencies) * [[-1], [1]])(x)
+    signed = _signed_frequencies(x, base, frequencies)
     shape = (*batch, *[1] * (x.ndim - positions.ndim - 1), x.shape[-2], 1, 1)
     return Detached(_cos_and_sin, dtype=accumulator(x.dtype))(reshape(indices_beside(x, positions), shape), signed)
