@@ -68,6 +68,10 @@ class Homes:
     def restless(self) -> set[Place]:
         return {slot.place for i in self.copied for slot in self._slots[i]}
 
+    def present(self) -> list[Array]:
+        """What the program has now in the arrays' places."""
+        return [slot.current() for slots in self._slots for slot in slots]
+
     def follow(self, may_copy: bool) -> list[Array]:
         """Take up the arrays that have been rebound, if all can be. Gives the old ones."""
         copied = set(self.copied)

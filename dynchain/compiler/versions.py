@@ -255,9 +255,11 @@ class Versions:
 
     def _follow(self, signature: _Signature) -> bool:
         """Whether any of its recordings has taken up arrays that were rebound."""
-        replaced = [old for replay in signature.replays for old in self._follow_with(replay)]
-        self._drop_holders(replaced)
-        return bool(replaced)
+        if rebound := [old for replay in signature.replays for old in self._follow_with(replay)]:
+            # An array that has only changed places is still the program's.
+            present = {id(x) for replay in signature.replays for x in replay.homes.present()}
+            self._drop_holders([x for x in rebound if id(x) not in present])
+        return bool(rebound)
 
     def _follow_with(self, replay: Replay) -> list[Any]:
         if self._given_memory is not None:  # A backward uses the arrays that its forward did.

@@ -27,8 +27,10 @@ pytestmark = pytest.mark.parametrize("place", KERNEL_PLACES[:2], indirect=True)
 
 
 @pytest.fixture(autouse=True)
-def impatient(monkeypatch):
+def impatient(place, monkeypatch):
     monkeypatch.setattr(homes, "_MOST_CALM_CALLS", 3)
+    if not place.on_gpu:  # So that any of NumPy's arrays suits another's place, as those of a GPU's pool do.
+        monkeypatch.setattr(homes, "_ALIGNMENT", 16)
 
 
 def scaled(array, factor=0.9, shift=0):
@@ -141,6 +143,31 @@ def test_all_shapes_let_go_of_the_old_arrays(place, recordings, way, times):
             step(x)
         gc.collect()
         yield numpy.array([each() is None for each in old])
+        step(x[:4])
+        assert len(recordings) == before
+        yield from model.params()
+
+    replays(place, program)
+
+
+@pytest.mark.parametrize("way", ["whole", "in parts"])
+def test_exchanged_arrays_are_not_taken_for_replaced(place, recordings, way):
+    """They first change places when one shape copies its arrays and the other does not, and are replaced later."""
+
+    def program(run):
+        model, step = training(run, way)
+        for _, x in run.batches(4):
+            step(x), step(x[:4])
+        before, old = len(recordings), weakref.ref(model.first.W.array)
+        for _, x in run.batches(4):
+            exchange(model, 5, [])
+            step(x)
+        for _, x in run.batches(5):
+            step(x[:4])
+        load(model, 5, [])
+        step(x)
+        gc.collect()
+        yield numpy.array(old() is None)
         step(x[:4])
         assert len(recordings) == before
         yield from model.params()
