@@ -11,6 +11,7 @@ import dynchain.functions as F
 from dynchain.backends import array_ops, seeding
 from dynchain.backends.array_ops import converted
 from dynchain.backends.cpu.dropout import philox
+from dynchain.backends.cuda.codegen import multi_tensor
 from dynchain.backends.cuda.ops.convolution import folding
 from dynchain.backends.cuda.runtime import blas, kernel
 from dynchain.backends.cudnn import _patches
@@ -170,6 +171,18 @@ def test_update_many(place, dtype, on_device):
     blend.update_many(groups, [place.send(numpy.array(0.5, "f")) if on_device else 0.5], (1, 0))
     for (a, b), group in zip(originals, groups):
         assert_close([place.fetch(x) for x in group], [a * (a > b), a.astype(float) / 2 + b], 1e-6, "array")
+
+
+def test_views_of_one_array_are_updated_in_turn(place, mocker):
+    """Within one launch they would race, which only a GPU would show."""
+    parts, x, launches = [slice(0, 4), slice(4, 30), slice(6, 8), slice(20, 34), slice(34, 40)], uniform(40), []
+    launch, memory = multi_tensor._launch, place.send(x.copy())
+    mocker.patch.object(multi_tensor, "_launch", lambda *job: launches.append(len(job[1][0])) or launch(*job))
+    formula(lambda x, step: x + step).update_many([(memory[part],) for part in parts], [1.0], (0,))
+    for part in parts:
+        x[part] += 1
+    numpy.testing.assert_array_equal(place.fetch(memory), x)
+    assert launches == [2] * (place.name != "numpy")
 
 
 @given(shape=SHAPES, layout=LAYOUTS, kind=st.sampled_from(["sum", "max"]), data=st.data())

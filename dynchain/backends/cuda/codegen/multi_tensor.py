@@ -59,11 +59,17 @@ KERNEL {name}_many({parameters}int count, const Table table) {{
 def update(
     program: ScalarFunction, groups: Sequence[Sequence[Array]], scalars: Sequence[Any], writes: tuple[int, ...]
 ) -> list[Sequence[Array]]:
-    """Update the groups whose arrays are all C-contiguous and of one shape, and return the others."""
+    """Update the groups whose arrays are all C-contiguous and of one shape, and return the others.
+
+    Those whose first arrays share memory are returned too, since they would race within one launch.
+    """
     if prefers_general_kernels():
         return list(groups)
     # Each pass over a column runs in C, which matters with hundreds of parameters.
     columns = list(zip(*groups))
+    if shared := _overlapping(columns[0]):
+        apart = [group for i, group in enumerate(groups) if i not in shared]
+        return (update(program, apart, scalars, writes) if apart else []) + [groups[i] for i in sorted(shared)]
     shapes, dtypes = [*map(_shape_of, columns[0])], tuple(map(_dtype_of, groups[0]))
     if all(_is_uniform(column, shapes, dtype) for column, dtype in zip(columns, dtypes)):
         _launch(program, columns, dtypes, scalars, writes)
@@ -76,6 +82,18 @@ def update(
     for dtypes, alike in by_dtypes.items():
         _launch(program, list(zip(*alike)), dtypes, scalars, writes)
     return others
+
+
+def _overlapping(arrays: Sequence[Array]) -> set[int]:
+    """The numbers of the C-contiguous ones that share memory with another such."""
+    found, last, end = set[int](), 0, 0
+    if [x for x in arrays if x.base is not None]:
+        for start, i in sorted([(runtime.pointer(x), i) for i, x in enumerate(arrays) if runtime.is_contiguous(x)]):
+            if start < end:
+                found |= {last, i}
+            if (stop := start + arrays[i].nbytes) > end:
+                last, end = i, stop
+    return found
 
 
 def _is_uniform(column: Sequence[Array], shapes: list[Shape], dtype: numpy.dtype) -> bool:
