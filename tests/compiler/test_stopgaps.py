@@ -91,6 +91,27 @@ def test_later_shapes_build_no_kernel(kind, monkeypatch):
     assert counts[4:] == counts[4:5] * len(shapes[4:]) and step.calls["replayed"] == 2 * len(shapes)
 
 
+@pytest.mark.parametrize("place", KERNEL_PLACES[:2], indirect=True)
+def test_bits_do_not_depend_on_the_shapes_that_came_before(place):
+    """A resumed run meets them in another order."""
+
+    def step(x):
+        x = dynchain.Variable(x)
+        y = F.resize_images(F.average_pooling_2d(x, 3, 2, 1), (4, 4))
+        F.sum(y * y).backward()
+        return y.array, x.grad
+
+    early, late = dynchain.compile(step), dynchain.compile(step)
+    x = place.send(numpy.random.RandomState(0).randn(4, 16, 64, 64).astype("f"))
+    with dynchain.using_config("cudnn_deterministic", True):
+        for channels in range(1, 5):
+            late(x[:1, :channels])
+        for _ in range(3):
+            for a, b in zip(early(x), late(x)):
+                numpy.testing.assert_array_equal(place.fetch(a), place.fetch(b))
+    assert late.calls["replayed"]
+
+
 @pytest.mark.parametrize("at", KERNEL_PLACES[:2])
 @pytest.mark.parametrize(
     ("options", "tolerance"),

@@ -9,8 +9,16 @@ import numpy
 
 from dynchain.backends import array_ops, faults
 from dynchain.backends.cuda.ops import pooling_strips
-from dynchain.backends.cuda.runtime.kernel import THREADS, blocks, by_value, c_type, generated, load, vector_width
-from dynchain.backends.ir.recorder import scope
+from dynchain.backends.cuda.runtime.kernel import (
+    THREADS,
+    blocks,
+    by_value,
+    c_type,
+    generated,
+    load,
+    serves_many_shapes,
+    vector_width,
+)
 from dynchain.backends.layout import empty
 from dynchain.backends.specs.layers import PoolingState
 from dynchain.backends.specs.planes import outer_and_inner, plane_order, winner_dtype
@@ -98,7 +106,7 @@ def _launch(
 ) -> None:
     present = [array for array in arrays if array is not None]
     outer, inner = outer_and_inner(present[0].shape, order)
-    may_use_strips = not (order or scope.shapes_vary) and vector_width(16, *present) > 1
+    may_use_strips = not (order or serves_many_shapes()) and vector_width(16, *present) > 1
     strips = may_use_strips and pooling_strips.plan(backward, window, mode, present[0].dtype, outer)
     if strips:
         strips(*arrays) if backward else strips(arrays[0], *arrays[2:])

@@ -340,6 +340,11 @@ def prefers_few_forms() -> bool:
     return (scope.prepares_a_graph or scope.shapes_vary) and scope.recorder is None and not config.cudnn_deterministic
 
 
+def serves_many_shapes() -> bool:
+    """Whether a late shape should share its kernel. A resumed run meets other shapes first, so bits forbid that."""
+    return scope.shapes_vary and not config.cudnn_deterministic
+
+
 @functools.lru_cache(2048)
 def generated(source: str, shared_bytes: int = 0, is_cooperative: bool = False) -> Module:
     return Module(source, shared_bytes, is_cooperative)
