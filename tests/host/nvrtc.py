@@ -26,9 +26,18 @@ def _server(pid):
 
 def errors(source, options):
     """The compiler's log if it refuses `source`, or None. In an option, {oldest} is the oldest card that it knows."""
+    return _compiled(source, options, False)
+
+
+def ptx(source, options):
+    """Or the compiler's log, if it refuses `source`."""
+    return _compiled(source, options, True)
+
+
+def _compiled(*request):
     with _lock:
         server = _server(os.getpid())
-        print(json.dumps([source, options]), file=server.stdin, flush=True)
+        print(json.dumps(request), file=server.stdin, flush=True)
         return json.loads(server.stdout.readline())
 
 
@@ -36,13 +45,17 @@ def _serve():
     from cuda.bindings import nvrtc
 
     oldest = 70 if nvrtc.nvrtcVersion()[1] < 13 else 75
-    for source, options in map(json.loads, sys.stdin):
+    for source, options, wants_ptx in map(json.loads, sys.stdin):
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
         options = [option.format(oldest=oldest).encode() for option in options]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         nvrtc.nvrtcGetProgramLog(program, log := bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]))
+        answer = log.decode() if status else None
+        if wants_ptx and not status:
+            nvrtc.nvrtcGetPTX(program, code := bytearray(nvrtc.nvrtcGetPTXSize(program)[1]))
+            answer = code.decode()
         nvrtc.nvrtcDestroyProgram(program)
-        print(json.dumps(log.decode() if status else None), flush=True)
+        print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":
