@@ -50,7 +50,7 @@ class Executable:
     """
 
     def __init__(self, keeps_bits: bool, memory: Any = None, arena: Callable[[int], Array] | None = None) -> None:
-        self._keeps_bits, self.arena = keeps_bits, arena
+        self.keeps_bits, self.arena = keeps_bits, arena
         self._memory = memory or graphs.PrivateMemory()
         self.foreign: list[Span] = []
         """The addresses that undescribed work has been given."""
@@ -88,8 +88,8 @@ class Executable:
 
         recorder = self._recorder = Recorder(runtime.pointer, user_line, take_captured)
         with self._memory.allocating(recorder.note_allocation), capture:
-            scope.recorder, scope.fusing = recorder, None if self._keeps_bits else recorder
-            scope.saves_memory, scope.aside = saves_memory and not self._keeps_bits, aside
+            scope.recorder, scope.fusing = recorder, None if self.keeps_bits else recorder
+            scope.saves_memory, scope.aside = saves_memory and not self.keeps_bits, aside
             was_in_a_step, scope.in_compiled_step = scope.in_compiled_step, True
             try:
                 yield self._is_new
@@ -141,12 +141,12 @@ class Executable:
         try:
             # A trial needs memory and kernels of its own, which a limit and shapes that vary cannot spare.
             judge = trials.faster_together if hopper.is_present() and limit is None and not scope.shapes_vary else None
-            passes = () if self._keeps_bits else pipeline.passes(self.obstacles, judge=judge)
+            passes = () if self.keeps_bits else pipeline.passes(self.obstacles, judge=judge)
             with collector_paused():  # It would walk the whole model, again and again.
                 optimised = pipeline.run(program, passes)
             if limit is not None:
                 besides += recorder.pinned_bytes()
-                optimised, size = fitted(program, optimised, limit - besides, self._keeps_bits)
+                optimised, size = fitted(program, optimised, limit - besides, self.keeps_bits)
                 if size + besides > limit:
                     self.excess = MemoryLimitError(limit, math.ceil((size + besides) * _LEEWAY))
                     if insists:

@@ -15,7 +15,7 @@ from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.intake import Copier
 from dynchain.backends.layout import axis_order
 from dynchain.compiler.guards.slots import Place
-from dynchain.compiler.inputs import Ranges, overlapping, private_bytes, span
+from dynchain.compiler.inputs import VECTOR_BYTES, Ranges, overlapping, private_bytes, span
 from dynchain.compiler.trees import flatten
 from dynchain.utils._dtypes import Array
 
@@ -51,7 +51,7 @@ class Homes:
     """Of one replay. The lists are replaced and never edited, as a part's calls keep them for their backward."""
 
     def __init__(self, replay: Any) -> None:
-        self._replay = weakref.proxy(replay)
+        self._replay, self._keeps_bits = weakref.proxy(replay), replay.executable.keeps_bits
         self.arrays: list[Array] = list({id(x.value): x.value for x in replay.guards.gpu_arrays}.values())
         """Those that the graph uses."""
         self.given = self.arrays
@@ -138,6 +138,8 @@ class Homes:
             first, *others = self._slots[i]
             now[i] = x = first.current()
             if flatten(x, []) != self._layouts[i] or any(slot.current() is not x for slot in others):
+                return None
+            if self._keeps_bits and (runtime.pointer(x) - runtime.pointer(self.arrays[i])) % VECTOR_BYTES:
                 return None
         return now
 

@@ -16,6 +16,8 @@ from dynchain.compiler.guards.slots import Slot
 from dynchain.utils._dtypes import Array
 
 _SMALL_GAPS, _REMEMBERED = 1 << 16, 16
+VECTOR_BYTES = 16
+"""The order in which kernels sum an array depends on its address's remainder by this."""
 
 
 def extent(array: Array) -> Span:
@@ -76,10 +78,15 @@ class Copy(NamedTuple):
 
 
 class Inputs:
-    """`stand_ins` have the layouts of `arrays`, and share memory as those do. `allocate(size)` gives bytes."""
+    """`stand_ins` have the layouts of `arrays`, and share memory as those do. `allocate(size)` gives bytes.
 
-    def __init__(self, arrays: Sequence[Array], allocate: Callable[[int], Array]) -> None:
+    If it `keeps_bits`, floats are aligned as they were too.
+    """
+
+    def __init__(self, arrays: Sequence[Array], allocate: Callable[[int], Array], keeps_bits: bool) -> None:
         self._scattered = [i for i, array in enumerate(arrays) if is_scattered(array)]
+        exact = {i for i, x in enumerate(arrays) if keeps_bits and x.size and x.dtype.kind not in "iub"}
+        self._remainders = [(i, runtime.pointer(arrays[i]) % VECTOR_BYTES) for i in exact - {*self._scattered}]
         self._extents = list(map(extent, arrays))
         pointers = list(map(runtime.pointer, arrays))
         self.stand_ins: list[Array] = [None if x.size else runtime.empty(x.shape, x.dtype) for x in arrays]
@@ -88,7 +95,8 @@ class Inputs:
         spans = [(0, 0) if i in self._scattered else span(array) for i, array in enumerate(arrays)]
         for run in overlapping(spans):
             low, high = spans[run[0]][0], max(spans[i][1] for i in run)
-            buffer, made = allocate(high - low), dict[int, Array]()
+            shift = 0 if exact.isdisjoint(run) else low % VECTOR_BYTES
+            buffer, made = allocate(shift + high - low)[shift:], dict[int, Array]()
             for i, x in zip(run, map(arrays.__getitem__, run)):
                 if (pointers[i] - low) % x.dtype.itemsize:
                     raise ValueError("its arguments share memory, and are not aligned with each other")
@@ -143,6 +151,8 @@ class Inputs:
         for i, first, distance in self._distances:
             if pointers[i] - pointers[first] != distance:
                 return ""
+        if any(i < len(pointers) and pointers[i] % VECTOR_BYTES != left for i, left in self._remainders):
+            return ""
         for i, low, high, lows, highs in self._forbidden:
             if i < len(pointers) and highs[bisect.bisect_left(lows, pointers[i] + high)] > pointers[i] + low:
                 path = next(path for (a, b), path in self._reached if a < pointers[i] + high and pointers[i] + low < b)

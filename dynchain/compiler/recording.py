@@ -201,7 +201,7 @@ class _Pass:
             memory.vacate()
         placement = Placement(memory) if step.shares_memory else None
         arrays = [*map(array_of, leaves), *work.prepare()]
-        inputs = Inputs(arrays, placement.empty if placement else private_bytes)
+        inputs = Inputs(arrays, placement.empty if placement else private_bytes, config.cudnn_deterministic)
         stand_ins = StandIns(descriptions, leaves, inputs.stand_ins, GRADIENTS in words.habits)
         del arrays
         executable = Executable(config.cudnn_deterministic, placement, memory.arena)

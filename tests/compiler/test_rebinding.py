@@ -195,6 +195,27 @@ def test_each_call_of_a_part_is_differentiated_with_the_weights_that_it_had(plac
     assert replays(place, program) >= 10
 
 
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_bits_are_the_eager_ones_however_an_array_is_aligned(place, is_argument):
+    """A resumed run makes eagerly the call that an unbroken one replays."""
+    numbers = place.send(numpy.random.RandomState(0).randn(4200).astype("f"))
+    holder, one = dynchain.Variable(), place.send(numpy.ones(1, "f"))
+
+    def step(x):
+        return F.softmax(x if is_argument else holder.array).array
+
+    def check(x):
+        holder.array = None if is_argument else x
+        given = x if is_argument else one
+        numpy.testing.assert_array_equal(place.fetch(compiled(given)), place.fetch(step(given)))
+
+    compiled = dynchain.compile(step)
+    with dynchain.using_config("cudnn_deterministic", True):
+        for start in (0, 0, 4, 8, 1, 1, 5, 0, 9, 4):
+            check(numbers[start : start + 4096].reshape(4, -1))
+    assert compiled.calls["replayed"] >= 7
+
+
 class Scale(dynchain.FunctionNode):
     """Keeps its factor where it likes."""
 
