@@ -75,7 +75,8 @@ def replayed(at, work):
     ("function", "shape", "layout", "dtype", "varying"),
     [(*case, None) for case in CASES]
     + [(*CASES[i], "small") for i in (0, 3, 5, 9, 10)]
-    + [(*CASES[i], "large") for i in (0, 1, 5, 10)],
+    + [(*CASES[i], "large") for i in (0, 1, 5, 10)]
+    + [(softmax, (3, 8190), contiguous, "float32", "small"), (residual, (700, 3), contiguous, "float32", "small")],
 )
 def test_against_float64(at, function, shape, layout, dtype, varying, monkeypatch):
     monkeypatch.setattr(scope, "shapes_vary", bool(varying))
