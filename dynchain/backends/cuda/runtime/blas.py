@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy
 
-from dynchain.backends.cuda.runtime import tuning
+from dynchain.backends.cuda.runtime import blas_tiles, hopper, tuning
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.memo import QuickKey
 from dynchain.backends.cuda.runtime.workspace import scratch
@@ -23,7 +23,7 @@ from dynchain.utils._dtypes import Array, Shape, float32, float64
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14, "float8_e4m3fn": 28, "float8_e5m2": 29}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
 _WORKSPACE_LIMIT = 32 << 20
-_TUNED_CANDIDATES, _WORTH_TUNING = 12, 1 << 31
+_TUNED_CANDIDATES, _WORTH_TUNING, _WORTH_WIDENING = 12, 1 << 31, 1 << 30
 _WORTH_PADDING = {False: (8e9, 192), True: (5e8, 48)}
 """The least volume and side, by whether a step is compiled. There the copies cost no host time, and mostly vanish."""
 # Host scalars for alpha and beta: zero, then one.
@@ -103,6 +103,7 @@ class Plan:
 
     operation = 0
     layouts: tuple[int, ...] = ()
+    _first_choice = 0
 
     def __init__(self, device_id: int, matrices: tuple, alignment: int, has_bias: bool, tf32: bool, tune: bool) -> None:
         self.job, self.untimed = (matrices, alignment, has_bias, tf32), tune
@@ -132,7 +133,25 @@ class Plan:
         self._describe_more()
         self.found = numpy.zeros(_TUNED_CANDIDATES if self.untimed else 1, library.matmul_heuristic_result_dtype)
         self.candidates = self._search(alignment, target.itemsize == 2)
-        self._choose(0)
+        if self.untimed and self.candidates and len(shape) == 2 and source.itemsize == 2 and hopper.is_present():
+            self._widen(shape[0], matrices[0][0][1], shape[1])
+        self._choose(self._first_choice)
+
+    def _widen(self, rows: int, inner: int, columns: int) -> None:
+        if rows * inner * columns >= _WORTH_WIDENING:
+            forms = blas_tiles.likely_forms(rows, inner, columns, runtime.multiprocessors())
+            with contextlib.suppress(self.library.cuBLASLtError):
+                proposed = self.found[: self.candidates]
+                self.found, self._first_choice = blas_tiles.widened(self.library, proposed, forms, self._is_accepted)
+                self.candidates = len(self.found)
+
+    def _is_accepted(self, candidate: numpy.ndarray) -> bool:
+        (a, b, y), at = self.layouts, candidate.ctypes.data
+        try:
+            self.library.matmul_algo_check(self.handle, self.operation, b, a, y, y, at, at)
+        except self.library.cuBLASLtError:
+            return False
+        return not candidate["state"][0] and candidate["workspace_size"][0] <= _WORKSPACE_LIMIT
 
     def _describe_more(self) -> None:
         pass
@@ -214,7 +233,7 @@ class Plan:
         try:
             winner = tuning.fastest(job, self.candidates, prepare, self.library.cuBLASLtError, rounds=2)
         finally:
-            self._choose(winner or 0)
+            self._choose(self._first_choice if winner is None else winner)
         self.untimed = False
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
