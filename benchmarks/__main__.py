@@ -76,7 +76,8 @@ def plan(options):
             share = 0.3 if mode == "check" else 0.6 if framework == "torch" and "compile" in mode else 1
             gib = max(workloads.FULL[model].gib * (1 if workloads.FULL[model].is_large else share), 2)
             arguments = {"model": model, "framework": framework, "mode": mode, **shared}
-            jobs.append(scheduling.Job(arguments, gib, cold="compile" in mode and not options.keep_caches))
+            cold = "compile" in mode and not options.keep_caches
+            jobs.append(scheduling.Job(arguments, gib, cold, contest=model if mode == "eager" else None))
     jobs.sort(key=lambda job: (job.arguments["mode"] != "check", -job.gib * (1 + job.cold)))
     if options.bounds:
         arguments = {name: getattr(options, name) for name in ("models", "device", "small")}

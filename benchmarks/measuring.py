@@ -29,10 +29,11 @@ def warm_up(training):
     return {"loss": losses[-1], "losses": losses, "peak_bytes": peak}
 
 
-def seconds_per_step(step, wait, duration):
+def seconds_per_step(step, wait, duration, give_way=lambda: None):
     """The median of about ten rounds, in each of which the host may run ahead of the device, as it does in training."""
 
     def one_round(steps):
+        give_way()
         wait()
         start = time.perf_counter()
         for _ in range(steps):

@@ -21,7 +21,8 @@ CACHES = ("CUPY_CACHE_DIR", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITO
 class Job:
     """`arguments` go to the function that `module` serves. A `cold` job starts with empty caches.
 
-    If it succeeds, `sequels` is called with its result, and gives more jobs.
+    If it succeeds, `sequels` is called with its result, and gives more jobs. Running jobs of one `contest` are timed in
+    alternate rounds, so that the host's changes of speed meet them alike.
     """
 
     arguments: dict
@@ -29,6 +30,7 @@ class Job:
     cold: bool
     module: str = "benchmarks.worker"
     sequels: Callable = lambda result: ()
+    contest: str | None = None
 
 
 class Worker:
@@ -36,7 +38,7 @@ class Worker:
         self.job, self.folder = job, tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self.log = Path(self.folder.name, "log")
         caches = {name: os.path.join(self.folder.name, name) for name in CACHES if job.cold}
-        self.started, self.pauses = time.monotonic(), []
+        self.started, self.pauses, self.is_ready = time.monotonic(), [], False
         with self.log.open("w") as log:
             # In a group of its own, which takes in the compilers that it starts.
             self.process = subprocess.Popen(
@@ -75,20 +77,39 @@ class Worker:
             return self.log.read_text(errors="replace")[-6000:]
 
 
-def _take_turn(worker, others, limit):
-    start = time.monotonic()
+def _take_turn(worker, limit):
+    with contextlib.suppress(BrokenPipeError):
+        worker.process.stdin.write(b"\n")
+    if not select.select([worker], [], [], limit)[0]:
+        return {"done": True, "error": f"timing took over {limit} s"}
+    return worker.receive()
+
+
+def _take_turns(workers, others, limit):
+    """The results by worker. One that gives way waits for input, and so takes no time."""
+    start, results = time.monotonic(), {}
     for other in others:
         other.send_signal(signal.SIGSTOP)
     try:
-        with contextlib.suppress(BrokenPipeError):
-            worker.process.stdin.write(b"\n")
-        if not select.select([worker], [], [], limit)[0]:
-            return {"error": f"timing took over {limit} s"}
-        return worker.receive()
+        while left := [worker for worker in workers if worker not in results]:
+            results |= {worker: result for worker in left if (result := _take_turn(worker, limit))["done"]}
+        return results
     finally:
         for other in others:
             other.send_signal(signal.SIGCONT)
             other.pauses.append((start, time.monotonic()))
+
+
+def _next_results(running, limit):
+    for worker in running:
+        rivals = [each for each in running if each.job.contest == worker.job.contest is not None] or [worker]
+        if all(each.is_ready for each in rivals):
+            return _take_turns(rivals, [other for other in running if other not in rivals], limit)
+    warming = [worker for worker in running if not worker.is_ready]
+    for worker in select.select(warming, [], [], min(limit, 0.5))[0][:1]:
+        worker.is_ready = not (result := worker.receive())["done"]
+        return {} if worker.is_ready else {worker: result}
+    return {each: {"error": f"not ready after {limit} s"} for each in warming if each.age(time.monotonic()) > limit}
 
 
 def run(jobs, processes, gib, limit):
@@ -100,24 +121,18 @@ def run(jobs, processes, gib, limit):
                 if not running or (len(running) < processes and job.gib + sum(w.job.gib for w in running) <= gib):
                     waiting.remove(job)
                     running.append(Worker(job))
-            if speaking := select.select(running, [], [], min(limit, 0.5))[0]:
-                worker = speaking[0]
-                if not (result := worker.receive())["done"]:
-                    result = _take_turn(worker, [other for other in running if other is not worker], limit)
-            elif worker := next((w for w in running if w.age(time.monotonic()) > limit), None):
-                result = {"error": f"not ready after {limit} s"}
-            else:
-                continue
-            running.remove(worker)
-            result["log"] = worker.end()
-            if "warm_at" in result:
-                result["start_seconds"] = worker.age(result["warm_at"])
-            if "error" in result and "outofmemory" in result["log"].lower().replace(" ", "") and worker.job.gib < gib:
-                worker.job.gib = gib  # Once more, with the card to itself.
-                waiting.append(worker.job)
-            else:
-                waiting[:0] = () if "error" in result else worker.job.sequels(result)
-                yield worker.job, result
+            for worker, result in _next_results(running, limit).items():
+                running.remove(worker)
+                result["log"] = worker.end()
+                if "warm_at" in result:
+                    result["start_seconds"] = worker.age(result["warm_at"])
+                is_cramped = "outofmemory" in result["log"].lower().replace(" ", "") and worker.job.gib < gib
+                if "error" in result and is_cramped:
+                    worker.job.gib = gib  # Once more, with the card to itself.
+                    waiting.append(worker.job)
+                else:
+                    waiting[:0] = () if "error" in result else worker.job.sequels(result)
+                    yield worker.job, result
     finally:
         for worker in running:
             worker.end()

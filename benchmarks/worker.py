@@ -20,6 +20,12 @@ def profiles(training, mode):
     return "\n".join(parts)
 
 
+def await_turn(report):
+    report(done=False)
+    if not sys.stdin.readline():
+        sys.exit()
+
+
 def work(report, model, framework, mode, device, small, seconds, profile, steps, **changes):
     workload = dataclasses.replace((workloads.SMALL if small else workloads.FULL)[model], **changes)
     if mode == "check":
@@ -39,10 +45,9 @@ def work(report, model, framework, mode, device, small, seconds, profile, steps,
         profile = profile and (framework == "dynchain" or workload.is_large)
         if profile and training.on_gpu:
             importlib.import_module("torch.profiler")  # Now, while nobody waits for this process.
-        report(done=False)
-        if not sys.stdin.readline():
-            return
-        result["seconds"] = measuring.seconds_per_step(training.step, training.wait, seconds)
+        await_turn(report)
+        give_way = (lambda: await_turn(report)) if mode == "eager" else lambda: None
+        result["seconds"] = measuring.seconds_per_step(training.step, training.wait, seconds, give_way)
         if steps and training.on_gpu:
             result["growth_bytes"] = measuring.growth(training, steps)
         try:

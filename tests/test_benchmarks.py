@@ -81,6 +81,14 @@ def test_a_failure_is_reported_and_the_rest_goes_on():
     assert "KeyError: 'missing'" in results[jobs[0]]["log"] and "seconds" in results[jobs[1]]
 
 
+def test_eager_rivals_are_timed_in_alternate_rounds(mocker):
+    turn = mocker.spy(scheduling, "_take_turn")
+    jobs = command.plan(command.parse(["mlp", "--small", "--no-check", "--modes", "eager", "--seconds", "0"]))
+    jobs[1].arguments["framework"] = "dynchain"  # It starts sooner than PyTorch.
+    assert all("seconds" in result for _, result in scheduling.run(jobs, 2, 100, 120))
+    assert [call.args[0].job for call in turn.call_args_list] == jobs * 8
+
+
 def test_a_slow_process_is_ended():
     jobs = command.plan(command.parse(["mlp", "--small", "--no-check", "--frameworks", "torch"]))
     assert [result["error"] for _, result in scheduling.run(jobs, 1, 100, 0)] == ["not ready after 0 s"]
