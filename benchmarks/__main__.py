@@ -43,6 +43,7 @@ def parse(arguments):
     parser.add_argument("--bounds", action="store_true", help="show each step's time beside the least that it could be")
     parser.add_argument("--no-check", action="store_true", help="skip the comparison of losses and gradients")
     parser.add_argument("--keep-caches", action="store_true", help="let the compilers reuse what earlier runs built")
+    parser.add_argument("--in-turns", action="store_true", help="time all a model's modes in alternate rounds")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that may warm up at once")
     parser.add_argument("--seconds", type=float, default=1.0, help="how long each mode is timed")
     parser.add_argument("--steps", type=int, default=0, help="run this many more, and show how much memory has grown")
@@ -76,8 +77,9 @@ def plan(options):
             share = 0.3 if mode == "check" else 0.6 if framework == "torch" and "compile" in mode else 1
             gib = max(workloads.FULL[model].gib * (1 if workloads.FULL[model].is_large else share), 2)
             arguments = {"model": model, "framework": framework, "mode": mode, **shared}
+            contest = model if mode == "eager" or (options.in_turns and mode != "check") else None
             cold = "compile" in mode and not options.keep_caches
-            jobs.append(scheduling.Job(arguments, gib, cold, contest=model if mode == "eager" else None))
+            jobs.append(scheduling.Job(arguments, gib, cold, contest=contest))
     jobs.sort(key=lambda job: (job.arguments["mode"] != "check", -job.gib * (1 + job.cold)))
     if options.bounds:
         arguments = {name: getattr(options, name) for name in ("models", "device", "small")}

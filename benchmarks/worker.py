@@ -46,8 +46,9 @@ def work(report, model, framework, mode, device, small, seconds, profile, steps,
         if profile and training.on_gpu:
             importlib.import_module("torch.profiler")  # Now, while nobody waits for this process.
         await_turn(report)
-        give_way = (lambda: await_turn(report)) if mode == "eager" else lambda: None
-        result["seconds"] = measuring.seconds_per_step(training.step, training.wait, seconds, give_way)
+        result["seconds"] = measuring.seconds_per_step(
+            training.step, training.wait, seconds, lambda: await_turn(report)
+        )
         if steps and training.on_gpu:
             result["growth_bytes"] = measuring.growth(training, steps)
         try:
