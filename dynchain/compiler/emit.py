@@ -101,7 +101,7 @@ class Emitted:
 
     def launch_timed(self) -> list[float]:
         """Run it with one kernel at a time, and give each instruction's seconds."""
-        count, note_time = len(self._launches), load("arrays/clock.cu").note_time
+        count, note_time = len(self._launches), load("arrays/trials.cu").note_time
         times = runtime.empty(count + 2, numpy.int64)
 
         def between(at: int) -> None:

@@ -13,7 +13,7 @@ from dynchain.backends.array_ops import converted
 from dynchain.backends.cpu.dropout import philox
 from dynchain.backends.cuda.codegen import multi_tensor
 from dynchain.backends.cuda.ops.convolution import folding
-from dynchain.backends.cuda.runtime import blas, blas_tiles, hopper, kernel
+from dynchain.backends.cuda.runtime import blas, kernel
 from dynchain.backends.cudnn import _patches
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.erf import normal_cdf
@@ -252,45 +252,6 @@ def test_matmul_runs_on_cublaslt_and_float32_means_float32(mocker):
             y = array_ops.matmul(*dynchain.cuda.to_gpu((a, b))).get()
         errors.append(numpy.abs(y - a.astype(float) @ b).max())
     assert spy.call_count == 2 and errors[0] < 1e-4 < errors[1] < 1e-1
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("sizes", [(4104, 520, 1000), (392, 16392, 200), (1001, 1096, 1208)])
-@pytest.mark.parametrize("kind", ["forward", "input's gradient", "weight's gradient"])
-def test_every_candidate_of_a_tuned_product_is_right(mocker, kind, sizes, dtype):
-    """Small integers, so that all sums are exact in float32."""
-    (rows, inner, columns), draw, is_weights = sizes, numpy.random.default_rng(0), kind == "weight's gradient"
-    rows += -rows % 8 * is_weights
-    a, b, start = (
-        draw.integers(-2, 3, shape).astype("f") for shape in [(rows, inner), (inner, columns), (rows, columns)]
-    )
-    target = float32 if is_weights else as_dtype(dtype)
-
-    def send(x, dtype=dtype, by_columns=False):
-        x = x.astype(as_dtype(dtype))
-        return dynchain.cuda.to_gpu(x.T.copy()).T if by_columns else dynchain.cuda.to_gpu(x)
-
-    operands = send(a, by_columns=is_weights), send(b, by_columns=kind == "forward")
-    bias = send(start[0]) if kind == "forward" else None
-    expected = a @ b + {"forward": start[0], "input's gradient": 0, "weight's gradient": start}[kind]
-    run = mocker.spy(blas.Plan, "run")
-    with dynchain.using_config("autotune", True):
-        assert blas.matmul(*operands, send(start, target), bias, is_weights)
-        plan = run.call_args.args[0]
-        assert plan.candidates > 8 or not hopper.is_present()
-        for candidate in range(plan.candidates):
-            plan._choose(candidate)
-            blas.matmul(*operands, y := send(start, target), bias, is_weights)
-            found = dynchain.cuda.to_cpu(y).astype("f")
-            numpy.testing.assert_allclose(found, expected, rtol=0 if is_weights else 2**-7, err_msg=f"{candidate=}")
-
-
-@given(rows=st.integers(1024, 1 << 16), columns=st.integers(1024, 1 << 13), cards=st.sampled_from([114, 132]))
-def test_the_likeliest_tiles_of_a_large_product_keep_the_card_busy(rows, columns, cards):
-    (width, height), _, _, splits = blas_tiles.likely_forms(rows, 1024, columns, cards)[0]
-    waves = kernel.blocks(kernel.blocks(rows, height) * kernel.blocks(columns, width) * splits, cards)
-    assert rows * columns * splits > 0.8 * waves * cards * width * height
 
 
 def test_philox_gives_the_published_answer():

@@ -7,11 +7,12 @@ import importlib
 import operator
 import sys
 import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
 
-from dynchain.backends.cuda.runtime import blas_tiles, hopper, tuning
+from dynchain.backends.cuda.runtime import blas_candidates, hopper, tuning
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.memo import QuickKey
 from dynchain.backends.cuda.runtime.workspace import scratch
@@ -104,6 +105,8 @@ class Plan:
     operation = 0
     layouts: tuple[int, ...] = ()
     _first_choice = 0
+    _forms: Sequence[blas_candidates.Form] = ()
+    """Those that candidates have been added for."""
 
     def __init__(self, device_id: int, matrices: tuple, alignment: int, has_bias: bool, tf32: bool, tune: bool) -> None:
         self.job, self.untimed = (matrices, alignment, has_bias, tf32), tune
@@ -115,7 +118,7 @@ class Plan:
 
     def _describe(self, device_id: int, matrices: tuple, alignment: int, has_bias: bool, tf32: bool) -> None:
         library, self.handle = self.library, _handle(device_id)
-        (_, _, source), _, (shape, _, target) = matrices
+        ((*_, inner), _, source), _, (shape, _, target) = matrices
         scale = float64 if source == float64 else float32
         self.zero, self.one = (ctypes.addressof(_SCALES[scale]) + i * scale.itemsize for i in (0, 1))
         compute = _COMPUTE_64F if source == float64 else _COMPUTE_TF32 if tf32 and source == float32 else _COMPUTE_32F
@@ -131,19 +134,25 @@ class Plan:
             self.configure(attribute.EPILOGUE, ctypes.c_uint32(library.Epilogue.BIAS))
             library.matmul_desc_set_attribute(*self.bias_args)
         self._describe_more()
-        self.found = numpy.zeros(_TUNED_CANDIDATES if self.untimed else 1, library.matmul_heuristic_result_dtype)
-        self.candidates = self._search(alignment, target.itemsize == 2)
-        if self.untimed and self.candidates and len(shape) == 2 and source.itemsize == 2 and hopper.is_present():
-            self._widen(shape[0], matrices[0][0][1], shape[1])
-        self._choose(self._first_choice)
+        # The other schemes add partial sums in the result's half precision.
+        schemes = library.ReductionScheme.COMPUTE_TYPE if target.itemsize == 2 else library.ReductionScheme.MASK
+        searches = [(1, schemes), (_TUNED_CANDIDATES, schemes), (_TUNED_CANDIDATES, library.ReductionScheme.NONE)]
+        for count, allowed in searches[self.untimed :]:
+            self.found = blas_candidates.sound(library, proposed := self._search(alignment, count, allowed), inner)
+            if len(self.found) or not len(proposed):
+                break
+        if self.untimed and len(self.found) and len(shape) == 2 and source.itemsize == 2 and hopper.is_present():
+            self._widen(shape[0], inner, shape[1])
+        if candidates := len(self.found):
+            self._choose(self._first_choice)
+        self.candidates = candidates
 
     def _widen(self, rows: int, inner: int, columns: int) -> None:
         if rows * inner * columns >= _WORTH_WIDENING:
-            forms = blas_tiles.likely_forms(rows, inner, columns, runtime.multiprocessors())
+            forms = blas_candidates.likely_forms(rows, inner, columns, runtime.multiprocessors())
             with contextlib.suppress(self.library.cuBLASLtError):
-                proposed = self.found[: self.candidates]
-                self.found, self._first_choice = blas_tiles.widened(self.library, proposed, forms, self._is_accepted)
-                self.candidates = len(self.found)
+                found, self._first_choice = blas_candidates.widened(self.library, self.found, forms, self._is_accepted)
+                self.found, self._forms = found, () if found is self.found else forms
 
     def _is_accepted(self, candidate: numpy.ndarray) -> bool:
         (a, b, y), at = self.layouts, candidate.ctypes.data
@@ -175,8 +184,9 @@ class Plan:
             _set(configure, layout, attribute.STRIDED_BATCH_OFFSET, ctypes.c_int64(batch_step))
         return by_columns
 
-    def _search(self, alignment: int, half_result: bool) -> int:
+    def _search(self, alignment: int, most: int, schemes: int) -> numpy.ndarray:
         library = self.library
+        found = numpy.zeros(most, library.matmul_heuristic_result_dtype)
         attribute, configure = library.MatmulPreferenceAttribute, library.matmul_preference_set_attribute
         preference = library.matmul_preference_create()
         count = ctypes.c_int(0)
@@ -184,15 +194,13 @@ class Plan:
             _set(configure, preference, attribute.MAX_WORKSPACE_BYTES, ctypes.c_uint64(_WORKSPACE_LIMIT))
             for name in "ABCD":
                 _set(configure, preference, attribute[f"MIN_ALIGNMENT_{name}_BYTES"], ctypes.c_uint32(alignment))
-            if half_result:  # The other schemes add partial sums in half precision.
-                scheme = ctypes.c_uint32(library.ReductionScheme.COMPUTE_TYPE)
-                _set(configure, preference, attribute.REDUCTION_SCHEME_MASK, scheme)
+            _set(configure, preference, attribute.REDUCTION_SCHEME_MASK, ctypes.c_uint32(schemes))
             a, b, y = self.layouts
-            results = len(self.found), self.found.ctypes.data, ctypes.addressof(count)
+            results = most, found.ctypes.data, ctypes.addressof(count)
             library.matmul_algo_get_heuristic(self.handle, self.operation, b, a, y, y, preference, *results)
         finally:
             library.matmul_preference_destroy(preference)
-        return count.value
+        return found[: count.value]
 
     def run(self, a: int, b: int, y: int, bias: int, accumulate: bool) -> None:
         if self.untimed and not scope.prepares_a_graph:  # A graph times the products that it is left with.
@@ -224,17 +232,42 @@ class Plan:
             spare = _spare(*self.job[0][2])
             y = runtime.pointer(spare)
 
-        def prepare(candidate: int) -> tuning.Launch:
+        digest = self._digests()
+
+        def prepare(candidate: int) -> tuning.Launch | None:
+            if self._forms and digest(candidate) != digest(self._first_choice):
+                return None
             self._choose(candidate)
             workspace = scratch(self.workspace_size)
             return lambda: self.launch(a, b, y, bias, accumulate, workspace.ptr)
 
-        job, winner = ("cuBLASLt", self.library.get_version(), self.job), None
+        job, winner = ("cuBLASLt", self.library.get_version(), self.job, *self._forms), None
         try:
             winner = tuning.fastest(job, self.candidates, prepare, self.library.cuBLASLtError, rounds=2)
         finally:
             self._choose(self._first_choice if winner is None else winner)
         self.untimed = False
+
+    def _digests(self) -> Callable[[int], int]:
+        """Of what each candidate makes of an exact example. The library's check passes some that are wrong."""
+
+        @functools.cache
+        def operands() -> list[Array]:
+            return [blas_candidates.with_signs(_spare(*matrix), matrix[2]) for matrix in self.job[0][:2]]
+
+        @functools.cache
+        def digest(candidate: int) -> int:
+            self._choose(candidate)
+            (a, b), y, workspace = (
+                map(runtime.pointer, operands()),
+                _spare(*self.job[0][2]),
+                scratch(self.workspace_size),
+            )
+            for accumulate in (False, True):
+                self.launch(a, b, runtime.pointer(y), b if self.job[2] else 0, accumulate, workspace.ptr)
+            return blas_candidates.digest(y)
+
+        return digest
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         if is_finalizing():  # The bindings' module may be empty by now.

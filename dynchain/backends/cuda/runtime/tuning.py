@@ -76,7 +76,7 @@ def _name(job: tuple, count: int) -> str:
 
 
 def pause() -> Kernel:
-    return load("arrays/clock.cu").pause_until
+    return load("arrays/trials.cu").pause_until
 
 
 def _elapsed(launch: Launch, repeats: int = 1) -> float:
