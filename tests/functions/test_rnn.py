@@ -15,6 +15,7 @@ from dynchain import testing
 from dynchain.backends.cuda.ops import recurrent_step
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.seeding import get_random_state, set_random_state
+from dynchain.functions.rnn import _stack
 from dynchain.utils._dtypes import as_dtype
 from tests.operations.harness import assert_close
 from tests.oracle.sequence_cases import STACKS
@@ -115,6 +116,29 @@ def test_a_small_batch_takes_one_launch(at, name, dtype, hidden, lengths, mocker
         actual = Problem(name, lengths, at, layers=1, sizes=(3, hidden), dtype=dtype).results()
     assert all(each.called for each in passes)
     assert_close(actual, expected, 3e-2 if dtype == "bfloat16" else 4e-3, "result")
+
+
+@pytest.mark.host_kernels
+@pytest.mark.parametrize(
+    ("dtype", "batch", "settings", "is_own"),
+    [
+        ("float32", 3, {"allow_tf32": True}, True),
+        ("float16", 3, {"autocast": as_dtype("float16")}, True),
+        ("float32", 3, {}, False),
+        ("float16", 3, {"allow_tf32": True}, False),
+        ("float32", 49, {"allow_tf32": True}, False),
+        ("float32", 3, {"allow_tf32": True, "use_cudnn": "always"}, False),
+    ],
+)
+def test_auto_keeps_a_small_batch_from_cudnn_only_at_lowered_precision(dtype, batch, settings, is_own, mocker):
+    choose = mocker.patch.object(_stack.ROUTES, "choose", side_effect=InterruptedError)
+    with (at := Place("host_kernels")).active(), contextlib.ExitStack() as stack:
+        for name, value in ({"use_cudnn": "auto"} | settings).items():
+            stack.enter_context(dynchain.using_config(name, value))
+        problem = Problem("NStepLSTM", (1,) * batch, at, layers=1, dtype=dtype)
+        with pytest.raises(InterruptedError):
+            problem.outputs()
+    assert bool(choose.call_args.kwargs["refuse_cudnn"]) == is_own
 
 
 @pytest.mark.host_kernels

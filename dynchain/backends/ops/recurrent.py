@@ -96,6 +96,11 @@ def _is_one_launch(batch: int, weights: Array, multiplied: Array) -> bool:
     )
 
 
+def takes_one_launch(x: Array, spec: RNNSpec, batch: int) -> bool:
+    """For all the steps of a layer's forward pass."""
+    return fused.suits(batch, spec.gates * spec.hidden_size * _row_length(spec.hidden_size, x), x)
+
+
 def _forward_pass(
     cell: Cell, x: Array, states: list[Array], ws: Sequence[Array], bs: Sequence[Array], y: Array, steps: list[slice]
 ) -> _Pass:
@@ -165,7 +170,7 @@ def rnn_forward_training(
     batch = next((state.shape[1] for state in (hx, cx) if state is not None), max(spec.batch_sizes, default=0))
     shape = spec.layers * spec.directions, batch, spec.hidden_size
     length = _row_length(spec.hidden_size, x)
-    if prefers_general_kernels() and fused.suits(batch, spec.gates * spec.hidden_size * length, x):
+    if prefers_general_kernels() and takes_one_launch(x, spec, batch):
         fused.start_building(cell, spec.hidden_size, length, x.dtype)
     states = _states(x, (hx, cx)[: cell.states], shape, (x.dtype, wide), length)
     passes: list[_Pass] = []

@@ -26,7 +26,7 @@ from dynchain.functions.array._join import Split, concat, split_axis, stack
 from dynchain.functions.array._views import cast
 from dynchain.functions.connection._linear import linear
 from dynchain.utils._checks import as_integer, as_real, autocast_joins, checked, invalid, require_floating
-from dynchain.utils._dtypes import Array, Shape, accumulator, float32
+from dynchain.utils._dtypes import Array, Shape, accumulator, float32, is_half
 
 ROUTES = Routes(recurrent, recurrent, "rnn_declines")
 _STATE_NAMES = ("hx", "cx")
@@ -70,6 +70,16 @@ def _in_dtypes_of(inputs: Arrays, gradients: list[Array]) -> list[Array]:
         gradients[i] = empty(gradient, gradient.shape, inputs[i].dtype)
     array_ops.copy_many([gradients[i] for i in casts], list(casts.values()))
     return gradients
+
+
+def _why_not_cudnn(x: Array, spec: RNNSpec, batch: int) -> str | None:
+    """Without `autocast` or TF32, which Chainer lacks, 'auto' means cuDNN as it does there."""
+    if batch > 0 and spec.batch_sizes[:1] != (batch,):
+        return "a sequence is empty"
+    is_lowered = config.autocast is not None if is_half(x.dtype) else config.allow_tf32
+    if is_lowered and config.use_cudnn == "auto" and recurrent.takes_one_launch(x, spec, batch):
+        return "dynchain's own kernel takes all steps of a small batch in one launch"
+    return None
 
 
 class _Stack(FusedOperation):
@@ -127,8 +137,7 @@ class _Stack(FusedOperation):
         self._calls = self._spec.layers if self._ratio else 1
         whole, tensor_core = self._spec, should_use_cudnn_tensor_core(x.dtype)
         spec = self._call_spec = _spec(whole.mode, whole.layers // self._calls, *whole[2:-1], tensor_core)
-        idle = self._batch > 0 and spec.batch_sizes[:1] != (self._batch,)
-        route = self._route = ROUTES.choose(x, spec, refuse_cudnn="a sequence is empty" if idle else None)
+        route = self._route = ROUTES.choose(x, spec, refuse_cudnn=_why_not_cudnn(x, spec, self._batch))
         forward = route.rnn_forward_inference if route is cudnn and not config.train else route.rnn_forward_training
         # cuDNN rounds the gates' sums to its data type, which only `autocast` asks for. TF32 keeps the tensor cores.
         dtype = x.dtype
