@@ -1,3 +1,5 @@
+import gc
+
 import hypothesis
 import pytest
 
@@ -10,6 +12,12 @@ _SETTINGS = {"deadline": None, "database": None, "suppress_health_check": list(h
 hypothesis.settings.register_profile("quick", max_examples=20, derandomize=True, **_SETTINGS)
 hypothesis.settings.register_profile("long", max_examples=300, **_SETTINGS)
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Recordings collect garbage, and would each walk through all the collected tests."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -55,6 +55,7 @@ def afresh():
     """Forgets the plans and the reasons, before and after."""
 
     def forget():
+        gc.unfreeze()  # Frozen objects are not listed.
         for cache in [each for each in gc.get_objects() if type(each) is type(blas._plan)]:
             name = f"{cache.__module__}.{getattr(cache, '__name__', '')}".lower()
             if name.startswith("dynchain.backends.") and name.endswith(("plan", "declines", "_graph")):

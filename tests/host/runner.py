@@ -46,13 +46,26 @@ class KernelError(AssertionError):
     pass
 
 
-def compile_with_nvrtc(source):
-    # Going on from PTX to machine code doubles the time, and checks only assembly and the size of shared memory.
-    needs_machine_code = re.search(r"\basm\b|__shared__", source.removeprefix(kernel.Module("").source))
-    target = "-arch=sm_90" if needs_machine_code else "-arch=compute_90"
-    options = [binaries.HOPPER_ALONE] if "cp.async" in source else ["--Ofast-compile=max", target]
+_assembled = set()
+_MOST_STATIC_BYTES = 47 << 10
+
+
+def _accepted(source, *options):
     if (log := nvrtc.errors(source, [*binaries.OPTIONS, *options, "--minimal"])) is not None:
         raise KernelError(f"NVRTC refused the kernel:\n{log}")
+
+
+def compile_with_nvrtc(source):
+    """Going on from PTX to machine code triples the time, and checks only assembly and the size of shared memory."""
+    if "cp.async" in source:
+        return _accepted(source, binaries.HOPPER_ALONE)
+    ptx = nvrtc.ptx(source, [*binaries.OPTIONS, "--Ofast-compile=max", "-arch=compute_90", "--minimal"])
+    pieces = re.findall(r"// begin inline asm(.*?)// end inline asm", ptx, re.DOTALL)
+    assembly = {re.sub(r"(%[a-z]+)\d+", r"\1", each) for each in pieces}
+    shared_bytes = sum(map(int, re.findall(r"\.shared .*\[(\d+)\];", ptx)))
+    if "\n.target sm_90" not in ptx or not assembly <= _assembled or shared_bytes > _MOST_STATIC_BYTES:
+        _accepted(source, "--Ofast-compile=max", "-arch=sm_90")
+        _assembled.update(assembly)
 
 
 def _library(text, flags, check=lambda: None, mode=ctypes.RTLD_LOCAL):

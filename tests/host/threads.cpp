@@ -19,15 +19,24 @@ struct Barrier {
         if (arrived >= expected) arrived = 0, generation++;
     }
 };
+// swapcontext makes a system call, and the sanitizer clears a whole stack's shadow for it. So it only starts each thread.
+// With noipa, callers assume nothing about the registers and globals that a switch leaves alone.
+struct Point { void* cells[5]; };
+[[noreturn]] [[gnu::noipa]] void go_to(Point& point) { __builtin_longjmp(point.cells, 1); }
+[[gnu::noipa]] void switch_from(Point& here, Point& there) {
+    if (!__builtin_setjmp(here.cells)) go_to(there);
+}
+
 struct Thread {
-    ucontext_t context;
+    Point start, next;
     bool done;
     Barrier* barrier;
     int generation;
 };
 
-ucontext_t scheduler;
-std::vector<Thread> threads;
+Point scheduler;
+Thread threads[1024];
+int started;
 std::vector<Barrier> warps;
 Barrier block;
 unsigned long long mail[1024];
@@ -47,10 +56,10 @@ void wait_at(Barrier& barrier) {
     thread.generation = barrier.generation;
     barrier.arrived++;
     barrier.open_if_full();
-    swapcontext(&thread.context, &scheduler);
+    switch_from(thread.next, scheduler);
 }
 
-void thread_main() {
+[[gnu::noipa]] void run_thread() {
     body(arguments);
     threads[current].done = true;
     for (Barrier* barrier : {&block, &warps[current / 32]}) {
@@ -59,8 +68,23 @@ void thread_main() {
     }
 }
 
+// Its frame stays for good, so that each block can begin at `start`.
+void thread_main() {
+    if (__builtin_setjmp(threads[started].start.cells)) run_thread();
+    go_to(scheduler);
+}
+
+[[gnu::noipa]] void start_thread() {
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {stacks[started], 0, STACK};
+    makecontext(&context, thread_main, 0);
+    if (!__builtin_setjmp(scheduler.cells)) setcontext(&context);
+    started++;
+}
+
 bool run_block(int count) {
-    threads.resize(count);
+    while (started < count) start_thread();
     block = {count};
     warps.clear();
     for (int first = 0; first < count; first += 32) warps.push_back({count - first < 32 ? count - first : 32});
@@ -68,10 +92,7 @@ bool run_block(int count) {
         Thread& thread = threads[i];
         thread.done = false;
         thread.barrier = nullptr;
-        getcontext(&thread.context);
-        thread.context.uc_stack = {stacks[i], 0, STACK};
-        thread.context.uc_link = &scheduler;
-        makecontext(&thread.context, thread_main, 0);
+        thread.next = thread.start;
     }
     // The order alternates, so that a missing barrier shows whichever way the data flows.
     for (int left = count, round = blockIdx.x; left; round++) {
@@ -81,7 +102,7 @@ bool run_block(int count) {
             Thread& thread = threads[i];
             if (thread.done || (thread.barrier && thread.barrier->generation == thread.generation)) continue;
             select_thread(i);
-            swapcontext(&scheduler, &thread.context);
+            switch_from(scheduler, thread.next);
             moved = true;
             left -= thread.done;
         }
