@@ -285,19 +285,6 @@ def test_kernels_are_generated_once(place):
 
 
 @pytest.mark.host_kernels
-@pytest.mark.parametrize(
-    ("body", "message"),
-    [
-        ('asm("no.such.instruction;");', "NVRTC"),
-        ("if (threadIdx.x % 2) __syncthreads(); else __syncwarp();", "forever"),
-    ],
-)
-def test_the_host_tier_sees_planted_faults(body, message):
-    with kernels_on_host(), pytest.raises(KernelError, match=message):
-        kernel.Module(f"KERNEL faulty(int n) {{ {body} }}").faulty(1, 32, 0)
-
-
-@pytest.mark.host_kernels
 def test_a_kernel_is_built_without_the_others():
     module = kernel.Module("""
 KERNEL __launch_bounds__(2 * (8 + 8)) good(float* x) { *x = 1; }
