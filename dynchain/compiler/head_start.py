@@ -15,14 +15,14 @@ _ENOUGH_CORES = 8
 
 
 def usual_kernels() -> list[Kernel]:
-    """For formulas, an embedding, a bias's gradient, dropout and a cross entropy."""
+    """For formulas, an embedding, a bias's gradient, noise, dropout and a cross entropy."""
     loss = load("layers/softmax.cu", T=float32, VEC=1, Label=numpy.dtype("int32"))
-    rows = scatter.kernels(float32, float32, 1)
+    rows, noise = scatter.kernels(float32, float32, 1), load("arrays/random.cu", T=float32)
     return [
         interpreter.kernel(),
         *(rows.take_rows, rows.add_rows_atomically),
         load("arrays/reduce.cu", T=float32, Out=float32, A=float32, Op="Sum", VEC=1).reduce_columns,
-        load("arrays/random.cu", T=float32).draw_key,
+        *(noise.draw_key, noise.fill_random),
         load("layers/dropout.cu", T=float32, ALIGNED=True).dropout,
         *(loss.cross_entropy_rows, loss.cross_entropy_mean, loss.cross_entropy_backward),
     ]

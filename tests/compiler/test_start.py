@@ -92,7 +92,8 @@ def test_forward_builds_the_kernels_of_a_depthwise_gradient(place, order, mocker
 
 
 def test_the_head_start_covers_a_plain_first_call(place):
-    model = dynchain.Sequential(L.EmbedID(9, 8), F.dropout, L.Linear(8, 12), F.tanh).to_device(place.device)
+    layers = L.EmbedID(9, 8), F.dropout, lambda h: F.gaussian(h, h), L.Linear(8, 12), F.tanh
+    model = dynchain.Sequential(*layers).to_device(place.device)
     optimizer, words = dynchain.optimizers.Adam().setup(model), place.send(numpy.arange(300, dtype="int32") % 9)
     with from_cold(), launched() as kernels, as_in_a_graph(tunes=True), dynchain.using_config("use_cudnn", "never"):
         optimizer.update(lambda: F.softmax_cross_entropy(model(words), words))
