@@ -301,6 +301,7 @@ class _Pass:
         holes = self._holes(replay)
         numbers = self._numbers()
         (args, kwargs), *carried = stand_ins.build(holes, watch)
+        tape.given = set(map(id, stand_ins.leaves))
         for slot, value in zip(reach.inputs, carried):
             slot.assign(value)
         supplied = inputs.stand_ins[len(stand_ins.leaves) :]

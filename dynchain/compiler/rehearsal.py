@@ -35,6 +35,7 @@ class Rehearsal:
         given = [(each, list(map(id, items_of(each))), items_of(each)) for each in containers_in((args, kwargs))]
         watch = Watch(trace := Trace(), notes_counts=before is not None and before.words.may_read_counts)
         tape = Tape(watch)
+        tape.given = set(map(id, connected))
         try:
             with keeping_settings(restores=False), tape.running():
                 result = self._step.run(*args, **kwargs)

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -20,6 +20,7 @@ from dynchain.core.function_node import FunctionNode
 from dynchain.core.parameter import Parameter
 from dynchain.core.thread_state import state
 from dynchain.core.variable import Variable
+from dynchain.core.variable_node import VariableNode
 from dynchain.utils._dtypes import Array
 
 
@@ -48,10 +49,12 @@ class Tape:
         self.host_operation: str | None = None
         self.extension: str | None = None
         """Where an operation took up a graph from before the step."""
+        self.given: Container[int] = ()
+        """The ids of the arguments and the carried state."""
         self.operations, self.limit = 0, -1
         self.at_limit: Callable[[], None] = lambda: None
         """Called when there have been `limit` operations."""
-        self._ran_backward = self.gave_gradients_a_graph = False
+        self.ran_backward = self.gave_gradients_a_graph = False
         self.used_gpu = self.used_numpy = self.used_cudnn_dropout = self.skipped_an_update = False
         self.float8: collections.Counter[str | None] = collections.Counter()
         """The calls of linear layers under `autocast('float8')`, by the reason why they did not use it."""
@@ -59,15 +62,6 @@ class Tape:
         """If set, it gets those that operations use, by their ids."""
         self._watch, self._numbers = watch, numbers
         self.nodes: weakref.WeakSet[FunctionNode] = weakref.WeakSet()
-
-    @property
-    def ran_backward(self) -> bool:
-        return self._ran_backward
-
-    @ran_backward.setter
-    def ran_backward(self, value: bool) -> None:
-        self._ran_backward = value
-        self.gave_gradients_a_graph |= config.enable_backprop
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -108,6 +102,12 @@ class Tape:
         if self.operations == self.limit:
             self.at_limit()
         self.used_cudnn_dropout |= node._route is cudnn and node.label == "dropout"
+
+    def add_backward(self, starts: Sequence[VariableNode]) -> None:
+        self.ran_backward = True
+        self.gave_gradients_a_graph |= config.enable_backprop
+        if any(id(node._variable()) in self.given for node in starts):  # A stand-in would lead to nothing.
+            self.refuse("it runs backward through a graph from before the step")
 
     def add_update(self, first: Launch, numbers: Callable[[], Any], dtype: Any) -> tuple[Launch, list[Any]]:
         """The launch with its numbers on the device, and the list for the rules that share it."""

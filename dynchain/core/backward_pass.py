@@ -169,7 +169,7 @@ def walk(
     observed, on_arrays, now = is_observed(), arrays_suffice(), clock.now
     rules_add = is_eager()  # The compiler merges sums itself.
     if state.tape is not None:
-        state.tape.ran_backward = True
+        state.tape.add_backward(starts)
     while pending:
         function = heappop(pending)[2]
         outputs, indexes = function.outputs, function._wanted if targets is None else targets(function)

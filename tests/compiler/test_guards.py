@@ -17,7 +17,7 @@ import pytest
 import dynchain
 import dynchain.links as L
 from dynchain import optimizers
-from dynchain.compiler import CompileWarning
+from dynchain.compiler import CompileError, CompileWarning
 from dynchain.compiler.guards import walk
 from tests.compiler.running import replays
 
@@ -452,3 +452,30 @@ def test_what_a_stand_in_lacks_is_read_from_the_argument(place, read):
 
     with pytest.warns(CompileWarning, match="graph from before|attribute base"):
         replays(place, program)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("sought", ["global", "argument", "intermediate"])
+def test_a_gradient_of_an_argument_goes_through_its_graph(place, sought, is_frozen):
+    def program(run):
+        x = dynchain.Variable(run.array())
+
+        def derivative(y, other):
+            return dynchain.grad([y], [x if sought == "global" else other])[0]
+
+        step = run.compile(derivative)
+        for i, scale in run.batches(5):
+            y = dynchain.functions.tanh(h := x * scale) * (i + 1)
+            y.requires_grad = not is_frozen
+            yield step(y, h if sought == "intermediate" else x).array
+
+    with pytest.warns(CompileWarning, match="graph from before"):
+        replays(place, program)
+
+
+def test_strict_tells_of_a_gradient_of_an_argument_on_a_cpu():
+    x = dynchain.Variable(numpy.ones(3, "f"))
+    step = dynchain.compile(lambda y: dynchain.grad([y], [x])[0], strict=True)
+    with pytest.raises(CompileError, match="graph from before"):
+        for _ in range(4):
+            step(x * 2)
