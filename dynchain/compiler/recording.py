@@ -355,6 +355,8 @@ class _Pass:
             passed = set(map(id, [*given, *containers_in(values), *outputs.variables]))
             replay.graph = step.differentiable(replay, outputs.variables, stand_ins.leaves, older, passed)
         elif with_graph:
+            if not tape.ran_backward:
+                raise NotReplayable("it sets gradients or updates, and leaves its results for a later backward")
             if not step.may_sever:
                 raise NotReplayable("it runs backward, and has results with a graph")
             replay.graph = Severed(with_graph)

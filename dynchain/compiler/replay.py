@@ -39,7 +39,7 @@ _LAUNCHES_APART, _SHORT_PROGRAM = 8, 512
 class _Gone(FunctionNode):
     """Stands where an eager call's result would have its graph, so that backward fails and is not silently empty."""
 
-    _wanted, inputs = (0,), (wrap(None).node,)
+    _wanted, inputs, _hides_a_graph = (0,), (wrap(None).node,), True
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         raise RuntimeError("The results of a compiled step that runs backward itself have no graph")

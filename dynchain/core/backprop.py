@@ -130,6 +130,8 @@ def _leading_to(sought: set[VariableNode], outputs: list[VariableNode]) -> set[V
         node = pending.pop()
         behind.add(node)
         function = node._creator_node
+        if function is not None and function._hides_a_graph and lowest <= node._rank and sought != {node}:
+            function.backward((), ())
         if function is not None and function.rank >= lowest and id(function) not in functions:
             functions[id(function)] = function
             pending += function.inputs

@@ -55,6 +55,8 @@ class FunctionNode:
     """The inputs that backward will be asked about. Known before forward runs."""
     _gradient_kinds = "biufcV"
     _is_built_in = False
+    _hides_a_graph = False
+    """Whether it stands for a graph that is gone, which may have led anywhere. Its backward raises."""
     _place: Any = None
     """The basic index by which the output is a part of the input, if it is. Such a node has `order` too."""
     _route: Any = None

@@ -473,6 +473,51 @@ def test_a_gradient_of_an_argument_goes_through_its_graph(place, sought, is_froz
         replays(place, program)
 
 
+def test_grad_through_the_results_of_a_training_step_is_an_error(place):
+    link = L.Linear(8, 8).to_device(place.device)
+
+    @dynchain.compile
+    def step(x):
+        link.cleargrads()
+        (loss := dynchain.functions.sum(y := link(x))).backward()
+        return loss, y
+
+    for _ in range(3):
+        loss, y = step(place.send(numpy.ones((2, 8), "f")))
+    for output, sought in ((loss, link.W), (loss, y), (y * 2, link.W), (loss + dynchain.functions.sum(link.b), link.b)):
+        with pytest.raises(RuntimeError, match="have no graph"):
+            dynchain.grad([output], [sought])
+    later = y * 2
+    for sought, expected in ((y, 7), (later, 3)):
+        numpy.testing.assert_array_equal(place.fetch(dynchain.grad([later * 3 + y], [sought])[0].array), expected)
+
+
+@pytest.mark.parametrize("does", ["seeds", "sets", "updates"])
+def test_results_keep_their_graph_unless_the_step_ran_backward(place, does):
+    def program(run):
+        link, optimizer = run.trained()
+
+        def forward(x):
+            if does == "updates":
+                optimizer.update()
+            link.cleargrads()
+            if does == "sets":
+                link.W.grad = dynchain.functions.tanh(x).array
+            y = link(x)
+            if does == "seeds":
+                y.grad = x
+            return y
+
+        step = run.compile(forward)
+        for _, x in run.batches(5):
+            y = step(x)
+            (y if does == "seeds" else dynchain.functions.sum(y * y)).backward()
+            yield link.W.grad
+
+    with pytest.warns(CompileWarning, match="later backward"):
+        replays(place, program)
+
+
 def test_strict_tells_of_a_gradient_of_an_argument_on_a_cpu():
     x = dynchain.Variable(numpy.ones(3, "f"))
     step = dynchain.compile(lambda y: dynchain.grad([y], [x])[0], strict=True)
