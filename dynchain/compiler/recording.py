@@ -14,7 +14,7 @@ from dynchain.backends.cuda.runtime.graphs import is_spoilt_capture
 from dynchain.backends.cuda.runtime.intake import Numbers, deliver
 from dynchain.backends.ir.program import Program
 from dynchain.backends.ir.views import Buffer, Storage, View
-from dynchain.compiler import results
+from dynchain.compiler import lending, results
 from dynchain.compiler.changing import Arithmetic, Converted, HostArgument
 from dynchain.compiler.cupy_work import CupyWork
 from dynchain.compiler.executable import Executable, MemoryLimitError
@@ -47,6 +47,7 @@ from dynchain.compiler.trees import (
 )
 from dynchain.compiler.user_code import collector_paused, user_line
 from dynchain.configuration import config, global_config
+from dynchain.core.clock import clock
 from dynchain.core.reporter import current_reporter_or_none
 from dynchain.core.variable import Variable
 
@@ -330,14 +331,35 @@ class _Pass:
             raise NotReplayable(tape.extension)
         if not all(id(counter) in reach.seen for counter in tape.counters):
             raise NotReplayable("it uses an optimizer that no guard can reach; pass it as an argument")
-        self._note_outputs(replay, [result, reports], stand_ins, is_new)
+        given = [(slot, x) for slot, x in zip(reach.inputs, carried) if slot.is_gradient and x is not None]
+        lent = self._sort_gradients(replay, [result, reports], stand_ins, given)
+        self._note_outputs(replay, [result, reports], stand_ins, lent, is_new)
+
+    def _sort_gradients(
+        self, replay: Replay, values: list[Any], stand_ins: StandIns, given: list[tuple[Slot, Any]]
+    ) -> list[Slot]:
+        """Gives the slots of those that are lent. The others are stored, as any value is."""
+        guards, leaving, given_ids = replay.guards, list[Any](), {id(x) for _, x in given}
+        gradients = [slot for slot in guards.written if slot.is_gradient]
+        left = [x for slot in gradients if (x := slot.current()) is not None]
+        if self._tape.gave_gradients_a_graph and any(map(has_creator, left)):
+            raise NotReplayable("it leaves gradients that have a graph")
+        if any(x._last_read[0] == clock.now for x in left):  # What is assigned to them next would keep their scale.
+            raise NotReplayable("it reads gradients that have a loss scale, and leaves the update for later")
+        replay.stored = [slot for slot in guards.written if not slot.is_gradient]
+        flatten([values, [slot.current() for slot in replay.stored]], leaving, whole=self._reach.seen)
+        others = [x for x in stand_ins.leaves if id(x) not in given_ids] + [slot.value for slot in guards.gpu_arrays]
+        shared = lending.cannot_be_lent(gradients, leaving + others, given)
+        replay.stored += shared
+        replay.passes_on = lending.to_be_recalled(given, leaving + [slot.current() for slot in shared])
+        places = {slot.place for slot in shared}
+        return [slot for slot in gradients if slot.place not in places]
 
     def _note_outputs(
-        self, replay: Replay, values: list[Any], stand_ins: StandIns, is_new: Callable[[Any], bool]
+        self, replay: Replay, values: list[Any], stand_ins: StandIns, lent: list[Slot], is_new: Callable[[Any], bool]
     ) -> None:
         step, reach, tape, guards, inputs = self._step, self._reach, self._tape, replay.guards, replay.inputs
         gradients = [slot for slot in guards.written if slot.is_gradient]
-        replay.stored = [slot for slot in guards.written if not slot.is_gradient]
         values.append([slot.current() for slot in replay.stored])
         lasting = reach.seen.keys() | guards.held.keys() | {id(slot.value) for slot in guards.gpu_arrays}
         has_learnt = bool(tape.updates or tape.counters or any(slot.current() is not None for slot in gradients))
@@ -360,11 +382,8 @@ class _Pass:
             if not step.may_sever:
                 raise NotReplayable("it runs backward, and has results with a graph")
             replay.graph = Severed(with_graph)
-        left = [x for slot in gradients if (x := slot.current()) is not None]
-        if tape.gave_gradients_a_graph and any(map(has_creator, left)):
-            raise NotReplayable("it leaves gradients that have a graph")
-        replay.executable.keep([array_of(slot.current()) for slot in gradients])
-        replay.note_gradients(gradients, reach.unguarded)
+        replay.executable.keep([array_of(slot.current()) for slot in lent])
+        replay.note_gradients(lent, reach.unguarded)
         replay.written = replay.executable.written()
         inputs.note_writes(replay.written, guards.gpu_arrays)
         # A part's results stay where its backward reads them, and ranks cannot capture their sums alone.

@@ -19,6 +19,7 @@ from dynchain.compiler.guards.checks import Guards
 from dynchain.compiler.guards.slots import Slot
 from dynchain.compiler.homes import Homes, Moves
 from dynchain.compiler.inputs import Inputs, Ranges, span
+from dynchain.compiler.lending import borrowed
 from dynchain.compiler.memory import Memory, Placement
 from dynchain.compiler.outputs import Outputs
 from dynchain.compiler.tape import Tape
@@ -72,21 +73,15 @@ class Severed:
                 node.name = y._name
 
 
-def _borrowed(gradient: Array | None) -> Variable | None:
-    if gradient is None:
-        return None
-    variable = wrap(gradient)
-    variable._is_borrowed = True
-    return variable
-
-
 class Replay:
     """`recording.record` fills it in, and calls `finish`."""
 
     guards: Guards
     outputs: Outputs
     stored: list[Slot]
-    """Those that a call gives new values, gradients aside."""
+    """Those that a call gives new values, lent gradients aside."""
+    passes_on: Sequence[Variable] = ()
+    """The owners of the gradients that it is given, and returns or stores."""
     cuts: list[tuple[int, Callable[[Variable], None]]]
     repeats: tuple[int, ...]
     first_number: int
@@ -130,7 +125,7 @@ class Replay:
         """While the step's changes still stand."""
         self._owners = [(slot.container.owner, slot.container.owner._loss_scale) for slot in slots]
         self._owner_ids = {id(owner) for owner, _ in self._owners}
-        kept = [x.container.owner for x in self.guards.inputs if x.is_gradient]
+        kept = [x.container.owner for x in (*self.guards.inputs, *self.stored) if x.is_gradient]
         self._rescaled = [(owner, owner._loss_scale) for owner in kept if id(owner) not in self._owner_ids]
         self._updated: dict[int, list[dict[str, Any]]] = {}
         for slot in () if self.tape.ran_backward else books:
@@ -195,8 +190,7 @@ class Replay:
         return self._writes_there
 
     def _lend_gradients(self) -> None:
-        """Gradients are as large as the model, and seldom looked at, so each is copied out only when it is read."""
-        self._gradients = [(x, _borrowed(g), scale) for (x, scale), g in zip(self._owners, self.executable.outputs())]
+        self._gradients = [(x, borrowed(g), scale) for (x, scale), g in zip(self._owners, self.executable.outputs())]
 
     def run_plainly(self, leaves: list[Any]) -> tuple[Any] | None:
         """`fit` and `launch` in two thirds of the time, for one that `is_plain`. None leaves the call to those two."""
@@ -248,6 +242,8 @@ class Replay:
         if self.pinned_holes and any(holes[i] is not value for i, value in self.pinned_holes):
             return None
         guards, lender = self.guards, self.memory.lender
+        for owner in self.passes_on:
+            owner.grad_var  # noqa: B018  (copies out a lent one)
         if (found := guards.check()) is None:
             return None
         if lender is not self and lender is not None and lender.recall(self._owner_ids):

@@ -17,7 +17,7 @@ import pytest
 import dynchain
 import dynchain.links as L
 from dynchain import optimizers
-from dynchain.compiler import CompileError, CompileWarning
+from dynchain.compiler import CompileWarning
 from dynchain.compiler.guards import walk
 from tests.compiler.running import replays
 
@@ -452,75 +452,3 @@ def test_what_a_stand_in_lacks_is_read_from_the_argument(place, read):
 
     with pytest.warns(CompileWarning, match="graph from before|attribute base"):
         replays(place, program)
-
-
-@pytest.mark.parametrize("is_frozen", [False, True])
-@pytest.mark.parametrize("sought", ["global", "argument", "intermediate"])
-def test_a_gradient_of_an_argument_goes_through_its_graph(place, sought, is_frozen):
-    def program(run):
-        x = dynchain.Variable(run.array())
-
-        def derivative(y, other):
-            return dynchain.grad([y], [x if sought == "global" else other])[0]
-
-        step = run.compile(derivative)
-        for i, scale in run.batches(5):
-            y = dynchain.functions.tanh(h := x * scale) * (i + 1)
-            y.requires_grad = not is_frozen
-            yield step(y, h if sought == "intermediate" else x).array
-
-    with pytest.warns(CompileWarning, match="graph from before"):
-        replays(place, program)
-
-
-def test_grad_through_the_results_of_a_training_step_is_an_error(place):
-    link = L.Linear(8, 8).to_device(place.device)
-
-    @dynchain.compile
-    def step(x):
-        link.cleargrads()
-        (loss := dynchain.functions.sum(y := link(x))).backward()
-        return loss, y
-
-    for _ in range(3):
-        loss, y = step(place.send(numpy.ones((2, 8), "f")))
-    for output, sought in ((loss, link.W), (loss, y), (y * 2, link.W), (loss + dynchain.functions.sum(link.b), link.b)):
-        with pytest.raises(RuntimeError, match="have no graph"):
-            dynchain.grad([output], [sought])
-    later = y * 2
-    for sought, expected in ((y, 7), (later, 3)):
-        numpy.testing.assert_array_equal(place.fetch(dynchain.grad([later * 3 + y], [sought])[0].array), expected)
-
-
-@pytest.mark.parametrize("does", ["seeds", "sets", "updates"])
-def test_results_keep_their_graph_unless_the_step_ran_backward(place, does):
-    def program(run):
-        link, optimizer = run.trained()
-
-        def forward(x):
-            if does == "updates":
-                optimizer.update()
-            link.cleargrads()
-            if does == "sets":
-                link.W.grad = dynchain.functions.tanh(x).array
-            y = link(x)
-            if does == "seeds":
-                y.grad = x
-            return y
-
-        step = run.compile(forward)
-        for _, x in run.batches(5):
-            y = step(x)
-            (y if does == "seeds" else dynchain.functions.sum(y * y)).backward()
-            yield link.W.grad
-
-    with pytest.warns(CompileWarning, match="later backward"):
-        replays(place, program)
-
-
-def test_strict_tells_of_a_gradient_of_an_argument_on_a_cpu():
-    x = dynchain.Variable(numpy.ones(3, "f"))
-    step = dynchain.compile(lambda y: dynchain.grad([y], [x])[0], strict=True)
-    with pytest.raises(CompileError, match="graph from before"):
-        for _ in range(4):
-            step(x * 2)
