@@ -29,6 +29,7 @@ class Converted(BaseException):
 
 class _Active(threading.local):
     arithmetic: "Arithmetic | None" = None
+    has_recorded = False
 
 
 _active = _Active()
@@ -55,7 +56,7 @@ class Arithmetic:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        _active.arithmetic = self
+        _active.arithmetic, _active.has_recorded = self, True
         try:
             yield
         finally:
@@ -192,11 +193,23 @@ def _binary(function: Callable[[Any, Any], Any], is_reflected: bool) -> Callable
     return method
 
 
+def _on_values(_: Any, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+    return getattr(ufunc, method)(*map(value_of, operands), **options)
+
+
+class _Ufuncs:
+    """With None, arrays leave their operators to a `Changing`. Another thread, such as a loader's, may come upon one in
+    shared state, and must be able to compute with it as with a number."""
+
+    def __get__(self, number: Any, kind: type) -> Any:
+        return None if _active.has_recorded else _on_values.__get__(number, kind)
+
+
 class Changing:
     """Stands for a number. Outside a recording it behaves as that of the latest call."""
 
     __slots__ = ("_arithmetic", "_index", "_origins")
-    __array_ufunc__ = None  # Arrays leave their operators to this.
+    __array_ufunc__ = _Ufuncs()
     stands_for_a_number = True
 
     def __init__(self, arithmetic: Arithmetic, index: int, origins: frozenset[Any]) -> None:
@@ -215,8 +228,8 @@ class Changing:
         return apply(function, [self, *others])
 
     def __getattr__(self, name: str) -> Any:
-        if name == "__array_struct__":  # NumPy would make an array of objects, with another arithmetic.
-            self._converted()
+        if name == "__array_struct__":  # NumPy would otherwise make an array of objects, with another arithmetic.
+            return numpy.asarray(self._converted()).__array_struct__
         if not hasattr(value_of(self), name):
             raise AttributeError(f"{type(value_of(self)).__name__!r} object has no attribute {name!r}")
         return getattr(value_of(self) if name in ("dtype", "ndim", "shape", "size") else self._converted(), name)

@@ -41,7 +41,9 @@ class Outputs:
             if type(value) is HostArgument:
                 value._refuse()
             if id(value) not in lasting and type(value) not in (Changing, slice) and not hasattr(value, "_make"):
-                raise NotReplayable(f"it returns or stores a {type(value).__name__}, which is not on the GPU")
+                is_there = isinstance(value, Variable) and value.array is not None and on_gpu(value.array)
+                why = "a replay could not make anew" if is_there else "is not on the GPU"
+                raise NotReplayable(f"it returns or stores a {type(value).__name__}, which {why}")
         made = [id(each) for each in containers_in(list(values)) if id(each) not in lasting]
         if len(set(made)) < len(made):
             raise NotReplayable("it returns or stores one list or dict twice")

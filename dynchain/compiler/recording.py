@@ -23,7 +23,7 @@ from dynchain.compiler.guards.identities import require_recognisable
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.reads import Reads
 from dynchain.compiler.guards.refusals import Again, NotReplayable, Spoilt, Unforeseen
-from dynchain.compiler.guards.rules import left_unchanged, reach_of_rules
+from dynchain.compiler.guards.rules import finder_of_changes, left_unchanged, reach_of_rules
 from dynchain.compiler.guards.slots import Place, Slot
 from dynchain.compiler.guards.trace import GRADIENTS, Trace, Watch
 from dynchain.compiler.guards.vocabulary import Vocabulary
@@ -45,7 +45,7 @@ from dynchain.compiler.trees import (
     has_creator,
     objects_in,
 )
-from dynchain.compiler.user_code import collector_paused, user_line
+from dynchain.compiler.user_code import collector_paused, signals_deferred, user_line
 from dynchain.configuration import config, global_config
 from dynchain.core.clock import clock
 from dynchain.core.reporter import current_reporter_or_none
@@ -99,6 +99,7 @@ class Step:
         return [*self.roots, *given, *[each for each in settings if type(each[1]) not in PLAIN_TYPES]]
 
 
+@signals_deferred()
 def record(step: Step, call: Call, memory: Memory, may_build: Callable[[Tape], None]) -> Replay:
     """Raises `NotReplayable`. Either way, nothing has happened. `may_build` may raise that too."""
     moving, work, emptied = set(step.moving), CupyWork(), list[Slot]()
@@ -150,6 +151,17 @@ def keeping_settings(restores: bool = True) -> Iterator[None]:
                         setattr(each, name, values[name]) if name in values else delattr(each, name)
     if has_changed:
         raise NotReplayable("it leaves config changed; use using_config")
+
+
+def _refusing_changes(changed: Callable[[], str | None], tape: Tape, watch: Watch) -> Callable[[], None]:
+    checked_at = None
+
+    def check() -> None:
+        nonlocal checked_at
+        if checked_at != (checked_at := watch.lines_run) and (path := changed()):
+            tape.refuse(f"it changes {path}, which a rule reads, and then updates")
+
+    return check
 
 
 class _Pass:
@@ -209,6 +221,8 @@ class _Pass:
         replay = Replay(executable, tape, inputs, self._arithmetic, memory, work.supplies, placement)
         replay.compares_identities = words.compares_identities
         self._positions = Positions(self._arithmetic, executable.foreign)
+        if of_rules is not None:
+            tape.at_update = _refusing_changes(finder_of_changes(of_rules), tape, self._watch)
         with self._arithmetic.recording():
             with left_unchanged(of_rules):
                 try:
@@ -216,6 +230,7 @@ class _Pass:
                         self._run(replay, stand_ins, work, is_new)
                 finally:  # What Python still holds has to be written out, so it should hold nothing.
                     tape.take_back()
+                    tape.at_update = None
                     emptied += undo(reach)
                 updates_fit = tape.updates_fit()
             if not updates_fit:

@@ -30,6 +30,8 @@ class Update(NamedTuple):
 
     rules: list[Any]
     numbers: Callable[[], Iterable[float] | None]
+    counters: list[Any]
+    """Those that went up since the update before. A rule may read them."""
 
 
 class Tape:
@@ -41,6 +43,8 @@ class Tape:
         """The updates' numbers in this call."""
         self.counters: list[Any] = []
         """The objects whose `t` went up, once for each time."""
+        self._counted_lately: list[Any] = []
+        self.at_update: Callable[[], None] | None = None
         self.bookkeeping: dict[Any, tuple[Callable[[], Any], Callable[[], Any]]] = {}
         """For each optimizer that scales its loss dynamically, what the host does before and after a launch."""
         self.communicators: list[Any] = []
@@ -109,6 +113,10 @@ class Tape:
         if any(id(node._variable()) in self.given for node in starts):  # A stand-in would lead to nothing.
             self.refuse("it runs backward through a graph from before the step")
 
+    def add_count(self, counter: Any) -> None:
+        self.counters.append(counter)
+        self._counted_lately.append(counter)
+
     def add_update(self, first: Launch, numbers: Callable[[], Any], dtype: Any) -> tuple[Launch, list[Any]]:
         """The launch with its numbers on the device, and the list for the rules that share it."""
         start = len(self.values)
@@ -119,7 +127,10 @@ class Tape:
         if start + len(first.scalars) > Numbers.CAPACITY // 2:
             self.refuse("an update has too many different hyperparameters")
         self.values += first.scalars
-        self.updates.append(Update([], numbers))
+        self.updates.append(Update([], numbers, self._counted_lately))
+        self._counted_lately = []
+        if self.at_update is not None:
+            self.at_update()
         if self._numbers is not None:
             first = first._replace(scalars=self._numbers.views(start, len(first.scalars), dtype))
         return first, self.updates[-1].rules
@@ -143,11 +154,12 @@ class Tape:
     def advance(self) -> list[float] | None:
         """Count one more step, and give its numbers. None, with nothing counted, if the updates no longer fit."""
         values: list[float] = []
-        advanced = list(self.counters)
-        for counter in advanced:
-            counter.t += 1
+        advanced: list[Any] = []
         try:
-            for rules, numbers in self.updates:
+            for rules, numbers, counters in self.updates:
+                for counter in counters:
+                    counter.t += 1
+                advanced += counters
                 t = rules[0].t if rules else None
                 for rule in rules:
                     if rule.t != t:
@@ -157,7 +169,11 @@ class Tape:
                 if (now := numbers()) is None:
                     return None
                 values += now
+            for counter in self._counted_lately:
+                counter.t += 1
             advanced = []
+        except Exception:  # The step's own Python will meet it, at the right point.
+            return None
         finally:
             for rule in advanced:
                 rule.t -= 1

@@ -4,10 +4,13 @@ import contextlib
 import functools
 import gc
 import os
+import signal
 import sys
+import threading
 import traceback
 import types
 from collections.abc import Iterator
+from typing import Any
 
 _LIBRARIES = {"dynchain", "numpy", "cupy", "cupyx", "cupy_backends", "cuda", "cudnn", "nvmath", "ml_dtypes"}
 _LIBRARIES |= {"mpi4py", "pytest", "_pytest"}  # An `assert` in a test's step names the last two.
@@ -49,3 +52,27 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Their handlers are no part of the step, and their work would be undone with it. A second Ctrl-C gets through."""
+    numbers = signal.valid_signals() if threading.current_thread() is threading.main_thread() else ()
+    handlers: dict[int, Any] = {n: handler for n in numbers if callable(handler := signal.getsignal(n))}
+    caught: dict[int, None] = {}
+
+    def defer(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in caught:
+            raise KeyboardInterrupt
+        caught[number] = None
+
+    with contextlib.ExitStack() as leaving:  # A handler may raise, and the others still run.
+        try:
+            for number in handlers:
+                signal.signal(number, defer)
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            for number in reversed(caught):
+                leaving.callback(handlers[number], number, sys._getframe())

@@ -452,3 +452,21 @@ def test_what_a_stand_in_lacks_is_read_from_the_argument(place, read):
 
     with pytest.warns(CompileWarning, match="graph from before|attribute base"):
         replays(place, program)
+
+
+@pytest.mark.parametrize("make", [lambda: dynchain.initializers.Constant(2.0), dynchain.initializers.One])
+def test_the_settings_of_an_initializer_are_guarded(place, make):
+    def program(run):
+        initializer = make()
+
+        @run.compile
+        def step(x):
+            initializer(x)
+            return x
+
+        for i, x in run.batches(7):
+            if i == 4:
+                initializer.fill_value = 3.0
+            yield step(x)
+
+    assert replays(place, program) >= 4

@@ -182,3 +182,100 @@ def test_whether_there_is_a_gradient_is_guarded(place):
             yield step(x)
 
     assert replays(place, program) > 3
+
+
+def with_rate(rate):
+    class Rule(optimizers.SGDRule):
+        lr = property(rate)
+
+    class Optimizer(optimizers.SGD):
+        def create_update_rule(self):
+            return Rule(self.hyperparam)
+
+    return Optimizer
+
+
+@pytest.mark.parametrize("followed", ["its own", "another's"])
+def test_a_rule_reads_the_count_of_its_own_moment(place, followed):
+    def program(run):
+        model, first = run.trained(optimizer=with_rate(lambda rule: 0.1 if second.t < 6 else 0.01))
+        _, second = (model, first) if followed == "its own" else run.trained()
+
+        @run.compile
+        def step(x):
+            for optimizer in (first, second):
+                optimizer.update(lambda: dynchain.functions.sum(optimizer.target(x)))  # noqa: B023
+
+        for _, x in run.batches(9):
+            step(x)
+            yield model.W
+
+    assert replays(place, program) == 8
+
+
+@pytest.mark.parametrize("where", ["attribute", "list", "config"])
+def test_a_rule_reads_what_the_step_has_set_for_it(place, where):
+    def program(run):
+        settings, phases = types.SimpleNamespace(phase=0, rates=[0.1, 0.1]), []
+        rates = {
+            "attribute": lambda rule: settings.rates[settings.phase],
+            "list": lambda rule: settings.rates[len(phases)],
+            "config": lambda rule: settings.rates[not dynchain.config.train],
+        }
+        model, optimizer = run.trained(optimizer=with_rate(rates[where]))
+
+        @run.compile
+        def step(x):
+            settings.phase = 1
+            phases.append("inner")
+            with dynchain.using_config("train", False):
+                optimizer.update(lambda: dynchain.functions.sum(model(x)))
+            settings.phase = len(phases) - 1
+            phases.pop()
+
+        for i, x in run.batches(7):
+            settings.rates[1] = 0.1 if i < 5 else 0.5
+            step(x)
+            yield model.W
+
+    with pytest.warns(CompileWarning, match="which a rule reads"):
+        replays(place, program)
+
+
+def test_a_rule_that_raises_does_so_after_the_work_before_it(place):
+    def program(run):
+        model, optimizer = run.trained(optimizer=with_rate(lambda rule: ([0.1] * 5)[rule.t]))
+        step = run.compile(lambda x: optimizer.update(lambda: dynchain.functions.sum(model(x))))
+        for i, x in run.batches(5):
+            with pytest.raises(IndexError) if i == 4 else contextlib.nullcontext():
+                step(x)
+            yield from (place.send(numpy.array(optimizer.t)), model.W.grad)
+
+    assert replays(place, program) == 3
+
+
+@pytest.mark.parametrize("assigns", [False, True])
+def test_a_hyperparameter_under_another_name(place, assigns):
+    class Optimizer(optimizers.SGD):
+        rate = optimizers.HyperparameterProxy("lr")
+
+    def program(run):
+        model, optimizer = run.trained(optimizer=Optimizer)
+
+        def reading(x, rate):
+            optimizer.update(lambda: dynchain.functions.sum(model(x)) * optimizer.rate)
+
+        def assigning(x, rate):
+            optimizer.rate = rate
+            optimizer.update(lambda: dynchain.functions.sum(model(x)))
+
+        step = run.compile(assigning if assigns else reading)
+        for i, x in run.batches(8):
+            if i == 5:
+                optimizer.rate = 0.5
+            step(x, 0.1 / (i + 1))
+            assert type(optimizer.lr) is float
+            yield model.W
+
+    with pytest.warns(CompileWarning) if assigns else contextlib.nullcontext():
+        replays(place, program)

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import gc
+import inspect
+import json
 import pickle
 import types
 import weakref
@@ -432,3 +434,20 @@ def test_nothing_is_split_where_bits_must_repeat(place):
 
     with pytest.warns(CompileWarning, match="cudnn_deterministic"):
         assert replays(place, program, "eager") == 5
+
+
+def test_a_program_that_looks_at_its_link_finds_what_it_put_there(place):
+    class Model(dynchain.Link):
+        activation = F.relu
+
+        def forward(self, x, scale=2):
+            return F.tanh(Model.activation(x) * scale)
+
+    model, x = Model(), place.send(numpy.ones(4, "f"))
+    model.settings = {"width": 4}
+    with splitting.in_parts(tallies := {}):
+        for _ in range(3):
+            model(x)
+    assert any(tally.calls["replayed"] for tally in tallies)
+    assert inspect.getfullargspec(model.forward).args == ["self", "x", "scale"] and Model.activation is F.relu
+    assert json.dumps([value for value in vars(model).values() if isinstance(value, dict)]) == '[{"width": 4}]'

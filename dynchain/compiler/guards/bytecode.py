@@ -15,11 +15,16 @@ _BY_NAME = {"getattr", "hasattr", "setattr", "delattr", "vars"}
 _WHOLE_OBJECT = {"__dict__", "__getattribute__", "__getattr__", "__setattr__", "__getstate__", "__reduce_ex__"}
 _WHOLE_OBJECT |= {"__reduce__", "get_field", "vformat"}
 _LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "DELETE_ATTR"}
+_NAMING = "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_DEREF"
+_UNCOUNTED = "CALL_FUNCTION_EX", "LOAD_SUPER_ATTR", "SWAP"
 _ARRAYS = {"array", "data"}
 _MEASURES = {"shape", "size", "ndim", "dtype"}
 _SUBSCRIPT = "BINARY_OP", 26  # From Python 3.14 on.
 _CONSTANTS = "LOAD_CONST", "LOAD_SMALL_INT"
 _TEXT_MAKERS = {"str", "repr", "ascii", "format", "format_map"}
+_READING_METHODS = {"get", "keys", "values", "items", "index", "count", "copy"}
+READERS = {"len", "sum", "min", "max", "any", "all", "list", "tuple", "set", "sorted", "reversed", "enumerate", "zip"}
+"""Built-ins that neither change a container nor hand it on."""
 ANY = "*"
 """Among names: one that is worked out while the code runs."""
 
@@ -30,6 +35,9 @@ class Names:
 
     loaded: set[str] = dataclasses.field(default_factory=set)
     stored: set[str] = dataclasses.field(default_factory=set)
+
+    def __len__(self) -> int:
+        return len(self.loaded) + len(self.stored)
 
     def update(self, other: "Names") -> None:
         self.loaded |= other.loaded
@@ -58,6 +66,10 @@ class Uses:
     """The globals, attributes and cells of which it takes more than the length, shape or dtype, or `items`."""
     items: set[tuple[str, str]] = dataclasses.field(default_factory=set)
     """Such a name, and a key that is written beside it."""
+    handled: set[str] = dataclasses.field(default_factory=set)
+    """Those with whose values it may do more than look into them, were they containers."""
+    rebound: set[str] = dataclasses.field(default_factory=set)
+    """Those that it assigns to or deletes."""
     compares_identities: bool = False
     identified: set[tuple[Operand, ...]] = dataclasses.field(default_factory=set)
     """For each `is` that is not with None or a bool, those of its operands that can be looked up."""
@@ -113,7 +125,7 @@ def _arguments(steps: Sequence[_Step], at: int) -> list[Sequence[_Step]]:
     depth, ends = 0, dict[int, int]()
     for i in range(at + 1, len(steps)):
         step = steps[i]
-        if step.is_target or "JUMP" in step.name or step.name in ("CALL_FUNCTION_EX", "LOAD_SUPER_ATTR", "SWAP"):
+        if step.is_target or "JUMP" in step.name or step.name in _UNCOUNTED:
             return []
         if depth + step.effect <= 0:
             bounds = [at, *[ends.get(n, -1) for n in range(1, depth + 1)]]
@@ -175,6 +187,31 @@ def _measured(steps: Sequence[_Step]) -> set[int]:
     return found
 
 
+def _is_subscripted(steps: Sequence[_Step], at: int) -> bool:
+    depth = 0
+    for step in steps[at + 1 :]:
+        is_push = step.name.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", *_CONSTANTS))
+        if step.is_target or "JUMP" in step.name or step.name in ("COPY", *_UNCOUNTED) or not (depth or is_push):
+            return False
+        if (depth := depth + step.effect) <= 0:
+            return depth == 0 and (step.name in ("BINARY_SUBSCR", "BINARY_SLICE") or step[:2] == _SUBSCRIPT)
+    return False
+
+
+def _looked_into(steps: Sequence[_Step]) -> set[int]:
+    """The instructions whose value, if it is a built-in container, goes straight to something that only reads it."""
+    found = set()
+    for at, (step, after) in enumerate(itertools.pairwise(steps)):
+        is_read = after.name.startswith(("GET_ITER", "CONTAINS_OP", "UNPACK_", "POP_JUMP", "TO_BOOL", "UNARY_NOT"))
+        is_read |= after.name in ("LOAD_ATTR", "LOAD_METHOD") and after.value in _READING_METHODS
+        if is_read or (step.name in _NAMING and _is_subscripted(steps, at)):
+            found.add(at)
+        if step.name == "LOAD_GLOBAL" and step.value in READERS:
+            ends = list(itertools.accumulate(map(len, _arguments(steps, at)), initial=at))[1:]
+            found.update(ends if step.value == "zip" or len(ends) == 1 else ())  # `max(a, b)` gives one of the two.
+    return found
+
+
 def _key_after(steps: Sequence[_Step], at: int) -> str | None:
     """If the value of `steps[at]` is only asked for the item with a key that is written out, that key."""
     first, second = (*steps[at + 1 : at + 3], steps[at], steps[at])[:2]
@@ -207,13 +244,15 @@ def uses_by_line(code: types.CodeType) -> dict[int | None, Uses]:
         return keeps_self and start >= 0 and steps[start][:2] == ("LOAD_GLOBAL", "super")
 
     in_paths: set[int] = set()
-    measured = _measured(steps)
+    measured, looked_into = _measured(steps), _looked_into(steps)
     optional = {number for each in branching_lines(code).values() for number in each.optional}
     for at, step in enumerate(steps):
         uses, before = found[~step.offset if ~step.offset in optional else step.line], steps[at - 1]
         uses.line = step.line
         if type(step.value) is str:
-            is_named = step.name in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_DEREF")
+            is_named = step.name in _NAMING
+            uses.handled.update(() if is_named and at in looked_into else [step.value])
+            uses.rebound.update([step.value] if step.name.startswith(("STORE_", "DELETE_")) else ())
             if is_named and (key := _key_after(steps, at)) is not None:
                 uses.items.add((step.value, key))
             elif not (is_named and at in measured):

@@ -47,7 +47,8 @@ def undo(reach: Reach) -> list[Slot]:
     _restore_facts(reach)
     emptied = []
     for number, slot, now in list(changed_slots(reach)):
-        if slot.place in reach.read_only and now is not MISSING and type(now) is not Changing:
+        is_anothers = slot.place[0] in reach.containers_read or (slot.place in reach.read_only and now is not MISSING)
+        if is_anothers and type(now) is not Changing:
             continue
         if number not in reach.loose:
             slot.assign(slot.value)
@@ -101,6 +102,7 @@ class Guards:
                     moving.append(slot.place)
             elif (
                 slot.place in reach.read_only
+                or slot.place[0] in reach.containers_read
                 or changed[number] is MISSING
                 or (slot.value is MISSING and number not in reach.loose)
             ):

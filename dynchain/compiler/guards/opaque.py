@@ -72,9 +72,8 @@ SEALED = (
     *("dynchain.core.variable_node", "dynchain.optimizers._history", "dynchain.distributed._nccl"),
     *("typing", "pytest", "_pytest"),
 )
-"""Instances of these modules' classes hold nothing that a step could change, or that anybody changes for it."""
-_GIVEN_TO_USERS = ("dynchain.initializers.", "dynchain.compiler.compiled")
-"""But for the attributes that a step itself names, of these."""
+"""Instances of these modules' classes hold nothing that a step could change, or that anybody changes for it.
+`visit` has two exceptions."""
 
 
 def visit(walk: Walk, value: Any, path: str, parent: int) -> bool:
@@ -84,8 +83,10 @@ def visit(walk: Walk, value: Any, path: str, parent: int) -> bool:
     if module.startswith(SEALED):
         if module.startswith("dynchain.compiler.compiled"):
             walk.pending.append((value._function, path, parent))
-        if module.startswith(_GIVEN_TO_USERS):
             walk.watch_named(value, path, parent)
+        elif module.startswith("dynchain.initializers."):  # One that draws stops a replay when it is called.
+            walk.watch(vars(value), [name for name in vars(value) if name != "rng"], "{}.{}", path, parent)
+            walk.count_entries(vars(value), path, parent)
         return True
     if module.startswith("mpi4py") and _is_private_to_a_library(walk, parent):
         return True

@@ -27,7 +27,7 @@ from dynchain.core.function_node import FunctionNode
 from dynchain.core.link import Link
 from dynchain.core.parameter import Parameter
 from dynchain.core.variable import Variable
-from dynchain.optimizers import Hyperparameter, Optimizer, UpdateRule
+from dynchain.optimizers import Hyperparameter, HyperparameterProxy, Optimizer, UpdateRule
 
 _OF_STAND_INS = {"__index__", "SupportsIndex", "__array_ufunc__"}
 _LIBRARYS_OWN = OWN_ATTRIBUTES | {x for x in vars(Parameter) if x[0] == "_"} | {"update_rule", "initializer"}
@@ -52,7 +52,7 @@ class Reach(Walk):
         self._alike: set[frozenset[str]] = set()
         known = None
         # The walk may come upon `getattr` under another name.
-        while known != (known := (len(words.of_anything.loaded), len(self._alike), words.identifies_values)):
+        while known != (known := (len(words.of_anything), len(self._alike), words.identifies_values)):
             try:
                 self._walk(roots)
             except Exception as error:  # An object may answer anything to a question about itself.
@@ -63,6 +63,7 @@ class Reach(Walk):
         for key in words.codes.keys() - self._functions - words.made_by_the_step():
             code = words.codes[key]
             raise NotReplayable(f"no guard reaches {code.co_qualname} at {code.co_filename}:{code.co_firstlineno}")
+        self.leave_to_other_threads()
         self.facts += identities.facts_of(self.slots) if words.identifies_values else []
         self.sees_stand_ins = words.asks_for_types or not _OF_STAND_INS.isdisjoint(words.taken)
         """Whether the step could tell a changing number, or a NumPy argument, from what stands for it."""
@@ -127,6 +128,7 @@ class Reach(Walk):
         kind = type(value)
         if kind in PLAIN_TYPES or value is MISSING:
             return
+        self.note_visit(value, parent)
         if parent < 0 or self.slots[parent].value is not value:
             self.outside_slots.add(id(value))
         if kind is tuple:
@@ -243,6 +245,9 @@ class Reach(Walk):
         if is_trusted and (not (module or "").startswith("dynchain") or (module or "").startswith(opaque.SEALED)):
             return
         self._users_attributes.update(() if is_trusted else members)
+        for name, member in members.items():
+            if isinstance(member, HyperparameterProxy):
+                self.words.alias(kind, name, member._name)
         self.watch(Members(kind), relevance.members(kind, self.words), "{}.{}", path, parent)
         if is_trusted:
             self._librarys_classes.append(kind)

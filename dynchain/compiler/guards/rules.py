@@ -1,15 +1,19 @@
 """A replay asks each rule for its numbers anew, so what a user's rule reads for them needs no guard. But a recording
-asks more often than an eager call does, so that code must change nothing."""
+asks more often than an eager call does, so that code must change nothing. And a replay asks before the step, so the
+step must not have changed what it reads."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 
+from dynchain.compiler.changing import Changing
 from dynchain.compiler.guards.checks import changed_slots, require_facts, undo
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.slots import Place
 from dynchain.compiler.guards.trace import Trace
 from dynchain.compiler.guards.vocabulary import Vocabulary
+from dynchain.compiler.trees import is_movable, same
+from dynchain.configuration import config
 from dynchain.optimizers import FormulaRule
 
 
@@ -26,6 +30,23 @@ def require_unchanged_by_rules(reach: Reach, besides: Container[Place] = ()) -> 
         if slot.place not in besides:
             raise NotReplayable(f"a rule changes {slot.path} on the host")
     require_facts(reach)
+
+
+def finder_of_changes(reach: Reach) -> Callable[[], str | None]:
+    """It names something that the rules read on the host, counts aside, and that is no longer as it is now."""
+    settings = dict(vars(config)) if "config" in reach.words.taken else None
+
+    def changed() -> str | None:
+        for number, slot, now in changed_slots(reach):
+            is_array = number in reach.loose or is_movable(slot.value) or is_movable(now)
+            if not (is_array or type(now) is Changing or (type(slot.key) is str and slot.key in ("t", "_data"))):
+                return slot.path
+        own = vars(config)
+        if settings is not None and not (own.keys() == settings.keys() and all(same(own[x], settings[x]) for x in own)):
+            return "config"
+        return next((each.path for each in reach.facts if not each.holds()), None)
+
+    return changed
 
 
 @contextmanager

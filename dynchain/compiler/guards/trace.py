@@ -52,6 +52,9 @@ _kinds: dict[int, tuple[_Kind, str | None, types.CodeType]] = {}
 ORIGINALS: dict[int, types.CodeType] = {}
 """By the id of each copy of a user's code that runs in its place while a step is recorded."""
 
+_MOST_STOPS = 1000
+"""A step that has caught so many is retrying for ever, and may run no further line."""
+
 _HABITS = GRADIENTS, COUNTS, ITEMS, WAITS, RANKS, IDENTIFIES = "gradients", "counts", "items", "waits", "ranks", "is"
 """What a step may do through library code: use gradients, read a rate that follows from the count of updates, take a
 chain's attribute as an item, read an array's values, and ask for a Variable's depth in its graph. The last is its own:
@@ -135,6 +138,22 @@ class Trace:
             own.owners |= ran.owners
 
 
+class _Rearming:
+    """When a tracer raises, CPython stops tracing, and the handlers that the error meets would run unwatched. It then
+    drops the frame's tracer. If that is this object, tracing goes on."""
+
+    def __init__(self, frame: types.FrameType) -> None:
+        self._frame, self._tracers = frame, (sys.gettrace(), frame.f_trace)
+
+    def __del__(self) -> None:
+        of_thread, self._frame.f_trace = self._tracers
+        sys.settrace(of_thread)
+
+
+def _rearmed(frame: types.FrameType) -> None:
+    frame.f_trace = _Rearming(frame)  # type: ignore[assignment]
+
+
 class Watch:
     """Adds what this thread runs to `trace`. One that `forbids` ends the step instead, before any line that `trace`
     lacks, and before any effect on the host. So nothing happens that the guards could not undo."""
@@ -149,6 +168,8 @@ class Watch:
         """The first that the user's code met, of the kinds that CuPy raises for what cannot be captured."""
         self.effect: str | None = None
         self.host_draw: str | None = None
+        self.lines_run = self._stops = 0
+        """Of the step's own, and not its rules'."""
         self._is_paused = self.is_in_a_rule = self.met_a_type_error = False
         self._tracers: dict[tuple[int, int, bool], tuple[Ran, Tracer, bool]] = {}
 
@@ -165,8 +186,8 @@ class Watch:
                 self._tracers.clear()
 
     def end(self, stop: BaseException) -> NoReturn:
-        self.stop = self.stop or stop
-        raise stop
+        self.stop, self._stops = self.stop or stop, self._stops + 1
+        raise self.stop
 
     def _note_new(self, frame: types.FrameType) -> None:
         if self._forbids:
@@ -180,8 +201,13 @@ class Watch:
             self.end(Again())
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Tracer | None:
-        if self._is_paused:
-            return None
+        try:
+            return None if self._is_paused else self._tracer_for(frame)
+        except BaseException:
+            _rearmed(frame)
+            raise
+
+    def _tracer_for(self, frame: types.FrameType) -> Tracer | None:
         kind, note, code = _kinds.get(id(frame.f_code)) or _classify(frame)
         if note is not None and note not in (_HABITS if self.is_in_a_rule else self._trace.habits):
             self._note(frame, note)
@@ -203,7 +229,7 @@ class Watch:
         if has_self and (owner := type(frame.f_locals.get("self"))) not in ran.owners:
             self._note_new(frame)
             ran.owners.add(owner)
-        return tracer(frame, "line", None)
+        return tracer(frame, "call", None)
 
     def _note(self, frame: types.FrameType, note: str) -> None:
         if note in _HABITS:
@@ -226,19 +252,29 @@ class Watch:
         typed = {line: uses.typed_locals for line, uses in by_line.items() if uses.typed_locals and self._forbids}
         identified = {line: uses.identified for line, uses in by_line.items() if uses.identified}
 
-        def on_line(frame: types.FrameType, event: str, argument: Any) -> Tracer:
-            if typed and event == "line":
+        def before_line(frame: types.FrameType) -> None:
+            self.lines_run += not key[2]
+            if typed:
                 require_values(map(frame.f_locals.get, typed.get(frame.f_lineno, ())))
-            if event == "line":
-                is_new = frame.f_lineno in identified and IDENTIFIES not in self._trace.habits
-                if is_new and may_tell_equals_apart(identified[frame.f_lineno], frame):
-                    self._note(frame, IDENTIFIES)
-                running = {frame.f_lineno}
-                if (branches := branching.get(frame.f_lineno)) and not branches.optional <= lines:
-                    running |= branches.may_run(frame)
-                if not running <= lines:
-                    self._note_new(frame)
-                    lines.update(running)
+            is_new = frame.f_lineno in identified and IDENTIFIES not in self._trace.habits
+            if is_new and may_tell_equals_apart(identified[frame.f_lineno], frame):
+                self._note(frame, IDENTIFIES)
+            running = {frame.f_lineno}
+            if (branches := branching.get(frame.f_lineno)) and not branches.optional <= lines:
+                running |= branches.may_run(frame)
+            if not running <= lines or self._stops > _MOST_STOPS:
+                self._note_new(frame)
+                lines.update(running)
+
+        def on_line(frame: types.FrameType, event: str, argument: Any) -> Tracer:
+            if event == "call":
+                before_line(frame)
+            elif event == "line":
+                try:
+                    before_line(frame)
+                except BaseException:
+                    _rearmed(frame)
+                    raise
             elif event == "exception" and self._forbids and issubclass(argument[0], (RuntimeError, MemoryError)):
                 self.error = self.error or argument[1].with_traceback(argument[2])
             elif event == "exception":
@@ -251,6 +287,7 @@ class Watch:
         if event == "return" and isinstance(result, numpy.ndarray) and not on_gpu(result):
             self.host_draw = self.host_draw or f"it draws random numbers on the host at {user_line()}"
             if self._forbids:
+                _rearmed(frame)
                 self.end(NotReplayable(self.host_draw))
         return self._note_draw
 

@@ -10,7 +10,7 @@ import types
 from typing import Any, NamedTuple
 
 from dynchain.compiler.guards import purity
-from dynchain.compiler.guards.bytecode import ANY, Names, Uses, names_all, nested_in, uses_by_line
+from dynchain.compiler.guards.bytecode import ANY, READERS, Names, Uses, names_all, nested_in, uses_by_line
 from dynchain.compiler.guards.trace import IDENTIFIES, RANKS, WAITS, Ran, Trace
 
 _FIELD = re.compile(r"\{[\w\[\]]*(\.|$)")
@@ -38,6 +38,8 @@ class Vocabulary:
         """The modules that its import statements ask for."""
         self.strings: set[str] = set()
         self.taken: set[str] = set()
+        self.handled: set[str] = set()
+        self.rebound: set[str] = set()
         self.stored: set[str] = set()
         """The attributes that it assigns to, of any object."""
         self.keys_of: dict[str, set[str]] = {}
@@ -71,6 +73,8 @@ class Vocabulary:
         self.strings |= uses.strings
         self.stored |= uses.of_anything.stored | uses.of_self.stored
         self.taken |= uses.taken | {ANY} if "len" in ran.scope else uses.taken
+        self.handled |= uses.handled | {ANY for name in READERS & uses.taken if name in ran.scope}
+        self.rebound |= uses.rebound | uses.of_anything.stored | uses.of_self.stored
         for name, key in uses.items:
             self.keys_of.setdefault(name, set()).add(key)
         self.compares_identities |= uses.compares_identities
@@ -81,6 +85,14 @@ class Vocabulary:
     def reflect(self, name: str = ANY) -> None:
         self.of_anything.loaded.add(name)
         self._by_class.clear()
+
+    def alias(self, kind: type, name: str, other: str) -> None:
+        """A library takes this attribute of the class's instances to mean that one, of some other object."""
+        names = self.names_for(kind)
+        for own, of_anything in (names.loaded, self.of_anything.loaded), (names.stored, self.of_anything.stored):
+            if name in own and name != other and other not in of_anything:
+                of_anything.add(other)
+                self._by_class.clear()
 
     @property
     def reflects(self) -> bool:
@@ -94,6 +106,12 @@ class Vocabulary:
     def only_measures(self, name: str) -> bool:
         """Whether the step takes nothing of what has this name but its size, and the items in `keys_of`."""
         return not (name in self.taken or ANY in self.taken or self.reflects)
+
+    def only_looks_into(self, name: str) -> bool:
+        return not (name in self.handled or ANY in self.handled or self.reflects)
+
+    def may_rebind(self, name: str) -> bool:
+        return not self.rebound.isdisjoint([name, ANY, "cell_contents"]) or self.reflects
 
     def note_string(self, text: str) -> None:
         """One that the step has in hand may name an attribute, as a field for `format`."""

@@ -54,6 +54,11 @@ class Walk:
         """The ids of the code objects that run only to fill a cache."""
         self.read_only: set[Place] = set()
         """Those that the step has no way to assign to. If one changes, another thread has done it."""
+        self._named: dict[Place, bool] = {}
+        """Whether the step may assign to each by its name."""
+        self._looking: dict[int, Any] = {}
+        """By their slots' numbers, the containers that the step only looks into from there."""
+        self._handled: set[int] = set()
         self.sets_rates = False
         """Whether the step may assign to a hyperparameter."""
         self.seen: dict[int, Any] = {}
@@ -85,6 +90,14 @@ class Walk:
             # The `repr` of an object, such as a Parameter, may be long or wait for the GPU.
             label = form.format(path[-200:], key if type(key) in PLAIN_TYPES else ...)
             slot = Slot(container, key, value := read(container, key), label, parent)
+            if name is not None:
+                self._named[slot.place] = self._named.get(slot.place) or self.words.may_rebind(name or key)
+                if (
+                    type(value) in CONTAINERS
+                    and self.words.only_looks_into(name or key)
+                    and slot.place not in self._moving
+                ):
+                    self._looking[len(self.slots)] = value
             if type(value) in PLAIN_TYPES:
                 self._note_plain(value)
                 self.slots.append(slot)
@@ -103,6 +116,16 @@ class Walk:
                 self.slots.append(slot)
         if len(self.slots) > MAX_PLACES:
             raise NotReplayable(f"it reaches more than {MAX_PLACES} values, such as those in {path}")
+
+    def note_visit(self, value: Any, parent: int) -> None:
+        if self._looking.get(parent) is not value:
+            self._handled.add(id(value))
+
+    def leave_to_other_threads(self) -> None:
+        """Once the walk is over: what the step has no way to change is not put back after a recording."""
+        self.containers_read = {id(x) for x in self._looking.values()} - self._handled
+        self.read_only |= {x for x, may_change in self._named.items() if not (may_change or x[0] in self._handled)}
+        self.facts = [x._replace(restore=None) if id(x.subject) in self.containers_read else x for x in self.facts]
 
     def _is_loose(self, slot: Slot) -> bool:
         is_passing = slot.is_gradient or has_creator(slot.value)

@@ -140,11 +140,16 @@ class _Method:
         return undivided(self.versions.step.run, args, kwargs)
 
 
-class _Methods(dict[Any, _Method]):
-    """Kept by the link or optimizer itself, so that they go when it does. A copy of that starts without them."""
+class _Methods:
+    """Kept by the link or optimizer itself, so that they go when it does. A copy of that starts without them.
+
+    It is no dict, which a program that saves its link's settings would take for one of those.
+    """
+
+    __slots__ = ("owner", "parts")
 
     def __init__(self, owner: Any) -> None:
-        self.owner = id(owner)
+        self.owner, self.parts = id(owner), dict[Any, _Method]()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(None), ()
@@ -162,14 +167,14 @@ def _call(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
         if not gpu_is_in_use():
             return method(*args, **kwargs)
         methods = owner.__dict__["_compiled_methods"] = _Methods(owner)
-    if (part := methods.get(method)) is None:
+    if (part := methods.parts.get(method)) is None:
         name, is_call = type(owner).__name__, method.__name__ in _CALLS
-        calls = [each for key, each in methods.items() if is_call and key.__name__ in _CALLS]
+        calls = [each for key, each in methods.parts.items() if is_call and key.__name__ in _CALLS]
         if any(each.is_running or each.versions.resting for each in calls):
             return method(*args, **kwargs)
         if not (is_call or is_update or _has_gpu_array([*args, *kwargs.values()])):
             return method(*args, **kwargs)
-        part = methods[method] = _Method(method, name if is_call else f"{name}.{method.__name__}", is_update)
+        part = methods.parts[method] = _Method(method, name if is_call else f"{name}.{method.__name__}", is_update)
     if part.is_running or config.cudnn_deterministic or is_watched():
         return method(*args, **kwargs)
     return part(args, kwargs)
@@ -181,7 +186,7 @@ def _splitting(method: Callable[..., Any]) -> Callable[..., Any]:
         if activity.is_on and not scope.in_compiled_step and args and isinstance(args[0], Link):
             # Most calls in a tree network are of small or recursive methods, and cannot spare any time.
             methods = args[0].__dict__.get("_compiled_methods")
-            if not methods or (part := methods.get(method)) is None:
+            if methods is None or (part := methods.parts.get(method)) is None:
                 return _call(method, args, kwargs)
             if not part.is_running:
                 if (versions := part.versions).resting < 2:
@@ -192,6 +197,7 @@ def _splitting(method: Callable[..., Any]) -> Callable[..., Any]:
                 part.tally.skipped += 1
         return method(*args, **kwargs)
 
+    call.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]  # `getfullargspec` does not unwrap.
     return call
 
 
@@ -210,12 +216,17 @@ def _splitting_update(method: Callable[..., Any]) -> Callable[..., Any]:
     return update
 
 
+def _is_an_operation(function: Any) -> bool:
+    """As in `activation = F.relu`, which a program may compare."""
+    return (function.__module__ or "").startswith("dynchain.functions")
+
+
 def _split(kind: type) -> None:
     """Programs define `__call__` as well as `forward`, and methods such as `encode` or `loss`."""
     for name, member in list(vars(kind).items()) if not purity.is_trusted(purity.module_of(kind)) else ():
         is_own = name in _CALLS or not (name.startswith("__") or hasattr(Link, name))
         is_method = type(member) is types.FunctionType and not inspect.isgeneratorfunction(member)
-        if is_own and is_method and member.__code__ is not _SPLITTING_CODE:
+        if is_own and is_method and member.__code__ is not _SPLITTING_CODE and not _is_an_operation(member):
             setattr(kind, name, _splitting(member))
 
 
