@@ -28,19 +28,11 @@ def _ranges(leaves: Sequence[Any]) -> Ranges:
     return Ranges([span(array_of(x)) for x in (*leaves, *gradients)])
 
 
-def cannot_be_lent(written: Sequence[Slot], others: Sequence[Any], given: Sequence[tuple[Slot, Any]]) -> list[Slot]:
-    """The slots whose gradients share memory with each other, with `others`, or with what another slot was given."""
+def cannot_be_lent(written: Sequence[Slot], others: Sequence[Any]) -> list[Slot]:
+    """The slots whose gradients share memory with each other or with `others`."""
     left = [(slot, array) for slot in written if (array := array_of(slot.current())) is not None and array.size]
-    starts = collections.Counter([runtime.pointer(array) for _, array in left])
-    seen, inputs, own = _ranges(others), _ranges([x for _, x in given]), {slot.place: x for slot, x in given}
-
-    def is_shared(slot: Slot, array: Array) -> bool:
-        is_kept = slot.place in own and runtime.pointer(array_of(own[slot.place])) == runtime.pointer(array)
-        return (
-            starts[runtime.pointer(array)] > 1 or seen.meet(*span(array)) or (inputs.meet(*span(array)) and not is_kept)
-        )
-
-    return [slot for slot, array in left if is_shared(slot, array)]
+    starts, seen = collections.Counter([runtime.pointer(array) for _, array in left]), _ranges(others)
+    return [slot for slot, array in left if starts[runtime.pointer(array)] > 1 or seen.meet(*span(array))]
 
 
 def to_be_recalled(given: Sequence[tuple[Slot, Any]], leaving: Sequence[Any]) -> list[Variable]:

@@ -10,11 +10,11 @@ from dynchain.backends.cuda.runtime import graphs
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.devices import is_array
 from dynchain.backends.layout import axis_order
-from dynchain.compiler.changing import Changing, HostArgument, value_of
+from dynchain.compiler.changing import Changing, HostArgument, require_values, value_of
 from dynchain.compiler.guards.matching import Source
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.inputs import Inputs, gathered, is_scattered, overlapping, span
-from dynchain.compiler.trees import array_of, containers_in, flatten, objects_in
+from dynchain.compiler.trees import NUMBER_TYPES, array_of, containers_in, flatten, objects_in
 from dynchain.core.variable import Variable, wrap
 from dynchain.utils._dtypes import Array
 
@@ -40,7 +40,11 @@ class Outputs:
         for value in objects_in(description):
             if type(value) is HostArgument:
                 value._refuse()
-            if id(value) not in lasting and type(value) not in (Changing, slice) and not hasattr(value, "_make"):
+            if type(value) is slice:
+                require_values(ends := (value.start, value.stop, value.step))
+                if all(x is None or type(x) in NUMBER_TYPES for x in ends):
+                    continue
+            if id(value) not in lasting and type(value) is not Changing and not hasattr(value, "_make"):
                 is_there = isinstance(value, Variable) and value.array is not None and on_gpu(value.array)
                 why = "a replay could not make anew" if is_there else "is not on the GPU"
                 raise NotReplayable(f"it returns or stores a {type(value).__name__}, which {why}")

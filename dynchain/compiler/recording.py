@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -44,15 +44,18 @@ from dynchain.compiler.trees import (
     flatten,
     has_creator,
     objects_in,
+    same,
 )
-from dynchain.compiler.user_code import collector_paused, signals_deferred, user_line
+from dynchain.compiler.user_code import collector_paused, user_line
 from dynchain.configuration import config, global_config
 from dynchain.core.clock import clock
-from dynchain.core.reporter import current_reporter_or_none
+from dynchain.core.reporter import current_reporter_or_none, kept_reporters
+from dynchain.core.thread_state import state
 from dynchain.core.variable import Variable
 
 _MAX_PASSES = 200
 MAX_GUARDED_ARGUMENT = 1 << 16
+READS_REPORTS = "it may read the current observation, to which a replay reports only at its end"
 LOOKS_INTO_A_GRAPH = "it may look into a graph from before the step"
 
 
@@ -99,7 +102,6 @@ class Step:
         return [*self.roots, *given, *[each for each in settings if type(each[1]) not in PLAIN_TYPES]]
 
 
-@signals_deferred()
 def record(step: Step, call: Call, memory: Memory, may_build: Callable[[Tape], None]) -> Replay:
     """Raises `NotReplayable`. Either way, nothing has happened. `may_build` may raise that too."""
     moving, work, emptied = set(step.moving), CupyWork(), list[Slot]()
@@ -129,6 +131,19 @@ def record(step: Step, call: Call, memory: Memory, may_build: Callable[[Tape], N
         reserved.give_memory_to_survivors()
 
 
+def has_the_observation(values: Iterable[Any]) -> bool:
+    reporter = current_reporter_or_none()
+    return reporter is not None and any(x is reporter.observation for x in values)
+
+
+def _require_known_weights(reports: dict[str, Any], given: Sequence[Any]) -> None:
+    """An Evaluator weights a mean by its count of labels, which a stand-in lacks."""
+    if (reporter := current_reporter_or_none()) is not None and reporter._counts_labels:
+        means = {id(array_of(x)) for x in given if type(x) is Variable and not array_of(x).ndim}
+        if not means.isdisjoint([id(array_of(x)) for x in reports.values()]):
+            raise NotReplayable("it reports an argument to an Evaluator")
+
+
 @contextlib.contextmanager
 def _collecting_reports() -> Iterator[dict[str, Any]]:
     reports: dict[str, Any] = {}
@@ -151,6 +166,22 @@ def keeping_settings(restores: bool = True) -> Iterator[None]:
                         setattr(each, name, values[name]) if name in values else delattr(each, name)
     if has_changed:
         raise NotReplayable("it leaves config changed; use using_config")
+
+
+@contextlib.contextmanager
+def _keeping_thread_state() -> Iterator[None]:
+    """A recording that is broken off runs no line that is new, and the step's own clean-up may have one."""
+    hooks = [(each, dict(each)) for each in (state.function_hooks, state.link_hooks)]
+    reporter = current_reporter_or_none()
+    try:
+        with kept_reporters(), numpy.errstate(**numpy.geterr()):
+            yield
+            if current_reporter_or_none() is not reporter:
+                raise NotReplayable("it leaves another reporter active")
+    finally:
+        for each, before in hooks:
+            each.clear()
+            each.update(before)
 
 
 def _refusing_changes(changed: Callable[[], str | None], tape: Tape, watch: Watch) -> Callable[[], None]:
@@ -210,6 +241,8 @@ class _Pass:
             require_recognisable([*args[2:], *kwargs[2:], *descriptions[1:]], words.identifies_values)
         if words.walks_graphs and any(type(x) is Variable and has_creator(x) for x in leaves):
             raise NotReplayable(LOOKS_INTO_A_GRAPH)
+        if has_the_observation([x.value for x in reach.slots if not same(x.key, "observation")]):
+            raise NotReplayable(READS_REPORTS)
         if step.shares_memory:
             memory.vacate()
         placement = Placement(memory) if step.shares_memory else None
@@ -321,7 +354,7 @@ class _Pass:
         for slot, value in zip(reach.inputs, carried):
             slot.assign(value)
         supplied = inputs.stand_ins[len(stand_ins.leaves) :]
-        with self._reads as reads, _collecting_reports() as reports, keeping_settings():
+        with self._reads as reads, _collecting_reports() as reports, keeping_settings(), _keeping_thread_state():
             with (
                 lifted(reach) if self._arithmetic.values else contextlib.nullcontext(),
                 self._positions.recording(),
@@ -337,6 +370,7 @@ class _Pass:
             flatten([result, reports, stored], passed_on := list[Any](), whole=reach.seen)
             reads.note_passed_on(passed_on)
             self._positions.require_not_among(map(array_of, passed_on))
+        _require_known_weights(reports, stand_ins.leaves)
         replay.guards = guards = Guards(reach, reads.used, numbers, carried)
         replay.cuts = stand_ins.require_unchanged([result, reports, [slot.current() for slot in guards.written]])
         replay.repeats = stand_ins.repeats
@@ -354,7 +388,7 @@ class _Pass:
         self, replay: Replay, values: list[Any], stand_ins: StandIns, given: list[tuple[Slot, Any]]
     ) -> list[Slot]:
         """Gives the slots of those that are lent. The others are stored, as any value is."""
-        guards, leaving, given_ids = replay.guards, list[Any](), {id(x) for _, x in given}
+        guards, leaving = replay.guards, list[Any]()
         gradients = [slot for slot in guards.written if slot.is_gradient]
         left = [x for slot in gradients if (x := slot.current()) is not None]
         if self._tape.gave_gradients_a_graph and any(map(has_creator, left)):
@@ -363,8 +397,7 @@ class _Pass:
             raise NotReplayable("it reads gradients that have a loss scale, and leaves the update for later")
         replay.stored = [slot for slot in guards.written if not slot.is_gradient]
         flatten([values, [slot.current() for slot in replay.stored]], leaving, whole=self._reach.seen)
-        others = [x for x in stand_ins.leaves if id(x) not in given_ids] + [slot.value for slot in guards.gpu_arrays]
-        shared = lending.cannot_be_lent(gradients, leaving + others, given)
+        shared = lending.cannot_be_lent(gradients, [*leaving, *stand_ins.leaves, *[x.value for x in guards.gpu_arrays]])
         replay.stored += shared
         replay.passes_on = lending.to_be_recalled(given, leaving + [slot.current() for slot in shared])
         places = {slot.place for slot in shared}
@@ -390,6 +423,7 @@ class _Pass:
             older = lasting | {slot.place[0] for slot in reach.slots}
             given = [*stand_ins.leaves, *[each for each, _ in stand_ins.containers]]
             passed = set(map(id, [*given, *containers_in(values), *outputs.variables]))
+            replay.passes_on = [slot.container.owner for slot in guards.inputs if slot.is_gradient]  # To its backward.
             replay.graph = step.differentiable(replay, outputs.variables, stand_ins.leaves, older, passed)
         elif with_graph:
             if not tape.ran_backward:

@@ -20,11 +20,11 @@ from dynchain.compiler.guards.slots import Slot
 from dynchain.compiler.homes import Homes, Moves
 from dynchain.compiler.inputs import Inputs, Ranges, span
 from dynchain.compiler.lending import borrowed
+from dynchain.compiler.marks import Marker
 from dynchain.compiler.memory import Memory, Placement
 from dynchain.compiler.outputs import Outputs
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import fingerprint, repeats_in
-from dynchain.core.clock import clock
 from dynchain.core.function_node import FunctionNode, Gradients, Indexes
 from dynchain.core.reporter import current_reporter_or_none
 from dynchain.core.variable import Variable, wrap
@@ -43,7 +43,7 @@ class _Gone(FunctionNode):
     _wanted, inputs, _hides_a_graph = (0,), (wrap(None).node,), True
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
-        raise RuntimeError("The results of a compiled step that runs backward itself have no graph")
+        raise RuntimeError("The results of a compiled step that runs backward itself have no graph; use their arrays")
 
 
 class Severed:
@@ -127,10 +127,11 @@ class Replay:
         self._owner_ids = {id(owner) for owner, _ in self._owners}
         kept = [x.container.owner for x in (*self.guards.inputs, *self.stored) if x.is_gradient]
         self._rescaled = [(owner, owner._loss_scale) for owner in kept if id(owner) not in self._owner_ids]
-        self._updated: dict[int, list[dict[str, Any]]] = {}
-        for slot in () if self.tape.ran_backward else books:
+        updated: dict[int, list[dict[str, Any]]] = {}
+        for slot in books:
             if slot.key == "_last_update" and (mark := slot.current()) is not slot.value:
-                self._updated.setdefault(mark[1], []).append(slot.container)
+                updated.setdefault(mark[1], []).append(slot.container)
+        self._markers = [Marker(*each) for each in updated.items()]
 
     def finish(self) -> None:
         buffers = [each.buffer for each in self.inputs.copies]
@@ -344,6 +345,8 @@ class Replay:
 
     def _hand_out(self, blocks: list[Array], leaves: list[Any], arrays: list[Array]) -> Any:
         (result, reports, stored), variables = self.outputs.rebuild(blocks, leaves, arrays)
+        for marker in self._markers:
+            marker.mark()
         for i, cut in self.cuts:
             cut(leaves[i])
         if self.graph is not None:
@@ -355,10 +358,6 @@ class Replay:
             slot.container[slot.key] = value
         for owner, loss_scale in self._rescaled:
             owner._loss_scale = loss_scale
-        for optimizer, parameters in self._updated.items():
-            mark = clock.tick(), optimizer
-            for attributes in parameters:
-                attributes["_last_update"] = mark
         if reports and (reporter := current_reporter_or_none()):
             reporter.observation.update(reports)
         return result

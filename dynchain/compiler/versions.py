@@ -23,11 +23,12 @@ from dynchain.compiler.guards.vocabulary import Vocabulary
 from dynchain.compiler.homes import Moves
 from dynchain.compiler.inputs import Ranges, span
 from dynchain.compiler.memory import Memory
-from dynchain.compiler.recording import Call, Step, record
+from dynchain.compiler.recording import READS_REPORTS, Call, Step, has_the_observation, record
 from dynchain.compiler.replay import Fit, Replay
 from dynchain.compiler.signatures import Sightings, Surroundings, shortcut
 from dynchain.compiler.tape import Tape
-from dynchain.compiler.trees import NUMBER_TYPES, flatten, objects_in
+from dynchain.compiler.trees import NUMBER_TYPES, containers_in, flatten, objects_in
+from dynchain.compiler.user_code import signals_deferred
 from dynchain.configuration import config
 from dynchain.core.link import Link
 from dynchain.core.thread_state import state
@@ -205,6 +206,10 @@ class Versions:
             return miss
         if signature.needs_watching:
             return Miss(How.WATCH, signature=signature)
+        return self._record_and_launch(signature, call, key)
+
+    @signals_deferred()
+    def _record_and_launch(self, signature: _Signature, call: Call, key: Any) -> Any:
         if (miss := self._record(signature, call)) is not None:
             return miss
         if self._surroundings.key(call, self.step.firm) != key:  # Some argument has turned out to be no data.
@@ -361,7 +366,8 @@ class Versions:
         call = _taken_apart(args, {})
         signature = self.signatures.get(self._surroundings.key(call, self.step.firm))
         if signature is not None and not (signature.needs_watching or signature.wait or signature.replays):
-            self._record(signature, call)
+            with signals_deferred():
+                self._record(signature, call)
 
     def _record(self, signature: _Signature, call: Call) -> Miss | None:
         agreement, sums = self._agreement, list[Any]()
@@ -447,6 +453,7 @@ class Versions:
         tape, call = Tape(watch), _taken_apart(args, kwargs)
         roots, has_arrays = self.step.roots_of(call), bool(call.leaves)
         tape.limit, tape.at_limit = self._longest, _leaving_off(sys.gettrace(), gc.isenabled())
+        tape.refusal = READS_REPORTS if has_the_observation(containers_in((args, kwargs))) else None
         del call
         if has_arrays:
             head_start.begin()

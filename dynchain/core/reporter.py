@@ -49,15 +49,9 @@ class Reporter:
     def __exit__(self, *exception: object) -> None:
         _active.reporters.pop()
 
-    @contextlib.contextmanager
-    def scope(self, observation: dict[str, Any]) -> Iterator[None]:
+    def scope(self, observation: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
         """Context manager under which this reporter is current, and writes to `observation`."""
-        previous, self.observation = self.observation, observation
-        try:
-            with self:
-                yield
-        finally:
-            self.observation = previous
+        return _Scope(self, observation)
 
     def add_observer(self, name: str, observer: Any) -> None:
         """Put `name/` before the keys that `observer`, usually a link, reports."""
@@ -83,6 +77,32 @@ class Reporter:
         keep_graph = config.keep_graph_on_report
         for key, value in values.items():
             self.observation[f"{prefix}{key}" if prefix else key] = value if keep_graph else _without_graph(value)
+
+
+class _Scope(contextlib.ContextDecorator):
+    """A generator that was abandoned would end its scope at some later time, after `kept_reporters` has."""
+
+    def __init__(self, reporter: Reporter, observation: dict[str, Any]) -> None:
+        self._reporter, self._observation, self._previous = reporter, observation, list[dict[str, Any]]()
+
+    def __enter__(self) -> None:
+        self._previous.append(self._reporter.observation)
+        self._reporter.observation = self._observation
+        self._reporter.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._reporter.__exit__(*exception)
+        self._reporter.observation = self._previous.pop()
+
+
+@contextlib.contextmanager
+def kept_reporters() -> Iterator[None]:
+    """Any that this block leaves active are made inactive."""
+    before = list(_active.reporters)
+    try:
+        yield
+    finally:
+        _active.reporters[:] = before
 
 
 def _without_graph(value: Any) -> Any:

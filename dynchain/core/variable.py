@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 import numpy
@@ -53,7 +53,7 @@ class Variable(OtherDevices):
     _grad_starts_at_zero = False
     """Whether the gradient, which nothing has set or cleared yet, is made when it is first read."""
     _awaits_first_gradient = False
-    _last_update: tuple[int, int] | None = None
+    _last_update: Sequence[int] | None = None
     """When the array was last changed, and by what: an optimizer's id, or `BY_COPYING`."""
     _empty_device: Device = CPU
     _stands_for_tied_parameter = False
@@ -170,10 +170,12 @@ class Variable(OtherDevices):
 
     @property
     def name(self) -> str | None:
+        self._data[0]  # This is how a compiled step sees that a Variable matters to it.
         return self._name
 
     @name.setter
     def name(self, name: str | None) -> None:
+        self._data[0]
         self._name = name
         if self._node is not None:
             self._node.name = name
@@ -181,10 +183,12 @@ class Variable(OtherDevices):
     @property
     def requires_grad(self) -> bool:
         """Whether backward computes a gradient for this Variable. A Parameter for which it is False is frozen."""
+        self._data[0]
         return self._requires_grad
 
     @requires_grad.setter
     def requires_grad(self, requires_grad: bool) -> None:
+        self._data[0]
         self._requires_grad = bool(requires_grad)
         if self._node is not None:
             self._node._requires_grad = self._requires_grad
@@ -461,6 +465,8 @@ class Variable(OtherDevices):
         self.array  # noqa: B018  (a compiled step must see that the array is used)
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__, _node=None, _grad_var=None if self._grad_var is None else self.grad_var)
+        if self._last_update is not None:  # A compiled step changes its own in place.
+            twin._last_update = tuple(self._last_update)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:

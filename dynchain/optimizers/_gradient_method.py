@@ -231,7 +231,9 @@ class GradientMethod(Optimizer):
 
     def reallocate_cleared_grads(self) -> None:
         """Give zeros to the parameters that are to be updated and have no gradient."""
-        give_zero_gradients(gather_trained(self))
+        give_zero_gradients(params := gather_trained(self))
+        for gradient in [param._grad_var for param in params if param._grad_var is not None]:
+            gradient._data[0]  # A compiled step must see that it matters whether there is one.
 
     def call_hook(self, hook: Any) -> None:
         """Call one hook, and replace the gradients that it cleared with zeros."""

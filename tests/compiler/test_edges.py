@@ -1,7 +1,9 @@
 """Graphs and gradients that cross a step's edge, on the way in or out."""
 
+import contextlib
 import itertools
 import types
+import warnings
 
 import numpy
 import pytest
@@ -167,3 +169,133 @@ def test_a_scaled_gradient_that_is_read_inside_and_assigned_outside_keeps_its_sc
 
     with pytest.warns(CompileWarning, match="loss scale"):
         replays(place, program)
+
+
+def test_a_gradient_that_is_scaled_in_place_stays_in_the_callers_buffer(place):
+    def halve(rule, param):
+        param.grad = array_ops.multiply(gradient := param.grad, 0.5, out=gradient)  # As `*=` does.
+
+    def program(run):
+        link, optimizer = run.trained(L.Linear(8, 8, nobias=True))
+        link.W.grad, halve.call_for_each_param = (buffer := run.array()), True
+        optimizer.add_hook(halve, "halve")
+        step = run.compile(lambda: optimizer.update())
+        for _, x in run.batches(6):
+            buffer[...] = x
+            step()
+            yield link.W.array
+
+    assert replays(place, program) >= 4
+
+
+def test_a_part_keeps_another_steps_gradient_for_its_backward(place):
+    def program(run):
+        (first, optimizer), (second, _) = run.trained(), run.trained()
+        train = run.compile(lambda x: optimizer.update(lambda: F.sum(F.tanh(first(x)))))
+        forward = run.compile(lambda x: F.sum(F.tanh(second(x)) * first.W.grad))
+        for _, x in run.batches(6):
+            train(x)
+            y = forward(x)
+            train(run.array())
+            second.cleargrads()
+            y.backward()
+            yield second.W.grad
+
+    assert replays(place, program) >= 4
+
+
+@pytest.mark.parametrize("shapes", [1, 2])
+def test_a_graph_from_before_a_replayed_update_is_known_to_be_outdated(place, shapes):
+    link = L.Linear(8, 8).to_device(place.device)
+    optimizer, x = dynchain.optimizers.SGD().setup(link), place.send(numpy.ones((4, 8), "f"))
+    step = dynchain.compile(lambda x: optimizer.update(lambda: F.sum(link(x))))
+    for i in range(9):
+        loss = F.sum(link(x))
+        if is_outdated := i % 3 != 2:
+            step(x[i % shapes :])
+        link.cleargrads()
+        loss.backward()
+        with pytest.raises(RuntimeError, match="last update") if is_outdated else contextlib.nullcontext():
+            optimizer.update()
+    assert step.calls["replayed"] >= 4
+
+
+def freeze(box):
+    box.h.requires_grad = False
+
+
+@pytest.mark.parametrize(
+    ("use", "name", "value"),
+    [
+        (lambda box: box.h.requires_grad, "requires_grad", False),
+        (lambda box: box.h.name, "name", "chosen"),
+        (lambda box: hasattr(box.h, "tag"), "tag", 1),
+        (freeze, "name", None),
+    ],
+)
+def test_a_stored_variable_matters_even_if_its_array_does_not(place, use, name, value):
+    def program(run):
+        (link, _), box = run.trained(), types.SimpleNamespace(h=dynchain.Variable(run.array()))
+
+        def forward(x):
+            scale = 1.0 + bool(use(box))
+            box.h = link(x) * scale
+
+        step = run.compile(forward)
+        for i, x in run.batches(7):
+            before = box.h
+            step(x)
+            yield from (box.h, place.send(numpy.array(before.requires_grad)))
+            if i == 4:
+                setattr(box.h, name, value)
+
+    with warnings.catch_warnings(action="ignore", category=CompileWarning):
+        replays(place, program)
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_step_finds_its_own_report_in_the_observation(place, is_given):
+    def program(run):
+        def given(x, found):
+            dynchain.report({"total": F.sum(x)})
+            return next(iter(found.values()))
+
+        def reached(x, _):
+            dynchain.report({"total": F.sum(x)})
+            return observation["total"]
+
+        step = run.compile(given if is_given else reached)
+        with dynchain.Reporter().scope(observation := {}):
+            return [step(x, observation if is_given else None) for _, x in run.batches(6)]
+
+    with pytest.warns(CompileWarning, match="observation"):
+        replays(place, program)
+
+
+def test_a_reported_argument_keeps_its_count_of_labels(place):
+    step, reporter = dynchain.compile(lambda loss: dynchain.report({"loss": loss})), dynchain.Reporter()
+    reporter._counts_labels, scores = True, place.send(numpy.ones((3, 2), "f"))
+    with reporter, pytest.warns(CompileWarning, match="Evaluator"):
+        for _ in range(5):
+            step(F.softmax_cross_entropy(scores, place.send(numpy.int32([0, -1, 1]))))
+            assert reporter.observation["loss"]._label_count == 2
+
+
+def test_a_slice_of_changing_numbers_comes_out_with_their_values(place):
+    step, x = dynchain.compile(lambda x, t: (F.tanh(x), slice(t, t + 2))), place.send(numpy.ones(4, "f"))
+    slices = [step(x, t)[1] for t in range(5)]
+    assert [(type(each.start), each.start) for each in slices] == [(int, t) for t in range(5)]
+
+
+def test_gradients_are_reallocated_only_where_there_are_none(place):
+    def program(run):
+        link, optimizer = run.trained()
+        step = run.compile(lambda x: (optimizer.reallocate_cleared_grads(), F.tanh(x)))
+        for i, x in run.batches(7):
+            link.cleargrads()
+            if i < 4:
+                F.sum(link(x)).backward()
+            step(x)
+            yield link.W.grad
+
+    assert replays(place, program) >= 3

@@ -470,3 +470,12 @@ def test_the_settings_of_an_initializer_are_guarded(place, make):
             yield step(x)
 
     assert replays(place, program) >= 4
+
+
+def test_pretrained_weights_are_no_part_of_a_step(place):
+    def program(run):
+        link = L.Linear(8, 40_000, initialW=numpy.full((40_000, 8), 0.1, "f")).to_device(place.device)
+        step = run.compile(lambda x, name="W": getattr(link, name).array[:8])
+        return (step(x) for _, x in run.batches(4))
+
+    assert replays(place, program) == 3

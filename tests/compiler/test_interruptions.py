@@ -1,6 +1,7 @@
 """What happens in the middle of a recording: the step's own handlers, signals, and other threads' work."""
 
 import contextlib
+import gc
 import signal
 import sys
 import types
@@ -97,6 +98,38 @@ def test_no_handler_sees_the_end_of_a_recording(place, guarded, new):
     assert not HANDLED and dynchain.config.train and sys.gettrace() is tracer
 
 
+def test_a_clean_up_that_a_recording_skips_leaves_nothing_switched_on(place):
+    class Reporting:
+        def __enter__(self):
+            self.contexts = [dynchain.report_scope({}), numpy.errstate(all="ignore")]
+            for each in self.contexts:
+                each.__enter__()
+
+        def __exit__(self, kind, *error):
+            if kind is not None:
+                HANDLED.append("failed")
+            for each in self.contexts:
+                each.__exit__(kind, *error)
+
+    def step(x):
+        with Reporting():
+            if settings.doubles:
+                x = x * 2
+            return F.tanh(x)
+
+    settings, errors, compiled = types.SimpleNamespace(), numpy.geterr(), dynchain.compile(step)
+    with (reporter := dynchain.Reporter()).scope(observation := {}):
+        for i in range(5):
+            settings.doubles = i > 0
+            compiled(ones(place))
+            gc.collect()
+            assert numpy.geterr() == errors and reporter.observation is observation
+            assert dynchain.get_current_reporter() is reporter
+    with pytest.raises(IndexError):
+        dynchain.get_current_reporter()
+    assert compiled.calls["replayed"]
+
+
 def test_a_step_that_retries_for_ever_lets_a_recording_end(place):
     def program(run):
         state = types.SimpleNamespace(h=None, failures=[ValueError])
@@ -154,7 +187,7 @@ def test_a_signal_is_handled_after_the_recording(place, meanwhile):
     meanwhile(lambda: weights["key"] == 1 and signal.raise_signal(signal.SIGUSR1))
     before = signal.signal(signal.SIGUSR1, handler)
     try:
-        assert [place.fetch(step(ones(place)))[0] for _ in range(4)] == [1, 2, 2, 2]
+        assert [place.fetch(step(ones(place)))[0] for _ in range(4)] == [1, 1, 2, 2]
         assert signal.getsignal(signal.SIGUSR1) is handler
     finally:
         signal.signal(signal.SIGUSR1, before)
@@ -227,17 +260,19 @@ def test_what_another_thread_changes_meanwhile_stays_changed(place, meanwhile, r
         *("pool.append(1.0)", "pool[0] += 1", "pool[1:] = pool", "pool.__iadd__([1.0])", "alias.append(1.0)"),
         *("add(1.0)", "[pool][0].append(1.0)", "max(pool, []).append(1.0)", "(pool or []).append(1.0)"),
         *("(table if rate < 0 else pool).append(1.0)", "sum([], pool).append(1.0)", "any(pool)", "grow(pool, pool[0])"),
+        *("holder.items = holder.items + [attributes['items'][0]]", "global rate; rate += everything['index'] + 1"),
     ],
 )
 def test_what_the_step_changes_itself_is_still_put_back(place, change):
     def final_pool(wrap):
         scope = {}
         helpers = "alias, add = pool, pool.append\ndef grow(x, y=1.0): x.append(y)\nany = grow"
+        helpers += "\nattributes, everything = vars(holder), globals()"
         exec(f"{SHARED}\n{helpers}\ndef step(x):\n    {change}\n    return x * pool[0]", scope)
         step = wrap(scope["step"])
         for _ in range(5):
             step(ones(place))
-        return scope["pool"]
+        return scope["pool"], scope["holder"].items, scope["rate"]
 
     with pytest.warns(CompileWarning):
         assert final_pool(dynchain.compile) == final_pool(lambda step: step)

@@ -11,7 +11,7 @@ import weakref
 
 import numpy
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import dynchain
@@ -131,6 +131,8 @@ def test_results_are_differentiated_as_eager_ones_are(place, use):
 
 @settings(max_examples=settings().max_examples // 4)
 @given(steps=st.lists(st.tuples(st.sampled_from("ccccbbrgdun"), st.integers(0, 99), st.integers(0, 99)), max_size=9))
+@example(steps=[("d", 0, 0), ("r", 0, 0)])
+@example(steps=[("d", 0, 0), ("d", 0, 1), ("g", 0, 3)])
 @pytest.mark.filterwarnings("ignore:backward. this Variable has no graph")
 def test_random_uses_of_the_graph(place, steps):
     def program(run):

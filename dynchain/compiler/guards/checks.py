@@ -12,7 +12,7 @@ from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import Again, NotReplayable
 from dynchain.compiler.guards.slots import MISSING, Fact, Place, Slot, fact
 from dynchain.compiler.guards.walk import dropped
-from dynchain.compiler.trees import flatten, is_movable, objects_in, same
+from dynchain.compiler.trees import OWN_ATTRIBUTES, flatten, is_movable, objects_in, same
 from dynchain.core.variable import Variable
 
 _loss_scale = operator.attrgetter("_loss_scale")
@@ -87,9 +87,8 @@ class Guards:
         moving = []
         for number, slot in enumerate(reach.slots):
             before = reach.loose[number]() if number in reach.loose else slot.value
-            is_unread = not slot.is_read or (
-                (number in reach.loose or type(before) is Variable) and id(before) not in used
-            )
+            is_plain = number in reach.loose or (type(before) is Variable and OWN_ATTRIBUTES.issuperset(vars(before)))
+            is_unread = not slot.is_read or (is_plain and id(before) not in used)
             if slot.parent in replaced:
                 replaced.add(number)
             elif number in numbers:
@@ -156,7 +155,8 @@ class Guards:
             source.holes.append(x := source.local(source.read(slot)))
             source.require(f"type({x}) is {source.name(type(slot.value))}")
         for slot in self.replaced_unread:  # Code can tell None from a Variable without reading it.
-            source.require(f"type({source.read(slot)}) is {source.name(Variable)}")
+            x, is_own = source.local(source.read(slot)), source.name(OWN_ATTRIBUTES.issuperset)
+            source.require(f"type({x}) is {source.name(Variable)} and {is_own}({x}.__dict__)")
         self._test: Callable[[], Any] = source.test("")
         self.are_all_fixed = not source.lines
         self._test_fixed_ones()

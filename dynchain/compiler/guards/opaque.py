@@ -19,6 +19,7 @@ import numpy
 from dynchain.compiler.guards import identities, purity, slots
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.slots import Attributes, Fact, Items, fact
+from dynchain.compiler.guards.trace import FILLS
 from dynchain.compiler.guards.walk import CONTAINERS, Walk
 from dynchain.compiler.trees import PLAIN, PLAIN_TYPES
 from dynchain.core.function_node import FunctionNode
@@ -83,6 +84,8 @@ def visit(walk: Walk, value: Any, path: str, parent: int) -> bool:
     if module.startswith(SEALED):
         if module.startswith("dynchain.compiler.compiled"):
             walk.pending.append((value._function, path, parent))
+            walk.watch_named(value, path, parent)
+        elif module.startswith("dynchain.initializers.") and FILLS not in walk.words.habits:
             walk.watch_named(value, path, parent)
         elif module.startswith("dynchain.initializers."):  # One that draws stops a replay when it is called.
             walk.watch(vars(value), [name for name in vars(value) if name != "rng"], "{}.{}", path, parent)

@@ -55,10 +55,11 @@ ORIGINALS: dict[int, types.CodeType] = {}
 _MOST_STOPS = 1000
 """A step that has caught so many is retrying for ever, and may run no further line."""
 
-_HABITS = GRADIENTS, COUNTS, ITEMS, WAITS, RANKS, IDENTIFIES = "gradients", "counts", "items", "waits", "ranks", "is"
+_HABITS = "gradients", "counts", "items", "waits", "ranks", "fills", "is"
 """What a step may do through library code: use gradients, read a rate that follows from the count of updates, take a
-chain's attribute as an item, read an array's values, and ask for a Variable's depth in its graph. The last is its own:
-to use `is` on what may be equal values."""
+chain's attribute as an item, read an array's values, ask for a Variable's depth in its graph, and call an initializer.
+The last is its own: to use `is` on what may be equal values."""
+GRADIENTS, COUNTS, ITEMS, WAITS, RANKS, FILLS, IDENTIFIES = _HABITS
 
 
 def _classify(frame: types.FrameType) -> tuple[_Kind, str | None, types.CodeType]:
@@ -76,6 +77,8 @@ def _classify(frame: types.FrameType) -> tuple[_Kind, str | None, types.CodeType
         kind = _Kind.DRAWING if is_ours and {"numpy", "random"} <= {*code.co_names} else _Kind.LIBRARY
     if module.startswith(("dynchain.optimizers", "dynchain.distributed.optimizers")):
         note = COUNTS if name in ("lr", "alpha_t", "bounds", "scalars", "serialize", "__repr__") else GRADIENTS
+    elif module.startswith("dynchain.initializers.") and name == "__call__":
+        note = FILLS
     elif is_ours and not {"t", "hyperparam"}.isdisjoint(code.co_names):
         note = COUNTS
     elif module.startswith(("dynchain.core", "dynchain.distributed", "dynchain.optimizer_hooks")):

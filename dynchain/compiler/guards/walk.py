@@ -123,7 +123,10 @@ class Walk:
 
     def leave_to_other_threads(self) -> None:
         """Once the walk is over: what the step has no way to change is not put back after a recording."""
-        self.containers_read = {id(x) for x in self._looking.values()} - self._handled
+        # A dict may also be an object's attributes, or a module's globals.
+        met = [(x.container, x.parent) for x in self.slots + self.inputs] + [(x.subject, x.parent) for x in self.facts]
+        namespaces = {id(container) for container, parent in met if self._looking.get(parent) is not container}
+        self.containers_read = {id(x) for x in self._looking.values()} - self._handled - namespaces
         self.read_only |= {x for x, may_change in self._named.items() if not (may_change or x[0] in self._handled)}
         self.facts = [x._replace(restore=None) if id(x.subject) in self.containers_read else x for x in self.facts]
 

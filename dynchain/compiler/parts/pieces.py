@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from dynchain.compiler.parts.template import as_leaves
 from dynchain.configuration import config, force_backprop_mode, no_backprop_mode
 from dynchain.core.backprop import grad
 from dynchain.core.clock import clock
@@ -28,6 +29,9 @@ class Piece(FunctionNode):
     """The recorded functions that lie between its output and its sources."""
     siblings: Sequence[tuple[weakref.ref[VariableNode], FunctionNode]] = ()
     """The call's outputs, each with the recorded function that made it."""
+    _passed: Sequence[Variable] = ()
+    """Of a derivative: the first sources, which are outputs of the call. It is computed through them, and its own
+    gradient ends at them, as an eager one would reach a retained output."""
 
     def __init__(self, part: Any, saved: Any, function: Function, sources: Sequence[Variable]) -> None:
         self._part, self._saved, self._values, self._sources, self._gpu = part, saved, function, sources, part.gpu
@@ -42,19 +46,28 @@ class Piece(FunctionNode):
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         given = [gy for gy in grad_outputs if gy is not None]
         arrays = (*self._retained_inputs, *[gy.array for gy in given])
-        derivative = _derivative(
-            self._values, self._sources, target_input_indexes, [x is not None for x in grad_outputs]
-        )
+        is_given, stops = [x is not None for x in grad_outputs], self._sources[len(self._passed) :]
+        derivative = _derivative(self._values, self._sources, self._passed, target_input_indexes, is_given)
         with no_backprop_mode():
-            results = self._part.evaluate(self._saved, derivative, self._sources, arrays)
+            results = self._part.evaluate(self._saved, derivative, stops, arrays)
         gradients = [None if array is None else wrap(array) for array in results]
         if config.enable_backprop and (present := [i for i, x in enumerate(gradients) if x is not None]):
-            piece = Piece(self._part, self._saved, _picking(derivative, present), self._sources)
-            inputs = [*self.inputs, *[gy.node for gy in given]]
+            made = self._own_outputs()
+            piece = Piece(self._part, self._saved, _picking(derivative, present), [*made.values(), *self._sources])
+            piece._passed = [*made.values(), *self._passed]
+            inputs = [*made, *self.inputs, *[gy.node for gy in given]]
             outputs = [x.node for x in gradients if x is not None]
             piece.join(inputs, outputs, max(node._rank for node in inputs), clock.now)
             piece._retained_inputs = arrays
         return gradients
+
+    def _own_outputs(self) -> dict[VariableNode, Variable]:
+        """The call's outputs that its functions make and retain, each with the recorded one."""
+        return {
+            node: y
+            for (output, maker), y in zip(self.siblings, self._part.template.outputs)
+            if maker in self.covers and y.node.data is not None and (node := output()) is not None
+        }
 
     def _unchain_behind(self, node: VariableNode) -> Sequence[VariableNode]:
         self._saved.cut |= self.covers
@@ -74,7 +87,9 @@ def _picking(function: Function, numbers: list[int]) -> Function:
     return picked
 
 
-def _derivative(function: Function, sources: Sequence[Variable], wanted: Indexes, given: list[bool]) -> Function:
+def _derivative(
+    function: Function, sources: Sequence[Variable], ends: Sequence[Variable], wanted: Indexes, given: list[bool]
+) -> Function:
     """It takes what `function` does, and then the gradients of those of its results that are `given`."""
 
     def gradients(values: Sequence[Variable]) -> Sequence[Any]:
@@ -83,6 +98,7 @@ def _derivative(function: Function, sources: Sequence[Variable], wanted: Indexes
             results = [y for y, is_given in zip(function(own), given) if is_given]
         pairs, targets = [pair for pair in zip(results, gys) if pair[0] is not None], [*sources, *own]
         ys, seeds = [y for y, _ in pairs], [gy for _, gy in pairs]
-        return grad(ys, [targets[i] for i in wanted], seeds, enable_double_backprop=config.enable_backprop)
+        with as_leaves([x.node for x in ends]):
+            return grad(ys, [targets[i] for i in wanted], seeds, enable_double_backprop=config.enable_backprop)
 
     return gradients

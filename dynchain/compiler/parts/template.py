@@ -52,6 +52,18 @@ def behind(
     return functions, ends
 
 
+@contextlib.contextmanager
+def as_leaves(nodes: Sequence[VariableNode]) -> Iterator[None]:
+    creators = [node._creator_node for node in nodes]
+    for node in nodes:
+        node._creator_node = None
+    try:
+        yield
+    finally:
+        for node, creator in zip(nodes, creators):
+            node._creator_node = creator
+
+
 class Template:
     """`outputs` have a graph that ends at some `stand_ins`, and at `weights`: Variables from before the step.
 
@@ -106,19 +118,14 @@ class Template:
     def used(self, stops: Iterable[VariableNode] = (), cut: Iterable[FunctionNode] = ()) -> Iterator[None]:
         """Backward may run inside this block, and leaves no mark. It ends at `stops`, and before what is `cut`."""
         loose = [*stops, *[node for each in cut for output in each.outputs if (node := output()) is not None]]
-        creators = [(node, node._creator_node) for node in loose]
         states = [(vars(each), dict(vars(each))) for each in self.functions]
         # A backward may use up a list that forward has filled.
         for attributes in [vars(each) for each in self.functions if each._is_built_in]:
             attributes.update({name: copy.copy(x) for name, x in attributes.items() if type(x) in (list, dict, set)})
-        for node in loose:
-            node._creator_node = None
         try:
-            with self.users.kept():
+            with as_leaves(loose), self.users.kept():
                 yield
         finally:
-            for node, creator in creators:
-                node._creator_node = creator
             for attributes, before in states:
                 attributes.clear()
                 attributes.update(before)
