@@ -133,6 +133,8 @@ def test_results_are_differentiated_as_eager_ones_are(place, use):
 @given(steps=st.lists(st.tuples(st.sampled_from("ccccbbrgdun"), st.integers(0, 99), st.integers(0, 99)), max_size=9))
 @example(steps=[("d", 0, 0), ("r", 0, 0)])
 @example(steps=[("d", 0, 0), ("d", 0, 1), ("g", 0, 3)])
+@example(steps=[("g", 0, 0), ("b", 2, 0)])
+@example(steps=[("d", 0, 1), ("n", 2, 0), ("b", 4, 4)])
 @pytest.mark.filterwarnings("ignore:backward. this Variable has no graph")
 def test_random_uses_of_the_graph(place, steps):
     def program(run):

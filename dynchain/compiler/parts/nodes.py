@@ -91,8 +91,9 @@ class Replayed(FunctionNode):
         if config.enable_backprop:
             raise RuntimeError("a compiled part can be differentiated twice only by `backward` and `grad`")
         gradients, reached = self._part.backward(self._saved, grad_outputs)
-        for node, numbers in zip(self.inputs[::-1], reached[::-1]):
-            node._creator_node.reached.update(numbers)
+        for i, numbers in enumerate(reached, len(self.inputs) - len(reached)):
+            if i in target_input_indexes:
+                self.inputs[i]._creator_node.reached.update(numbers)
         return [None if gradients[i] is None else wrap(gradients[i]) for i in target_input_indexes]
 
     def _unchain_behind(self, node: VariableNode) -> Sequence[VariableNode]:

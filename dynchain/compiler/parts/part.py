@@ -139,7 +139,7 @@ class Part:
         with self._memory.lock:
             self._move_in(saved)
             saved.protect()
-            with self.template.used([x.node for x in sources], saved.cut):
+            with self.template.used([x.node for x in sources]):
                 return list(map(self._own, function(list(map(wrap, arrays)))))
 
 

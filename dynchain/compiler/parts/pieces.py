@@ -47,7 +47,9 @@ class Piece(FunctionNode):
         given = [gy for gy in grad_outputs if gy is not None]
         arrays = (*self._retained_inputs, *[gy.array for gy in given])
         is_given, stops = [x is not None for x in grad_outputs], self._sources[len(self._passed) :]
-        derivative = _derivative(self._values, self._sources, self._passed, target_input_indexes, is_given)
+        cut = [node for each in self._saved.cut for output in each.outputs if (node := output()) is not None]
+        ends = [x.node for x in self._passed] + cut  # As of now: a later cut leaves this derivative's values alone.
+        derivative = _derivative(self._values, self._sources, ends, target_input_indexes, is_given)
         with no_backprop_mode():
             results = self._part.evaluate(self._saved, derivative, stops, arrays)
         gradients = [None if array is None else wrap(array) for array in results]
@@ -66,7 +68,7 @@ class Piece(FunctionNode):
         return {
             node: y
             for (output, maker), y in zip(self.siblings, self._part.template.outputs)
-            if maker in self.covers and y.node.data is not None and (node := output()) is not None
+            if maker in self.covers and y.node.data is not None and (node := output()) and node not in self.inputs
         }
 
     def _unchain_behind(self, node: VariableNode) -> Sequence[VariableNode]:
@@ -88,7 +90,7 @@ def _picking(function: Function, numbers: list[int]) -> Function:
 
 
 def _derivative(
-    function: Function, sources: Sequence[Variable], ends: Sequence[Variable], wanted: Indexes, given: list[bool]
+    function: Function, sources: Sequence[Variable], ends: Sequence[VariableNode], wanted: Indexes, given: list[bool]
 ) -> Function:
     """It takes what `function` does, and then the gradients of those of its results that are `given`."""
 
@@ -98,7 +100,7 @@ def _derivative(
             results = [y for y, is_given in zip(function(own), given) if is_given]
         pairs, targets = [pair for pair in zip(results, gys) if pair[0] is not None], [*sources, *own]
         ys, seeds = [y for y, _ in pairs], [gy for _, gy in pairs]
-        with as_leaves([x.node for x in ends]):
+        with as_leaves(ends):
             return grad(ys, [targets[i] for i in wanted], seeds, enable_double_backprop=config.enable_backprop)
 
     return gradients

@@ -115,15 +115,14 @@ class Template:
         return spans
 
     @contextlib.contextmanager
-    def used(self, stops: Iterable[VariableNode] = (), cut: Iterable[FunctionNode] = ()) -> Iterator[None]:
-        """Backward may run inside this block, and leaves no mark. It ends at `stops`, and before what is `cut`."""
-        loose = [*stops, *[node for each in cut for output in each.outputs if (node := output()) is not None]]
+    def used(self, stops: Sequence[VariableNode] = ()) -> Iterator[None]:
+        """Backward may run inside this block, and leaves no mark. It ends at `stops`."""
         states = [(vars(each), dict(vars(each))) for each in self.functions]
         # A backward may use up a list that forward has filled.
         for attributes in [vars(each) for each in self.functions if each._is_built_in]:
             attributes.update({name: copy.copy(x) for name, x in attributes.items() if type(x) in (list, dict, set)})
         try:
-            with as_leaves(loose), self.users.kept():
+            with as_leaves(stops), self.users.kept():
                 yield
         finally:
             for attributes, before in states:
