@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -14,7 +14,7 @@ from dynchain.backends.cuda.runtime.graphs import is_spoilt_capture
 from dynchain.backends.cuda.runtime.intake import Numbers, deliver
 from dynchain.backends.ir.program import Program
 from dynchain.backends.ir.views import Buffer, Storage, View
-from dynchain.compiler import lending, results
+from dynchain.compiler import ambient, lending, results
 from dynchain.compiler.changing import Arithmetic, Converted, HostArgument
 from dynchain.compiler.cupy_work import CupyWork
 from dynchain.compiler.executable import Executable, MemoryLimitError
@@ -23,7 +23,7 @@ from dynchain.compiler.guards.identities import require_recognisable
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.reads import Reads
 from dynchain.compiler.guards.refusals import Again, NotReplayable, Spoilt, Unforeseen
-from dynchain.compiler.guards.rules import finder_of_changes, left_unchanged, reach_of_rules
+from dynchain.compiler.guards.rules import left_unchanged, reach_of_rules, refusing_changes
 from dynchain.compiler.guards.slots import Place, Slot
 from dynchain.compiler.guards.trace import GRADIENTS, Trace, Watch
 from dynchain.compiler.guards.vocabulary import Vocabulary
@@ -40,7 +40,6 @@ from dynchain.compiler.trees import (
     PLAIN_TYPES,
     array_of,
     containers_in,
-    fingerprint,
     flatten,
     has_creator,
     objects_in,
@@ -49,13 +48,10 @@ from dynchain.compiler.trees import (
 from dynchain.compiler.user_code import collector_paused, user_line
 from dynchain.configuration import config, global_config
 from dynchain.core.clock import clock
-from dynchain.core.reporter import current_reporter_or_none, kept_reporters
-from dynchain.core.thread_state import state
 from dynchain.core.variable import Variable
 
 _MAX_PASSES = 200
 MAX_GUARDED_ARGUMENT = 1 << 16
-READS_REPORTS = "it may read the current observation, to which a replay reports only at its end"
 LOOKS_INTO_A_GRAPH = "it may look into a graph from before the step"
 
 
@@ -131,70 +127,6 @@ def record(step: Step, call: Call, memory: Memory, may_build: Callable[[Tape], N
         reserved.give_memory_to_survivors()
 
 
-def has_the_observation(values: Iterable[Any]) -> bool:
-    reporter = current_reporter_or_none()
-    return reporter is not None and any(x is reporter.observation for x in values)
-
-
-def _require_known_weights(reports: dict[str, Any], given: Sequence[Any]) -> None:
-    """An Evaluator weights a mean by its count of labels, which a stand-in lacks."""
-    if (reporter := current_reporter_or_none()) is not None and reporter._counts_labels:
-        means = {id(array_of(x)) for x in given if type(x) is Variable and not array_of(x).ndim}
-        if not means.isdisjoint([id(array_of(x)) for x in reports.values()]):
-            raise NotReplayable("it reports an argument to an Evaluator")
-
-
-@contextlib.contextmanager
-def _collecting_reports() -> Iterator[dict[str, Any]]:
-    reports: dict[str, Any] = {}
-    reporter = current_reporter_or_none()
-    with contextlib.nullcontext() if reporter is None else reporter.scope(reports):
-        yield reports
-
-
-@contextlib.contextmanager
-def keeping_settings(restores: bool = True) -> Iterator[None]:
-    before, has_changed = [(each, dict(vars(each))) for each in (config, global_config)], False
-    try:
-        yield
-    finally:
-        for each, values in before:
-            for name in {*values, *vars(each)}:
-                if fingerprint(values.get(name, each)) != fingerprint(vars(each).get(name, each)):
-                    has_changed = True
-                    if restores:
-                        setattr(each, name, values[name]) if name in values else delattr(each, name)
-    if has_changed:
-        raise NotReplayable("it leaves config changed; use using_config")
-
-
-@contextlib.contextmanager
-def _keeping_thread_state() -> Iterator[None]:
-    """A recording that is broken off runs no line that is new, and the step's own clean-up may have one."""
-    hooks = [(each, dict(each)) for each in (state.function_hooks, state.link_hooks)]
-    reporter = current_reporter_or_none()
-    try:
-        with kept_reporters(), numpy.errstate(**numpy.geterr()):
-            yield
-            if current_reporter_or_none() is not reporter:
-                raise NotReplayable("it leaves another reporter active")
-    finally:
-        for each, before in hooks:
-            each.clear()
-            each.update(before)
-
-
-def _refusing_changes(changed: Callable[[], str | None], tape: Tape, watch: Watch) -> Callable[[], None]:
-    checked_at = None
-
-    def check() -> None:
-        nonlocal checked_at
-        if checked_at != (checked_at := watch.lines_run) and (path := changed()):
-            tape.refuse(f"it changes {path}, which a rule reads, and then updates")
-
-    return check
-
-
 class _Pass:
     def __init__(self, step: Step, call: Call, memory: Memory, reach: Reach) -> None:
         self._step, self._call, self._memory, self._reach = step, call, memory, reach
@@ -241,8 +173,8 @@ class _Pass:
             require_recognisable([*args[2:], *kwargs[2:], *descriptions[1:]], words.identifies_values)
         if words.walks_graphs and any(type(x) is Variable and has_creator(x) for x in leaves):
             raise NotReplayable(LOOKS_INTO_A_GRAPH)
-        if has_the_observation([x.value for x in reach.slots if not same(x.key, "observation")]):
-            raise NotReplayable(READS_REPORTS)
+        if ambient.has_the_observation([x.value for x in reach.slots if not same(x.key, "observation")]):
+            raise NotReplayable(ambient.READS_REPORTS)
         if step.shares_memory:
             memory.vacate()
         placement = Placement(memory) if step.shares_memory else None
@@ -255,7 +187,7 @@ class _Pass:
         replay.compares_identities = words.compares_identities
         self._positions = Positions(self._arithmetic, executable.foreign)
         if of_rules is not None:
-            tape.at_update = _refusing_changes(finder_of_changes(of_rules), tape, self._watch)
+            tape.at_update = refusing_changes(of_rules, self._watch, tape.refuse)
         with self._arithmetic.recording():
             with left_unchanged(of_rules):
                 try:
@@ -354,7 +286,12 @@ class _Pass:
         for slot, value in zip(reach.inputs, carried):
             slot.assign(value)
         supplied = inputs.stand_ins[len(stand_ins.leaves) :]
-        with self._reads as reads, _collecting_reports() as reports, keeping_settings(), _keeping_thread_state():
+        with (
+            self._reads as reads,
+            ambient.collecting_reports() as reports,
+            ambient.keeping_settings(),
+            ambient.keeping_thread_state(),
+        ):
             with (
                 lifted(reach) if self._arithmetic.values else contextlib.nullcontext(),
                 self._positions.recording(),
@@ -370,7 +307,7 @@ class _Pass:
             flatten([result, reports, stored], passed_on := list[Any](), whole=reach.seen)
             reads.note_passed_on(passed_on)
             self._positions.require_not_among(map(array_of, passed_on))
-        _require_known_weights(reports, stand_ins.leaves)
+        ambient.require_known_weights(reports, stand_ins.leaves)
         replay.guards = guards = Guards(reach, reads.used, numbers, carried)
         replay.cuts = stand_ins.require_unchanged([result, reports, [slot.current() for slot in guards.written]])
         replay.repeats = stand_ins.repeats

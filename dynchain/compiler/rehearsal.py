@@ -3,13 +3,14 @@
 import contextlib
 from typing import Any
 
+from dynchain.compiler.ambient import keeping_settings
 from dynchain.compiler.guards.checks import changed_slots, require_facts
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.rules import reach_of_rules, require_unchanged_by_rules
 from dynchain.compiler.guards.trace import Trace, Watch
 from dynchain.compiler.guards.vocabulary import Vocabulary
-from dynchain.compiler.recording import LOOKS_INTO_A_GRAPH, Call, Step, keeping_settings
+from dynchain.compiler.recording import LOOKS_INTO_A_GRAPH, Call, Step
 from dynchain.compiler.stand_ins import items_of
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import containers_in, flatten, has_creator, is_movable, objects_in

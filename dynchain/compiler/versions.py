@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from dynchain.backends.cuda.runtime import overflow
 from dynchain.backends.ir.recorder import scope
 from dynchain.compiler import deferred, head_start, ranks
+from dynchain.compiler.ambient import READS_REPORTS, has_the_observation
 from dynchain.compiler.guards.checks import may_move
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import NotReplayable, Spoilt, Unforeseen
@@ -23,7 +24,7 @@ from dynchain.compiler.guards.vocabulary import Vocabulary
 from dynchain.compiler.homes import Moves
 from dynchain.compiler.inputs import Ranges, span
 from dynchain.compiler.memory import Memory
-from dynchain.compiler.recording import READS_REPORTS, Call, Step, has_the_observation, record
+from dynchain.compiler.recording import Call, Step, record
 from dynchain.compiler.replay import Fit, Replay
 from dynchain.compiler.signatures import Sightings, Surroundings, shortcut
 from dynchain.compiler.tape import Tape

@@ -10,7 +10,7 @@ from dynchain.compiler.guards.checks import changed_slots, require_facts, undo
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.slots import Place
-from dynchain.compiler.guards.trace import Trace
+from dynchain.compiler.guards.trace import Trace, Watch
 from dynchain.compiler.guards.vocabulary import Vocabulary
 from dynchain.compiler.trees import is_movable, same
 from dynchain.configuration import config
@@ -32,9 +32,9 @@ def require_unchanged_by_rules(reach: Reach, besides: Container[Place] = ()) -> 
     require_facts(reach)
 
 
-def finder_of_changes(reach: Reach) -> Callable[[], str | None]:
-    """It names something that the rules read on the host, counts aside, and that is no longer as it is now."""
-    settings = dict(vars(config)) if "config" in reach.words.taken else None
+def refusing_changes(reach: Reach, watch: Watch, refuse: Callable[[str], None]) -> Callable[[], None]:
+    """Gives a check, for each update, that what the rules read on the host is as it is now, counts aside."""
+    settings, checked_at = dict(vars(config)) if "config" in reach.words.taken else None, -1
 
     def changed() -> str | None:
         for number, slot, now in changed_slots(reach):
@@ -46,7 +46,12 @@ def finder_of_changes(reach: Reach) -> Callable[[], str | None]:
             return "config"
         return next((each.path for each in reach.facts if not each.holds()), None)
 
-    return changed
+    def check() -> None:
+        nonlocal checked_at
+        if checked_at != (checked_at := watch.lines_run) and (path := changed()):
+            refuse(f"it changes {path}, which a rule reads, and then updates")
+
+    return check
 
 
 @contextmanager
