@@ -15,7 +15,7 @@ class Marker:
     """`parameters` are the attributes of those that one optimizer, or copying, changes."""
 
     def __init__(self, author: int, parameters: list[dict[str, Any]]) -> None:
-        self._parameters, self._mark = parameters, _Mark([-1, author])
+        self.author, self._parameters, self._mark = author, parameters, _Mark([-1, author])
         self._mark.holders = list(map(id, parameters))
 
     def mark(self) -> None:

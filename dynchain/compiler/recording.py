@@ -47,7 +47,6 @@ from dynchain.compiler.trees import (
 )
 from dynchain.compiler.user_code import collector_paused, user_line
 from dynchain.configuration import config, global_config
-from dynchain.core.clock import clock
 from dynchain.core.variable import Variable
 
 _MAX_PASSES = 200
@@ -330,8 +329,6 @@ class _Pass:
         left = [x for slot in gradients if (x := slot.current()) is not None]
         if self._tape.gave_gradients_a_graph and any(map(has_creator, left)):
             raise NotReplayable("it leaves gradients that have a graph")
-        if any(x._last_read[0] == clock.now for x in left):  # What is assigned to them next would keep their scale.
-            raise NotReplayable("it reads gradients that have a loss scale, and leaves the update for later")
         replay.stored = [slot for slot in guards.written if not slot.is_gradient]
         flatten([values, [slot.current() for slot in replay.stored]], leaving, whole=self._reach.seen)
         shared = lending.cannot_be_lent(gradients, [*leaving, *stand_ins.leaves, *[x.value for x in guards.gpu_arrays]])

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy
@@ -25,6 +25,7 @@ from dynchain.compiler.memory import Memory, Placement
 from dynchain.compiler.outputs import Outputs
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import fingerprint, repeats_in
+from dynchain.core.clock import clock
 from dynchain.core.function_node import FunctionNode, Gradients, Indexes
 from dynchain.core.reporter import current_reporter_or_none
 from dynchain.core.variable import Variable, wrap
@@ -127,6 +128,11 @@ class Replay:
         self._owner_ids = {id(owner) for owner, _ in self._owners}
         kept = [x.container.owner for x in (*self.guards.inputs, *self.stored) if x.is_gradient]
         self._rescaled = [(owner, owner._loss_scale) for owner in kept if id(owner) not in self._owner_ids]
+        owners = [*[owner for owner, _ in self._owners], *kept]
+        self._read_with_a_scale = [
+            x for x in owners if x._grad_var is not None and x._grad_var._last_read[0] == clock.now
+        ]
+        """What is assigned to their gradients next keeps that scale."""
         updated: dict[int, list[dict[str, Any]]] = {}
         for slot in books:
             if slot.key == "_last_update" and (mark := slot.current()) is not slot.value:
@@ -324,12 +330,16 @@ class Replay:
         launch = functools.partial(launch, targets) if targets else launch
         self.count += 1
         memory.lender = self
-        tape.run_between_bookkeeping(launch) if tape.bookkeeping else launch()
+        skipped: Container[int] = ()
+        if tape.bookkeeping:
+            skipped = tape.run_between_bookkeeping(launch)
+        else:
+            launch()
         if homes.copied:
             homes.copy_back()
         if self._written:
             inputs.scatter_back(arrays, sources)
-        result, homes.given = self._hand_out(blocks, leaves, arrays), homes.arrays
+        result, homes.given = self._hand_out(blocks, leaves, arrays, skipped), homes.arrays
         return (result,)
 
     def _vacate(self) -> None:
@@ -343,10 +353,12 @@ class Replay:
         low, high = self.memory.arena_span
         return [own if low <= addresses[i] < high else addresses[i] for i, own in self._written]
 
-    def _hand_out(self, blocks: list[Array], leaves: list[Any], arrays: list[Array]) -> Any:
+    def _hand_out(
+        self, blocks: list[Array], leaves: list[Any], arrays: list[Array], skipped: Container[int] = ()
+    ) -> Any:
         (result, reports, stored), variables = self.outputs.rebuild(blocks, leaves, arrays)
         for marker in self._markers:
-            marker.mark()
+            clock.tick() if marker.author in skipped else marker.mark()
         for i, cut in self.cuts:
             cut(leaves[i])
         if self.graph is not None:
@@ -358,6 +370,8 @@ class Replay:
             slot.container[slot.key] = value
         for owner, loss_scale in self._rescaled:
             owner._loss_scale = loss_scale
+        for owner in self._read_with_a_scale:
+            owner._note_scaled_read()
         if reports and (reporter := current_reporter_or_none()):
             reporter.observation.update(reports)
         return result

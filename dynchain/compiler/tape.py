@@ -144,12 +144,12 @@ class Tape:
             before()
         return self._numbers is not None
 
-    def run_between_bookkeeping(self, launch: Callable[[], None]) -> None:
+    def run_between_bookkeeping(self, launch: Callable[[], None]) -> Container[int]:
+        """Gives the ids of the optimizers whose updates were skipped."""
         for before, _ in self.bookkeeping.values():
             before()
         launch()
-        for _, after in self.bookkeeping.values():
-            after()
+        return [id(optimizer) for optimizer, (_, after) in self.bookkeeping.items() if after()]
 
     def advance(self) -> list[float] | None:
         """Count one more step, and give its numbers. None, with nothing counted, if the updates no longer fit."""

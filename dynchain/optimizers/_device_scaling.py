@@ -91,6 +91,10 @@ def _update(optimizer: Any, loss: Variable, params: Sequence[Parameter], foreign
     _unscaled.update_many([(param.grad,) for param in reached], (scale,), (0,))
     gradients = [param.grad for param in trained if param._grad_var is not None]
     array_ops.copy_into(check, totals(zero_if_finite, gradients, [0.0] * len(gradients))[0])
+    marks = [param._last_update for param in trained]
     optimizer._update_between_hooks(trained, check)
-    if not is_deferred and after() and state.tape is not None:
-        state.tape.skipped_an_update = True
+    if not is_deferred and after():
+        for param, mark in zip(trained, marks):
+            param._last_update = mark
+        if state.tape is not None:
+            state.tape.skipped_an_update = True

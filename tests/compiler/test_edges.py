@@ -167,8 +167,26 @@ def test_a_scaled_gradient_that_is_read_inside_and_assigned_outside_keeps_its_sc
             optimizer.update()
             yield link.W.array
 
-    with pytest.warns(CompileWarning, match="loss scale"):
-        replays(place, program)
+    assert replays(place, program) == 4
+
+
+@pytest.mark.filterwarnings("ignore:Skipping an update")
+@pytest.mark.parametrize("overflowing", [0, 4])
+def test_an_update_that_is_skipped_outdates_no_graph(place, overflowing):
+    def program(run):
+        link, optimizer = run.trained()
+        optimizer.loss_scaling()
+        step = run.compile(lambda x: optimizer.update(lambda: F.sum(link(x))))
+        for i, x in run.batches(6):
+            loss = F.sum(link(x))
+            step(place.send(numpy.full((8, 8), numpy.inf, "f")) if i == overflowing else x)
+            if i == overflowing:
+                link.cleargrads()
+                loss.backward()
+                optimizer.update()
+            yield link.W.array
+
+    assert replays(place, program) >= 4
 
 
 def test_a_gradient_that_is_scaled_in_place_stays_in_the_callers_buffer(place):
