@@ -43,7 +43,8 @@ class Tape:
         """The updates' numbers in this call."""
         self.counters: list[Any] = []
         """The objects whose `t` went up, once for each time."""
-        self._counted_lately: list[Any] = []
+        self._before_an_update = 0
+        """So many of those."""
         self.at_update: Callable[[], None] | None = None
         self.bookkeeping: dict[Any, tuple[Callable[[], Any], Callable[[], Any]]] = {}
         """For each optimizer that scales its loss dynamically, what the host does before and after a launch."""
@@ -113,10 +114,6 @@ class Tape:
         if any(id(node._variable()) in self.given for node in starts):  # A stand-in would lead to nothing.
             self.refuse("it runs backward through a graph from before the step")
 
-    def add_count(self, counter: Any) -> None:
-        self.counters.append(counter)
-        self._counted_lately.append(counter)
-
     def add_update(self, first: Launch, numbers: Callable[[], Any], dtype: Any) -> tuple[Launch, list[Any]]:
         """The launch with its numbers on the device, and the list for the rules that share it."""
         start = len(self.values)
@@ -127,8 +124,8 @@ class Tape:
         if start + len(first.scalars) > Numbers.CAPACITY // 2:
             self.refuse("an update has too many different hyperparameters")
         self.values += first.scalars
-        self.updates.append(Update([], numbers, self._counted_lately))
-        self._counted_lately = []
+        self.updates.append(Update([], numbers, self.counters[self._before_an_update :]))
+        self._before_an_update = len(self.counters)
         if self.at_update is not None:
             self.at_update()
         if self._numbers is not None:
@@ -169,7 +166,7 @@ class Tape:
                 if (now := numbers()) is None:
                     return None
                 values += now
-            for counter in self._counted_lately:
+            for counter in self.counters[self._before_an_update :]:
                 counter.t += 1
             advanced = []
         except Exception:  # The step's own Python will meet it, at the right point.

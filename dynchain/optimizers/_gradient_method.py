@@ -222,12 +222,12 @@ class GradientMethod(Optimizer):
             param._last_update = mark
             param.update_rule.t += 1
             if state.tape is not None:
-                state.tape.add_count(param.update_rule)
+                state.tape.counters.append(param.update_rule)
 
     def _count_update(self) -> None:
         self.t += 1
         if state.tape is not None:
-            state.tape.add_count(self)
+            state.tape.counters.append(self)
 
     def reallocate_cleared_grads(self) -> None:
         """Give zeros to the parameters that are to be updated and have no gradient."""

@@ -93,7 +93,7 @@ class UpdateRule(Counting):
         if not (self.enabled and param._requires_grad):
             return
         if state.tape is not None:
-            state.tape.add_count(self)
+            state.tape.counters.append(self)
         if param.array is None:
             self.t += 1
             self.update_core(param)

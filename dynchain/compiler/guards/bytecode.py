@@ -36,9 +36,6 @@ class Names:
     loaded: set[str] = dataclasses.field(default_factory=set)
     stored: set[str] = dataclasses.field(default_factory=set)
 
-    def __len__(self) -> int:
-        return len(self.loaded) + len(self.stored)
-
     def update(self, other: "Names") -> None:
         self.loaded |= other.loaded
         self.stored |= other.stored

@@ -155,8 +155,7 @@ class Guards:
             source.holes.append(x := source.local(source.read(slot)))
             source.require(f"type({x}) is {source.name(type(slot.value))}")
         for slot in self.replaced_unread:  # Code can tell None from a Variable without reading it.
-            x, is_own = source.local(source.read(slot)), source.name(OWN_ATTRIBUTES.issuperset)
-            source.require(f"type({x}) is {source.name(Variable)} and {is_own}({x}.__dict__)")
+            source.require_plain_variable(source.local(source.read(slot)))
         self._test: Callable[[], Any] = source.test("")
         self.are_all_fixed = not source.lines
         self._test_fixed_ones()

@@ -104,11 +104,15 @@ class Source:
             for i, part in enumerate(parts):
                 self.match(f"{x}[{self.name(keys[i].value) if keys else i}]", part, examples)
 
+    def require_plain_variable(self, x: str) -> None:
+        """Of no subclass, and with no attribute of the user's."""
+        self.require(f"type({x}) is {self.name(Variable)} and {self.name(OWN_ATTRIBUTES.issuperset)}({x}.__dict__)")
+
     def _match_tensor(self, x: str, tensor: Tensor, kind: type) -> None:
         self.leaves.append(x)
         name = self.name
         if (flags := tensor.flags) is not None:
-            self.require(f"type({x}) is {name(Variable)} and {name(OWN_ATTRIBUTES.issuperset)}({x}.__dict__)")
+            self.require_plain_variable(x)
             self.require(f"{x}._requires_grad == {flags.requires_grad} and {x}._name == {name(flags.name)}")
             self.require(
                 f"{x}._grad_var is {'not ' * flags.has_gradient}None and {x}.__dict__.get('_outdated_by') is None"

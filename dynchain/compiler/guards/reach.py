@@ -50,9 +50,9 @@ class Reach(Walk):
     ) -> None:
         super().__init__(words, moving, on_host)
         self._alike: set[frozenset[str]] = set()
-        known = None
+        known, used = None, words.of_anything
         # The walk may come upon `getattr` under another name.
-        while known != (known := (len(words.of_anything), len(self._alike), words.identifies_values)):
+        while known != (known := (len(used.loaded), len(used.stored), len(self._alike), words.identifies_values)):
             try:
                 self._walk(roots)
             except Exception as error:  # An object may answer anything to a question about itself.

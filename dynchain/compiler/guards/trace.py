@@ -171,8 +171,9 @@ class Watch:
         """The first that the user's code met, of the kinds that CuPy raises for what cannot be captured."""
         self.effect: str | None = None
         self.host_draw: str | None = None
-        self.lines_run = self._stops = 0
+        self.lines_run = 0
         """Of the step's own, and not its rules'."""
+        self._stops = 0
         self._is_paused = self.is_in_a_rule = self.met_a_type_error = False
         self._tracers: dict[tuple[int, int, bool], tuple[Ran, Tracer, bool]] = {}
 

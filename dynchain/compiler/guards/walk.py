@@ -54,6 +54,8 @@ class Walk:
         """The ids of the code objects that run only to fill a cache."""
         self.read_only: set[Place] = set()
         """Those that the step has no way to assign to. If one changes, another thread has done it."""
+        self.containers_read: set[int] = set()
+        """The ids of the containers that it has no way to change."""
         self._named: dict[Place, bool] = {}
         """Whether the step may assign to each by its name."""
         self._looking: dict[int, Any] = {}
@@ -91,13 +93,7 @@ class Walk:
             label = form.format(path[-200:], key if type(key) in PLAIN_TYPES else ...)
             slot = Slot(container, key, value := read(container, key), label, parent)
             if name is not None:
-                self._named[slot.place] = self._named.get(slot.place) or self.words.may_rebind(name or key)
-                if (
-                    type(value) in CONTAINERS
-                    and self.words.only_looks_into(name or key)
-                    and slot.place not in self._moving
-                ):
-                    self._looking[len(self.slots)] = value
+                self._note_name(slot, name or key)
             if type(value) in PLAIN_TYPES:
                 self._note_plain(value)
                 self.slots.append(slot)
@@ -116,6 +112,13 @@ class Walk:
                 self.slots.append(slot)
         if len(self.slots) > MAX_PLACES:
             raise NotReplayable(f"it reaches more than {MAX_PLACES} values, such as those in {path}")
+
+    def _note_name(self, slot: Slot, name: str) -> None:
+        """Before the slot is added."""
+        place = slot.place
+        self._named[place] = self._named.get(place) or self.words.may_rebind(name)
+        if type(slot.value) in CONTAINERS and self.words.only_looks_into(name) and place not in self._moving:
+            self._looking[len(self.slots)] = slot.value
 
     def note_visit(self, value: Any, parent: int) -> None:
         if self._looking.get(parent) is not value:
