@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from dynchain.backends.cuda.codegen import fused, slots
-from dynchain.backends.cuda.codegen.fused import Generated, Value, Writer, indented
+from dynchain.backends.cuda.codegen.addressing import FULL, indented
+from dynchain.backends.cuda.codegen.fused import Generated, Value, Writer
 from dynchain.backends.cuda.codegen.reduction import combined_in
 from dynchain.backends.cuda.codegen.tiling import Tiling, Unfit
 from dynchain.backends.cuda.runtime import hopper
@@ -159,7 +160,7 @@ class _EpilogueWriter(Writer):
             self.fetching.append(f"EACH(j, DEEP) EACH(k, WIDE) fetch(next_{name}[j], {self._address(view)});")
         else:
             return super()._load(view)
-        return Value(f"Acc<{c_type(view.dtype)}>({name}[{{j}}].pack[{{i}}])", fused.FULL)
+        return Value(f"Acc<{c_type(view.dtype)}>({name}[{{j}}].pack[{{i}}])", FULL)
 
     def _store_function(self, view: View) -> str:
         return "product.stream" if view.nbytes > CACHE_BYTES and view.dtype.itemsize > 1 else "store"

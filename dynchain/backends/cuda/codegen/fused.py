@@ -16,18 +16,16 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from dynchain.backends.cuda.codegen.addressing import FULL, Addressing, Level, indented
 from dynchain.backends.cuda.codegen.reduction import STRUCTS, combined_in, identity
 from dynchain.backends.cuda.codegen.scalar_source import device_function
 from dynchain.backends.cuda.codegen.tiling import Tiling, bound
-from dynchain.backends.cuda.runtime.kernel import WAIT, blocks, c_type
+from dynchain.backends.cuda.runtime.kernel import WAIT, c_type
 from dynchain.backends.ir.expression import compute_dtype, is_exact_product, only_selects
 from dynchain.backends.ir.program import NOTHING_IGNORED, Gather, Group, Indexed, Map, Reduce, Scatter
 from dynchain.backends.ir.scalar import multiply
 from dynchain.backends.ir.views import Storage, View
 
-Level = tuple[bool, bool, bool]
-"""Whether something varies with j, with k, and with i."""
-FULL: Level = True, True, True
 Job = Callable[[Callable[[View], int]], bytes]
 
 _TEMPLATE = """#include "fused.cuh"
@@ -100,10 +98,6 @@ def _is_first(level: Level, part: str | None = None) -> str:
     return f"{down} && {across}"
 
 
-def indented(lines: list[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
-
-
 def _counts(level: Level) -> tuple[str, ...]:
     return tuple([name if varies else "1" for name, varies in zip(("DEEP", "WIDE", "VEC"), level)])
 
@@ -126,14 +120,13 @@ def generate(group: Group, tiling: Tiling, batched: bool = False) -> Generated:
     return Generated(name, f"constexpr int THREADS = {bound(threads)};\n{work}{kernel}", grid, threads, job)
 
 
-class Writer:
+class Writer(Addressing):
     head = ""
     wait: tuple[str, ...] = (WAIT,)
     """It follows the thread's arithmetic on its place, which the end of the kernel before then hides."""
 
     def __init__(self, group: Group, tiling: Tiling) -> None:
-        self.group, self.tiling = group, tiling
-        self.fields: dict[Any, tuple[str, str, bytes | View]] = {}
+        super().__init__(group, tiling)
         self.functions: dict[str, str] = {}
         self.names = (f"v{number}" for number in itertools.count())
         self.values: dict[View, Value] = {}
@@ -145,9 +138,6 @@ class Writer:
         self.nests: dict[tuple[int, int, Level], _Nest] = collections.defaultdict(_Nest)
         self.at_the_end: list[str] = []
         self.once_loaded = ["let_the_next_kernel_in();"] * bool(self.wait)
-        self.places = {axis: f"x{axis}[{{k}}]" for axis in tiling.across}
-        self.places |= {axis: f"y{axis}[{{j}}]" for axis in tiling.down} | {axis: f"z{axis}" for axis in tiling.outer}
-        self.sums_across = any(map(tiling.is_across, group.reductions))
 
     def work(self, place: str) -> tuple[str, Job]:
         """The source of the function `work`, whose parameters `place` say where it is, and its job."""
@@ -200,117 +190,6 @@ class Writer:
     def _going_round(self, going_down: list[str], inside: list[str]) -> list[str]:
         loop = f"for (I turn = chunk; turn < {self._turns()}; turn += {self._chunks()}) {{"
         return [loop, *indented(going_down + inside), "}"]
-
-    def _field(self, key: Any, declared: str, content: bytes | View) -> str:
-        return "job." + self.fields.setdefault(key, (f"f{len(self.fields)}", declared, content))[0]
-
-    def _integer(self, key: Any, value: int) -> str:
-        return f"I({self._field(key, 'Index', struct.pack('q', value))})"
-
-    def _divisor(self, key: Any, value: int) -> str:
-        shift = (value - 1).bit_length()
-        return self._field(key, "Divisor", struct.pack("3q", value, (((1 << shift) - value) << 32) // value + 1, shift))
-
-    def _number(self, value: Any, dtype: numpy.dtype) -> str:
-        with numpy.errstate(over="ignore"):
-            content = dtype.type(value).tobytes().ljust(8, b"\0")
-        return self._field(object(), f"alignas(8) {c_type(dtype)}", content)
-
-    def _size(self, axes: tuple[int, ...]) -> int:
-        return math.prod(self.group.shape[axis] for axis in axes)
-
-    def _turns(self) -> str:
-        return self._integer("turns", blocks(self._size(self.tiling.down), self.tiling.rows * self.tiling.deep))
-
-    def _chunks(self) -> str:
-        return f"I({self._divisor('chunks', self.tiling.chunks)}.value)"
-
-    def _split(self, index: str, axes: tuple[int, ...]) -> list[str]:
-        """Lines that turn an index into a place on each axis."""
-        places = [self.places[axis].format(j="j", k="k") for axis in axes]
-        divisors = [self._divisor(("size", axis), self.group.shape[axis]) for axis in axes[1:]]
-        lines = [f"{place} = divide({index}, {by});" for place, by in zip(places[:0:-1], divisors[::-1])]
-        return lines + [f"{place} = {index};" for place in places[:1]]
-
-    def _place_thread(self) -> list[str]:
-        tiling = self.tiling
-        tiles, backwards = self._divisor("tiles", tiling.tiles), self._integer("backwards", tiling.backwards)
-        if self.sums_across and not tiling.is_general:
-            lines = [
-                f"constexpr int lanes = {tiling.lanes};",
-                "int lane = threadIdx.x % lanes, row = threadIdx.x / lanes;",
-            ]
-        else:
-            lanes = self._divisor("lanes", tiling.lanes)
-            lines = [f"int row = threadIdx.x, lane = divide(row, {lanes}), lanes = {lanes}.value;"]
-        return [
-            *lines,
-            f"int rows = {self._integer('rows', tiling.rows)};",
-            f"I tile = divide(block, {tiles}), chunk = divide(block, {self._divisor('chunks', tiling.chunks)});",
-            f"if ({backwards}) tile = I({tiles}.value) - 1 - tile;",
-            *[f"I z{axis};" for axis in tiling.outer],
-            *self._split("block", tiling.outer),
-        ]
-
-    def _step(self) -> str:
-        turn = "turn" if self.tiling.streams else "chunk"
-        return f"{self._integer('backwards', self.tiling.backwards)} ? {self._turns()} - 1 - {turn} : {turn}"
-
-    def _place_across(self) -> list[str]:
-        tiling = self.tiling
-        width = self._integer("width", self._size(tiling.across))
-        lines = [
-            *self._place_thread(),
-            *[f"I x{axis}[WIDE];" for axis in tiling.across],
-            "bool in_width[WIDE];",
-            "EACH(k, WIDE) {",
-            "    I x = ((tile * WIDE + k) * lanes + lane) * VEC;",
-            f"    in_width[k] = x < {width};",
-            f"    x = min(x, {width} - VEC);",
-        ]
-        return [*lines, *indented(self._split("x", tiling.across)), "}"]
-
-    def _place_down(self) -> list[str]:
-        """A thread beyond the edge works on the last place, and keeps nothing."""
-        tiling = self.tiling
-        depth = self._integer("depth", self._size(tiling.down))
-        lines = [
-            f"I step = {self._step()};",
-            *[f"I y{axis}[DEEP];" for axis in tiling.down],
-            "bool in_depth[DEEP];",
-            "EACH(j, DEEP) {",
-            f"    I y = (step * rows + row) * DEEP{' + j' * tiling.in_runs};"
-            if tiling.transposes or tiling.in_runs
-            else "    I y = (step * DEEP + j) * rows + row;",
-            f"    in_depth[j] = y < {depth};",
-            f"    y = min(y, {depth} - DEEP) + j;" if tiling.transposes else f"    y = min(y, {depth} - 1);",
-        ]
-        return [*lines, *indented(self._split("y", tiling.down)), "}"]
-
-    def _level(self, view: View) -> Level:
-        across, down = self.tiling.across, self.tiling.down
-        return not view.axes.isdisjoint(down), not view.axes.isdisjoint(across), across[-1] in view.axes
-
-    def _offset(self, view: View, j: str = "j", i: str | None = None) -> str:
-        terms = []
-        for axis in sorted(view.axes):
-            place, step = self.places[axis].format(j=j, k="k"), view.strides[axis]
-            place = f"({place} + {i})" if i and axis == self.tiling.across[-1] else place
-            terms.append(place if step == 1 else f"{place} * {self._integer((axis, step), step)}")
-        return " + ".join(terms) or "0"
-
-    def _address(self, view: View, j: str = "j", i: str | None = None) -> str:
-        return f"{self._field(view, f'{c_type(view.dtype)}*', view)} + ({self._offset(view, j, i)})"
-
-    def _is_packed(self, view: View, axis: int, count: int) -> bool:
-        """Whether each `count` elements along `axis` can be moved at once."""
-        unit = min(count * view.dtype.itemsize, 16)
-        others = [step * view.dtype.itemsize for at, step in enumerate(view.strides) if at != axis]
-        return view.strides[axis] == 1 and not any(n % unit for n in (view.start, *others))
-
-    def _is_packed_down(self, view: View) -> bool:
-        tiling = self.tiling
-        return tiling.transposes and self._level(view) == FULL and self._is_packed(view, tiling.down[0], tiling.deep)
 
     def _value(self, view: View) -> Value:
         if view not in self.values:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from dynchain.backends.cuda.codegen import fused
-from dynchain.backends.cuda.codegen.fused import Value, Writer, indented
+from dynchain.backends.cuda.codegen.addressing import FULL, indented
+from dynchain.backends.cuda.codegen.fused import Value, Writer
 from dynchain.backends.cuda.codegen.tiling import Tiling, Unfit
 from dynchain.backends.cuda.runtime.kernel import c_type
 from dynchain.backends.ir.program import Call, Group, Indexed, Launcher
@@ -134,7 +135,7 @@ class _SlotWriter(Writer):
         self.used.update(filter(None, [slot.result]))
         for number, view in enumerate(slot.cells):
             cell = f"cells[{number}][{{i}}]"
-            self.values[view] = Value(cell if slot.result else f"rounded<{c_type(view.dtype)}>({cell})", fused.FULL)
+            self.values[view] = Value(cell if slot.result else f"rounded<{c_type(view.dtype)}>({cell})", FULL)
         self.loaded: list[str] = []
         self.sending: list[str] = []
 
@@ -157,7 +158,7 @@ class _SlotWriter(Writer):
         name, kind = next(self.names), c_type(view.dtype)
         self.loaded.append(f"PackBits<{kind}, VEC> {name};")
         self.sending.append(f"fetch(loaded.{name}, {self._address(view)});")
-        return Value(f"Acc<{kind}>(loaded.{name}.pack[{{i}}])", fused.FULL)
+        return Value(f"Acc<{kind}>(loaded.{name}.pack[{{i}}])", FULL)
 
     def _combine_down(self, pack: str, operation: str) -> list[str]:
         return []

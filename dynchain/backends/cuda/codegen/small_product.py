@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable
 
 from dynchain.backends.cuda.codegen import fused
+from dynchain.backends.cuda.codegen.addressing import FULL
 from dynchain.backends.cuda.codegen.epilogue import as_stored
 from dynchain.backends.cuda.codegen.fused import Generated, Value, Writer
 from dynchain.backends.cuda.codegen.reduction import combined_in
@@ -130,7 +131,7 @@ class _EndingWriter(Writer):
             f"Pack<float, VEC> {name}[DEEP];",
             f"EACH(j, DEEP) {name}[j] = product.cells<VEC>(j * rows + row, {column});",
         ]
-        return Value(name + "[{j}][{i}]", fused.FULL)
+        return Value(name + "[{j}][{i}]", FULL)
 
 
 def _layout(matrix: View, inner: int, pieces: int) -> tuple[bool, bool, int]:
