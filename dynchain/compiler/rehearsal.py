@@ -14,7 +14,7 @@ from dynchain.compiler.recording import LOOKS_INTO_A_GRAPH, Call, Step
 from dynchain.compiler.stand_ins import items_of
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import containers_in, flatten, has_creator, is_movable, objects_in
-from dynchain.compiler.versions import objection
+from dynchain.compiler.watching import objection
 from dynchain.core.variable import Variable
 
 _ONLY_ON_THE_CPU = ("it looks on the host for an overflow", "it communicates through the host")

@@ -3,8 +3,6 @@
 import collections
 import contextlib
 import enum
-import gc
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,14 +11,9 @@ from typing import Any, NamedTuple
 from dynchain.backends.cuda.runtime import overflow
 from dynchain.backends.ir.recorder import scope
 from dynchain.compiler import deferred, head_start, ranks
-from dynchain.compiler.ambient import READS_REPORTS, has_the_observation
 from dynchain.compiler.guards.checks import may_move
-from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import NotReplayable, Spoilt, Unforeseen
-from dynchain.compiler.guards.rules import reach_of_rules
 from dynchain.compiler.guards.slots import Slot
-from dynchain.compiler.guards.trace import Trace, Watch
-from dynchain.compiler.guards.vocabulary import Vocabulary
 from dynchain.compiler.homes import Moves
 from dynchain.compiler.inputs import Ranges, span
 from dynchain.compiler.memory import Memory
@@ -30,6 +23,7 @@ from dynchain.compiler.signatures import Sightings, Surroundings, shortcut
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import NUMBER_TYPES, containers_in, flatten, objects_in
 from dynchain.compiler.user_code import signals_deferred
+from dynchain.compiler.watching import Watched
 from dynchain.configuration import config
 from dynchain.core.link import Link
 from dynchain.core.thread_state import state
@@ -435,42 +429,28 @@ class Versions:
     def why_it_rests(self) -> str | None:
         return self._rest.reason if self.resting else None
 
-    def _learn_lines(self, trace: Trace, roots: Any) -> None:
-        (both := Trace()).update(trace)
-        both.update(self.step.trace)
-        try:
-            if self.step.trace.functions:
-                reach_of_rules(Reach(roots, Vocabulary(both), self.step.moving), both)
-        except NotReplayable:  # Earlier calls' functions may be gone.
-            both = trace
-        self.step.trace = both
-
     def run(self, miss: Miss, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the Python of a call that is to be watched, or warmed up."""
         if miss.how is How.WARM:
             with self._overflowing(), as_in_a_graph(shapes_vary=self._met > 0):
                 return self.call_python(args, kwargs)
-        watch = Watch(trace := Trace())
-        tape, call = Tape(watch), _taken_apart(args, kwargs)
-        roots, has_arrays = self.step.roots_of(call), bool(call.leaves)
-        tape.limit, tape.at_limit = self._longest, _leaving_off(sys.gettrace(), gc.isenabled())
-        tape.refusal = READS_REPORTS if has_the_observation(containers_in((args, kwargs))) else None
-        del call
-        if has_arrays:
+        watched = Watched(self.step, _taken_apart(args, kwargs), containers_in((args, kwargs)), self._longest)
+        tape = watched.tape
+        if watched.has_arrays:
             head_start.begin()
         with self._overflowing(tape), as_in_a_graph(True, miss.signature.is_one_of_many), tape.running():
             result = self.call_python(args, kwargs)
         with self.lock:
-            if not (tape.used_gpu or has_arrays):
+            if not (tape.used_gpu or watched.has_arrays):
                 self.rest(ON_THE_CPU)
             elif 0 <= self._longest <= tape.operations:
                 self.rest("it is too long to record")
             elif not (self._is_worthwhile(tape) or self._recorded):
                 self.rest(TOO_SMALL)
-            elif reason := objection(tape, watch, trace, roots, self.step.moving):
+            elif reason := watched.objection():
                 self._fail(miss.signature, reason)
             else:
-                self._learn_lines(trace, roots)
+                watched.teach_the_step()
                 miss.signature.needs_watching, miss.signature.has_shown_new_state = False, True
         return result
 
@@ -479,29 +459,3 @@ def _taken_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     leaves: list[Any] = []
     holes: list[Any] = []
     return Call(flatten((args, kwargs), leaves, holes), leaves, holes)
-
-
-def _leaving_off(tracer: Any, collects: bool) -> Callable[[], None]:
-    def leave_off() -> None:
-        sys.settrace(tracer)
-        state.tape, scope.in_compiled_step, scope.prepares_a_graph = None, False, False
-        if collects:
-            gc.enable()
-
-    return leave_off
-
-
-def objection(
-    tape: Tape, watch: Watch, trace: Trace, roots: Any, moving: Any = (), on_host: bool = False
-) -> str | None:
-    """What a watched call has shown that no recording could stand for."""
-    words, on_the_host = Vocabulary(trace), tape.host_operation or watch.host_draw
-    if reason := tape.refusal or (tape.ran_backward and tape.extension) or (not on_host and on_the_host):
-        return reason
-    if tape.used_numpy and words.reads_values_at:  # On a GPU, the capture itself would tell.
-        return f"it reads an array's values at {words.reads_values_at}, which has to wait for the GPU"
-    try:
-        reach_of_rules(Reach(roots, words, moving, on_host), trace, on_host)
-    except NotReplayable as refusal:
-        return watch.effect or str(refusal)
-    return None
