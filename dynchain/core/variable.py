@@ -14,15 +14,14 @@ from dynchain._out_of_scope import OtherDevices
 from dynchain.backends import array_ops
 from dynchain.backends.cuda._transfer import gpu
 from dynchain.backends.devices import CPU, Device, copyto, get_device, get_device_from_array, is_array
-from dynchain.configuration import config
-from dynchain.core import conversions, gradient_sum
+from dynchain.core import gradient_sum
 from dynchain.core.clock import BY_COPYING, clock
-from dynchain.core.dlpack_capsule import to_capsule
 from dynchain.core.thread_state import state
+from dynchain.core.variable_conversions import Convertible
 from dynchain.core.variable_node import VariableNode
 from dynchain.core.variable_text import facts_as_text, values_as_text
 from dynchain.utils._checks import not_an_array
-from dynchain.utils._dtypes import Array, Shape, float32, is_floating
+from dynchain.utils._dtypes import Array, Shape, float32
 
 if TYPE_CHECKING:
     from dynchain.core.function_node import FunctionNode
@@ -35,7 +34,7 @@ _scaled_gradients_read: weakref.WeakValueDictionary[int, Variable] = weakref.Wea
 _blank = object.__new__
 
 
-class Variable(OtherDevices):
+class Variable(Convertible, OtherDevices):
     """A NumPy or CuPy array with its gradient and the graph that computed it.
 
     `dynchain.functions` adds the operators, indexing and NumPy's methods, which are differentiable.
@@ -412,49 +411,6 @@ class Variable(OtherDevices):
     def item(self) -> Any:
         """The only element as a Python number. On a GPU this waits for it."""
         return CPU.send(self._data[0]).item()
-
-    def _passes_gradients(self) -> bool:
-        is_recorded = config.enable_backprop or state.tangent_levels
-        return self._requires_grad and bool(is_recorded) and self.array is not None and is_floating(self.dtype)
-
-    def _only_element(self, wanted: str) -> Any:
-        if self.size != 1:
-            raise TypeError(f"Only a Variable of one element can be {wanted}, and this one has shape {self.shape}")
-        return self.item()
-
-    def __float__(self) -> float:
-        if self._passes_gradients():
-            conversions.refuse_inside_an_operation()
-        return float(self._only_element("a float"))
-
-    def __int__(self) -> int:
-        return int(self._only_element("an int"))
-
-    def __format__(self, specification: str) -> str:
-        return format(self._only_element("formatted as a number"), specification) if specification else str(self)
-
-    def __bool__(self) -> bool:
-        if self.array is None or self.dtype.kind != "b":
-            raise TypeError("Only a comparison's result has a truth value; use `is None`, or the Variable's .array")
-        return self._only_element("true or false")
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> numpy.ndarray:
-        if (holder := conversions.for_numpy(self, dtype)) is not None:
-            return holder
-        if not isinstance(self.array, numpy.ndarray):
-            raise TypeError(f"This Variable is on {self.device}; use dynchain.cuda.to_cpu(variable.array) for a copy")
-        return numpy.asarray(self.array, dtype, copy=copy)
-
-    def __cupy_get_ndarray__(self) -> Array:
-        if self._passes_gradients():
-            conversions.refuse_inside_cupy()
-        return gpu(None).send(self.array) if isinstance(self.array, numpy.ndarray) else self.array
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return to_capsule(self.array, **options)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return self.array.__dlpack_device__()
 
     def _refuse(self, *other: object) -> NoReturn:
         raise TypeError("Variables cannot be compared with == or !=; use numpy.equal, or their .array")
