@@ -169,6 +169,7 @@ class Capture:
     def __enter__(self) -> Self:
         runtime.stream().synchronize()  # A thread that waits for the device has to be out of the driver soon.
         try:
+            reserved.open_captures.add(self)
             driver.begin_capture(self._streams[0].__enter__().ptr)
             self._start = self.mark(0) if len(self._streams) > 1 else None
         except BaseException as error:
@@ -191,6 +192,8 @@ class Capture:
                     self.graph.instantiate()
         finally:
             main.__exit__(kind, *error)
+            reserved.open_captures.discard(self)
+            reserved.release_retired()
 
     def take(self) -> Any:
         """The graph of what has been captured so far, and its `addresses_in`; or None. The capture goes on afresh."""

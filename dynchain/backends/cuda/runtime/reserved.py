@@ -133,11 +133,24 @@ class ReservedBlocks:
         for block in self._all:
             block.get_own_memory()
         if self._all:  # Unmapping does not wait for the graph that uses them.
-            weakref.finalize(self, _when_idle, self._device_id, self._all).atexit = False
+            weakref.finalize(self, _retire, self._device_id, self._all).atexit = False
         return sum(block.size for block in self._all)
 
 
-def _when_idle(device_id: int, blocks: list[_Range]) -> None:
-    with contextlib.suppress(RuntimeError):
-        runtime.using_device(device_id).synchronize()
-    blocks.clear()
+open_captures: set[object] = set()
+"""Those of every thread. To wait for the device would spoil them, and a finalizer can run inside any."""
+_retired: list[tuple[int, list[_Range]]] = []
+
+
+def _retire(device_id: int, blocks: list[_Range]) -> None:
+    _retired.append((device_id, blocks))
+    release_retired()
+
+
+def release_retired() -> None:
+    with contextlib.suppress(IndexError):
+        while not open_captures:
+            device_id, blocks = _retired.pop()
+            with contextlib.suppress(RuntimeError):
+                runtime.using_device(device_id).synchronize()
+            blocks.clear()
