@@ -4,7 +4,6 @@ import collections
 import contextlib
 import enum
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,20 +13,17 @@ from dynchain.compiler import deferred, head_start, ranks
 from dynchain.compiler.guards.checks import may_move
 from dynchain.compiler.guards.refusals import NotReplayable, Spoilt, Unforeseen
 from dynchain.compiler.guards.slots import Slot
-from dynchain.compiler.homes import Moves
-from dynchain.compiler.inputs import Ranges, span
+from dynchain.compiler.holdings import Holdings
 from dynchain.compiler.memory import Memory
 from dynchain.compiler.recording import Call, Step, record
 from dynchain.compiler.replay import Fit, Replay
 from dynchain.compiler.signatures import Sightings, Surroundings, shortcut
 from dynchain.compiler.tape import Tape
-from dynchain.compiler.trees import NUMBER_TYPES, containers_in, flatten, objects_in
+from dynchain.compiler.trees import NUMBER_TYPES, containers_in, flatten
 from dynchain.compiler.user_code import signals_deferred
 from dynchain.compiler.watching import Watched
 from dynchain.configuration import config
-from dynchain.core.link import Link
 from dynchain.core.thread_state import state
-from dynchain.optimizers import Optimizer
 
 MAX_SIGNATURES, _MAX_RECORDINGS = 1024, 8
 _WATCHED_AT_ONCE = 4
@@ -103,7 +99,7 @@ class Versions:
         self.step, self._agreement, self._is_worthwhile, self._longest = step, agreement, is_worthwhile, longest
         self.lock = threading.RLock()
         self.signatures: collections.OrderedDict[Any, _Signature] = collections.OrderedDict()
-        self.sightings = Sightings()
+        self.sightings, self.holdings = Sightings(), Holdings(step, self.signatures, follows=memory is None)
         self.before_launch: Callable[[Replay], None] | None = None
         self._memories: dict[tuple[int, int], Memory] = {}
         self._given_memory = memory
@@ -112,7 +108,6 @@ class Versions:
         self._floats: dict[int, float] = {}
         """Among an earlier call's arguments. Each shape would otherwise be recorded before one is seen to change."""
         self._moved_once: set[Any] = set()
-        self._let_go = weakref.WeakValueDictionary[int, Any]()
         self._met = self._refused = self._recorded = 0
         self.resting, self._rest, self._patience = 0, Miss(How.PLAIN), _FIRST_WAIT
         """For so many more calls, nothing is tried at all."""
@@ -185,7 +180,7 @@ class Versions:
             self.signatures.move_to_end(key)
             self.sightings.note_known()
         outcome = self._replay(signature, call.leaves, call.holes)
-        if outcome is None and self._follow(signature):
+        if outcome is None and self.holdings.follow(signature.replays):
             outcome = self._replay(signature, call.leaves, call.holes)
         if outcome is not None:
             if signature.paid > 2 and signature not in self._usual:
@@ -233,68 +228,14 @@ class Versions:
             sighting.is_warm = True
             return Miss(How.WARM)
         self._met += 1
-        self._drop_other_models(call)
+        for other in self.holdings.of_other_models(call, _CREDIT):
+            del self.signatures[other]
+            self._usual, self._met = [], self._met - 1
         is_one_of_many = self.step.is_one_of_many or not is_early
         signature = self.signatures[key] = _Signature(key[-1], is_early or not self._recorded, is_one_of_many)
         if len(self.signatures) > MAX_SIGNATURES:
             self.signatures.popitem(last=False)
         return signature
-
-    def _drop_other_models(self, call: Call) -> None:
-        """A program that has long given one link as an argument, and now gives another, may be done with the first."""
-        given = set(map(id, objects_in(call.description)))
-        others = {
-            key: [x for x in objects_in(key[0]) if id(x) not in given and isinstance(x, Link | Optimizer)]
-            for key in (self.signatures if given else ())
-        }
-        paid = [key for key in others if self.signatures[key].replayed >= _CREDIT]
-        gone = self._let_go_of([x for key in paid for x in others[key]])
-        for key in [key for key, objects in others.items() if not gone.isdisjoint(map(id, objects))]:
-            del self.signatures[key]
-            self._usual, self._met = [], self._met - 1
-
-    def _follow(self, signature: _Signature) -> bool:
-        """Whether any of its recordings has taken up arrays that were rebound."""
-        if rebound := [old for replay in signature.replays for old in self._follow_with(replay)]:
-            # An array that has only changed places is still the program's.
-            present = {id(x) for replay in signature.replays for x in replay.homes.present()}
-            self._drop_holders([x for x in rebound if id(x) not in present])
-        return bool(rebound)
-
-    def _follow_with(self, replay: Replay) -> list[Any]:
-        if self._given_memory is not None:  # A backward uses the arrays that its forward did.
-            return []
-        if replaced := replay.homes.follow(may_copy=not self.step.is_limited):
-            self.step.moving |= replay.homes.restless
-        return replaced
-
-    def _drop_holders(self, arrays: list[Any]) -> None:
-        """Recordings would keep what the program has replaced on the GPU."""
-
-        def lets_go(replay: Replay) -> bool:
-            return gone.isdisjoint(map(id, replay.homes.arrays))
-
-        if gone := self._let_go_of(arrays):
-            for each in self.signatures.values():
-                each.replays = [x for x in each.replays if lets_go(x) or (self._follow_with(x) and lets_go(x))]
-
-    def move(self, moves: Moves) -> None:
-        """Of a backward, when its forward's arrays get new homes."""
-        old = Ranges([span(x) for x, _ in moves.pairs])
-        for each in self.signatures.values():
-            each.replays = [
-                replay
-                for replay in each.replays
-                if not any(old.meet(*x) for x in (*replay.pinned_spans(), *map(span, replay.homes.arrays)))
-            ]
-            for replay in each.replays:
-                replay.move(moves)
-
-    def _let_go_of(self, values: list[Any]) -> set[int]:
-        """The ids of those not given up before. What a program has brought back, it will probably bring back again."""
-        new = {id(x): x for x in values if id(x) not in self._let_go}
-        self._let_go.update(new)
-        return set(new)
 
     def advice(self) -> str | None:
         if self.sightings.new_shapes < _MANY_VALUES:
@@ -323,7 +264,7 @@ class Versions:
         step.changing |= learnt
         if failures and is_only_rebound and not holes:
             signature.replays.remove(replay)
-        self._drop_holders(replay.guards.arrays_behind([x for x in failures if type(x) is Slot]))
+        self.holdings.drop_holders(replay.guards.arrays_behind([x for x in failures if type(x) is Slot]))
         signature.credit, signature.paid = min(signature.credit + signature.paid / 16, _CREDIT), 0
         if signature.credit < 1:
             signature.credit = 1

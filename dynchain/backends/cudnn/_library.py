@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import importlib.metadata
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +106,8 @@ def shared_library() -> ctypes.CDLL:
 
 
 def _path_in_wheel() -> str | None:
+    import importlib.metadata  # It takes a twentieth of the package's import, and most programs never get here.
+
     for wheel in ("nvidia-cudnn-cu13", "nvidia-cudnn-cu12"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             for file in importlib.metadata.files(wheel) or ():

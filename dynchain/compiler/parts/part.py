@@ -71,7 +71,7 @@ class Part:
 
     def move(self, moves: Moves) -> None:
         self.template.move(moves)
-        self._backward.move(moves)
+        self._backward.holdings.move(moves)
 
     def connect(self, variables: list[Variable], leaves: list[Any], arrays: list[Array], blocks: list[Array]) -> None:
         if self._time != clock.now or any(token._creator_node is None for token in self._tokens):
