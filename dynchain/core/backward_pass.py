@@ -204,10 +204,12 @@ def walk(
             raise
         if len(gradients) != len(indexes):
             gradients = function._select(gradients, indexes)
-        for i, gradient in zip(indexes, gradients):
+        at = -1  # Most nodes have one or two inputs, for which `zip` costs more than the loop.
+        for gradient in gradients:
+            at += 1
             if gradient is None:
                 continue
-            node = inputs[i]
+            node = inputs[indexes[at]]
             creator = node._creator_node
             if (earlier := table.get(node)) is not None:
                 if type(earlier) is PatchedGradient:

@@ -208,11 +208,13 @@ class FunctionNode:
             if node._rank > rank:
                 rank = node._rank
         self.inputs, self.rank, self._recorded_at = tuple(nodes), rank, clock.now
-        creator, rank = (self, rank + 1) if as_creator else (None, 0)
-        if len(outputs) == 1:
-            outputs[0]._node = node = output_node(outputs[0], creator, rank)
+        if len(outputs) == 1 and as_creator and (array := (y := outputs[0])._data[0]) is not None:
+            y._node = node = _blank(VariableNode)  # This is `output_node`, without its call.
+            node._variable, node._creator_node, node._rank = weakref.ref(y), self, rank + 1
+            node.data, node._requires_grad, node._last_seen = None, y._requires_grad, (array.shape, array.dtype)
             self.outputs = (weakref.ref(node),)
         else:
+            creator, rank = (self, rank + 1) if as_creator else (None, 0)
             for y in outputs:
                 y._node = output_node(y, creator, rank)
             self.outputs = tuple([weakref.ref(y.node) for y in outputs])

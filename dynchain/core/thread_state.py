@@ -30,7 +30,8 @@ state = _State()
 
 def is_observed() -> bool:
     """Whether anything wants to see each operation. If not, operations take their short path."""
-    return bool(state.function_hooks or state.tangent_levels or state.interceptor or recorder.logs or config.debug)
+    own = state.__dict__  # One look for the thread, and not one for each attribute.
+    return bool(own["function_hooks"] or own["tangent_levels"] or own["interceptor"] or recorder.logs or config.debug)
 
 
 def arrays_suffice() -> bool:

@@ -106,7 +106,7 @@ class Elementwise(Operation):
                 return evaluate_arrays(self._formula, xs, self._numbers, self._dtypes and float32)
         elif size < formulas.SMALL and plan.is_uniform:
             self._is_small = True
-            return plan.on_host(*xs, *self._numbers)
+            return plan.on_host(*(xs + self._numbers))
         outputs = self._evaluate(xs)
         return outputs if type(outputs) is tuple else (outputs,)
 
@@ -156,7 +156,7 @@ class Elementwise(Operation):
         if formula is not None:
             arrays = (gy._data[0],) + self._retained_inputs + self._retained_outputs
             if self._is_small:
-                results = plan.gradient_on_host(*arrays, *self._numbers)
+                results = plan.gradient_on_host(*(arrays + self._numbers))
             elif sums is None:
                 results = formula.evaluate(arrays, self._numbers)
             else:

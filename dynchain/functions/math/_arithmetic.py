@@ -26,10 +26,10 @@ def _operators(name: str, definition: Callable[[Any, Any], Any], integers: bool)
             own = x._data[0].dtype
             if isinstance(other, Variable):
                 beside = other._data[0].dtype
-                if is_floating(own) and (beside is own or autocast_joins({own, beside})):
+                if own is float32 is beside or (is_floating(own) and (beside is own or autocast_joins({own, beside}))):
                     return Elementwise(function).apply((x, other))[0]
             elif type(other) is float or type(other) is int:
-                if is_floating(own):
+                if own is float32 or is_floating(own):
                     return Elementwise(function, float(other)).apply((x,))[0]
             elif type(other) is type(x._data[0]):
                 if other.dtype is own and is_floating(own):
