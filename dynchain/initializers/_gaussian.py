@@ -5,6 +5,7 @@ in stretches, which is quick, although nobody knows beforehand how many values a
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import threading
@@ -13,25 +14,28 @@ from typing import Any
 
 import numpy
 
-_FEWEST_ATTEMPTS, _MOST_ATTEMPTS, _THREADS = 1 << 15, 1 << 17, 8
+_FEWEST_ATTEMPTS, _MOST_ATTEMPTS, _THREADS = 1 << 15, 1 << 17, 16
 _YIELD = 1.6  # A little over the mean number of values to an attempt.
+_BLOCK = 624
+"""The generator's words come in blocks of so many. In memory, its place in the block follows them."""
 _own = threading.local()
 
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """A fork has none of its parent's threads."""
-    return ThreadPoolExecutor(_THREADS, "dynchain draw")
+    return ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "dynchain draw")
 
 
-def normal(scale: float, size: int, dtype: Any = float) -> numpy.ndarray:
-    """`numpy.random.normal(0, scale, size).astype(dtype)`, to the bit, leaving the generator in the same state."""
-    words = numpy.random.get_bit_generator()  # type: ignore[attr-defined]
+def fill(values: numpy.ndarray, scale: float) -> None:
+    """`values[:] = numpy.random.normal(0, scale, len(values))`, to the bit, leaving the generator in the same state."""
+    words, size = numpy.random.get_bit_generator(), len(values)  # type: ignore[attr-defined]
     attempts = min(max(int(size / _YIELD) // (3 * _THREADS), _FEWEST_ATTEMPTS), _MOST_ATTEMPTS)
     count = int(size / (_YIELD * attempts))
-    if count < 4 or (os.cpu_count() or 1) < 4 or type(words) is not numpy.random.MT19937:
-        return numpy.random.normal(0.0, scale, size).astype(dtype, copy=False)
-    values, stretches, errors = numpy.empty(size, dtype), list[Any](), numpy.geterr()
+    if count < 4 or (os.cpu_count() or 1) < 4 or type(words) is not numpy.random.MT19937 or not _can_skip():
+        values[:] = numpy.random.normal(0.0, scale, size)
+        return
+    stretches, errors = list[Any](), numpy.geterr()
 
     def stretch(words: Any, start: Future[int], stop: Future[int]) -> None:
         try:
@@ -57,7 +61,7 @@ def normal(scale: float, size: int, dtype: Any = float) -> numpy.ndarray:
         start.set_result(filled)
         for _ in range(count):
             drawing = pool.submit(stretch, state, start, start := Future[int]())
-            dealer.random_raw(4 * attempts, output=False)
+            _skip(dealer, 4 * attempts)
             stretches.append((drawing, start, state := dealer.state))
         for drawing, stop, state in stretches:
             drawing.result()
@@ -65,7 +69,27 @@ def normal(scale: float, size: int, dtype: Any = float) -> numpy.ndarray:
                 filled, words.state = stop.result(), state
     wait([drawing for drawing, _, _ in stretches])
     values[filled:] = numpy.random.normal(0.0, scale, size - filled)
-    return values
+
+
+def _skip(generator: numpy.random.MT19937, count: int) -> None:
+    """`generator.random_raw(count)` in a quarter of the time: only one word of each block is drawn."""
+    interface = generator.ctypes
+    place = ctypes.c_int.from_address(interface.state_address + 4 * _BLOCK)
+    blocks, last = divmod(place.value + count - 1, _BLOCK)
+    for _ in range(blocks):
+        place.value = _BLOCK
+        interface.next_uint32(interface.state)
+    place.value = last + 1
+
+
+@functools.cache
+def _can_skip() -> bool:
+    """NumPy promises the stream of words, and not how they lie in memory."""
+    generator = numpy.random.MT19937(0)
+    generator.random_raw(7)
+    state = generator.state["state"]
+    expected = state["key"].tobytes() + bytes(ctypes.c_int(state["pos"]))
+    return ctypes.string_at(generator.ctypes.state_address, len(expected)) == expected
 
 
 def _yield_of(generator: numpy.random.RandomState, attempts: int) -> int:

@@ -7,7 +7,7 @@ import numpy
 
 from dynchain.backends.devices import copyto
 from dynchain.initializers import _gaussian
-from dynchain.initializers._base import Initializer, fill_from_host, get_fans
+from dynchain.initializers._base import Initializer, check_dtype, fill_from_host, get_fans
 from dynchain.utils._checks import require_choice
 from dynchain.utils._dtypes import Array, Shape
 
@@ -43,11 +43,14 @@ class _Random(Initializer):
 class _Gaussian(_Random):
     def __call__(self, array: Array) -> None:
         deviation = self._deviation(array.shape)
-        if self.rng is None:
-            values = _gaussian.normal(deviation, array.size, array.dtype).reshape(array.shape)
+        if self.rng is not None:
+            fill_from_host(self, array, self._sample("normal", 0.0, deviation, size=array.shape))
+        elif type(array) is numpy.ndarray and array.flags.carray:
+            check_dtype(self, array)
+            _gaussian.fill(array.reshape(-1), deviation)
         else:
-            values = self._sample("normal", 0.0, deviation, size=array.shape)
-        fill_from_host(self, array, values)
+            _gaussian.fill(values := numpy.empty(array.size, array.dtype), deviation)
+            fill_from_host(self, array, values.reshape(array.shape))
 
     def _deviation(self, shape: Shape) -> float:
         return self._spread(1, 1)

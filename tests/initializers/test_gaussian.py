@@ -25,6 +25,25 @@ def test_the_values_and_the_state_are_those_of_one_call(seed, before, size, gues
     numpy.testing.assert_array_equal(numpy.random.normal(size=3), reference.normal(size=3))
 
 
+@hypothesis.given(before=st.integers(0, 1300), count=st.integers(1, 2000))
+@hypothesis.example(before=0, count=624)
+@hypothesis.example(before=1, count=1248)
+def test_skipping_words_leaves_the_state_that_drawing_them_does(before, count):
+    skipping, drawing = numpy.random.MT19937(1), numpy.random.MT19937(1)
+    skipping.random_raw(before)
+    drawing.random_raw(before + count)
+    assert _gaussian._can_skip()
+    _gaussian._skip(skipping, count)
+    numpy.testing.assert_equal(skipping.state, drawing.state)
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[::2], lambda x: x[0, 0, ...]])
+def test_any_layout_is_filled_in_c_order(view):
+    numpy.random.seed(0)
+    initializers.Normal(1)(array := view(numpy.zeros((4, 3), "f")))
+    numpy.testing.assert_array_equal(array, numpy.random.RandomState(0).normal(size=array.shape).astype("f"))
+
+
 @mock.patch("os.cpu_count", lambda: 8)
 @mock.patch.object(_gaussian, "_FEWEST_ATTEMPTS", 1 << 10)
 def test_threads_never_draw_the_same_values():
