@@ -54,14 +54,14 @@ def test_every_candidate_of_a_tuned_product_is_right(mocker, kind, sizes, dtype)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_wrong_candidate_is_never_timed(mocker, kind):
+def test_a_wrong_candidate_is_found_out(mocker, kind):
     """With no rule against them, some candidates leave out the last eight terms."""
     mocker.patch.object(blas_candidates, "loses_terms", lambda inner, splits: False)
     mocker.patch.object(blas_candidates, "likely_forms", blas_candidates.likely_forms.__wrapped__)
     offered = []
 
-    def fastest(job, count, prepare, *rest, **options):
-        offered.extend(prepare(i) is not None for i in range(count))
+    def fastest(job, count, prepare, failure, rounds, is_right):
+        offered.extend(map(is_right, range(count)))
 
     mocker.patch.object(blas.tuning, "fastest", fastest)
     _, are_right = each_candidate(mocker, kind, 392, 16392, 200, "bfloat16")

@@ -234,16 +234,17 @@ class Plan:
 
         digest = self._digests()
 
-        def prepare(candidate: int) -> tuning.Launch | None:
-            if self._forms and digest(candidate) != digest(self._first_choice):
-                return None
+        def is_right(candidate: int) -> bool:
+            return not self._forms or candidate == self._first_choice or digest(candidate) == digest(self._first_choice)
+
+        def prepare(candidate: int) -> tuning.Launch:
             self._choose(candidate)
             workspace = scratch(self.workspace_size)
             return lambda: self.launch(a, b, y, bias, accumulate, workspace.ptr)
 
         job, winner = ("cuBLASLt", self.library.get_version(), self.job, *self._forms), None
         try:
-            winner = tuning.fastest(job, self.candidates, prepare, self.library.cuBLASLtError, rounds=2)
+            winner = tuning.fastest(job, self.candidates, prepare, self.library.cuBLASLtError, 2, is_right)
         finally:
             self._choose(self._first_choice if winner is None else winner)
         self.untimed = False

@@ -17,7 +17,7 @@ Launch = Callable[[], None]
 
 _MARGIN = 0.98  # The library's own first choice stands unless another beats it by more than noise.
 _CLOSE = 1.4
-_LONG_MS, _REPEATS, _LONGEST_PAUSE_NS = 0.2, 8, 5_000_000
+_ENOUGH_MS, _MOST_REPEATS, _LONGEST_PAUSE_NS = 0.4, 8, 5_000_000
 _MAX_REMEMBERED = 1 << 16
 
 
@@ -32,36 +32,58 @@ def is_capturing() -> bool:
 
 
 def fastest(
-    job: tuple, count: int, prepare: Callable[[int], Launch | None], failure: type[Exception], rounds: int = 0
+    job: tuple,
+    count: int,
+    prepare: Callable[[int], Launch | None],
+    failure: type[Exception],
+    rounds: int = 0,
+    is_right: Callable[[int], bool] = lambda candidate: True,
 ) -> int | None:
     """The number of the fastest of `count` candidates, or None if none could be timed.
 
     `prepare(i)` gives a launch that may be repeated, or None; either may raise `failure`. The `repr` of `job` names it
     on disk, so it must include the library's version. Those that come close are timed in `rounds` more, since
-    the card's clock falls as it gets busy, and other processes may take turns on it.
+    the card's clock falls as it gets busy, and other processes may take turns on it. `is_right` is asked only about
+    those that would win.
     """
     if (winner := known(job, count)) is not None:
         return winner
     if is_capturing() or (scope.overflow and scope.overflow.has_spilt):
         return None
 
-    def timed(candidate: int) -> float:
+    def timed(candidate: int, estimate: float | None = None) -> float:
         with contextlib.suppress(MemoryError, failure), overflow.paused():
             if launch := prepare(candidate):
-                return _milliseconds(launch)
+                return _milliseconds(launch, estimate)
         return math.inf
 
-    times, best = {candidate: timed(candidate) for candidate in range(count)}, math.inf
-    close = [candidate for candidate, taken in times.items() if taken < _CLOSE * min(times.values())]
+    def leader(times: dict[int, float]) -> int | None:
+        while (first := _first_of_the_fastest(times)) is not None:
+            with contextlib.suppress(MemoryError, failure), overflow.paused():
+                if is_right(first):
+                    break
+            del times[first]
+        return first
+
+    first_times = {candidate: timed(candidate) for candidate in range(count)}
+    if (winner := leader(first_times)) is None:
+        return None
+    close = [candidate for candidate, taken in first_times.items() if taken < _CLOSE * first_times[winner]]
     if rounds and len(close) > 1:
         times = dict.fromkeys(close, math.inf)
         for candidate in (each for turn in range(rounds) for each in (close if turn % 2 else close[::-1])):
-            times[candidate] = min(times[candidate], timed(candidate))
+            times[candidate] = min(times[candidate], timed(candidate, first_times[candidate]))
+        winner = leader(times)
+    if winner is not None:
+        _remember(_name(job, count), winner)
+    return winner
+
+
+def _first_of_the_fastest(times: dict[int, float]) -> int | None:
+    winner, best = None, math.inf
     for candidate, taken in times.items():
         if taken < _MARGIN * best:
             winner, best = candidate, taken
-    if winner is not None:
-        _remember(_name(job, count), winner)
     return winner
 
 
@@ -79,7 +101,7 @@ def pause() -> Kernel:
     return load("arrays/trials.cu").pause_until
 
 
-def _elapsed(launch: Launch, repeats: int = 1) -> float:
+def _elapsed(launch: Launch, repeats: int) -> float:
     """The card's milliseconds for a launch. It waits until all are queued, so the host's speed does not count.
 
     A graph would do the same, but any other thread that synchronized the device during its capture would fail.
@@ -88,7 +110,8 @@ def _elapsed(launch: Launch, repeats: int = 1) -> float:
     start, stop = cuda.Event(), cuda.Event()
     pause()(1, 1, is_queued.ctypes.data, _LONGEST_PAUSE_NS)
     try:
-        launch()  # This one fills the caches.
+        if repeats > 1:
+            launch()  # This one fills the caches, which only a short launch would notice.
         start.record()
         for _ in range(repeats):
             launch()
@@ -99,10 +122,12 @@ def _elapsed(launch: Launch, repeats: int = 1) -> float:
     return cuda.get_elapsed_time(start, stop) / repeats
 
 
-def _milliseconds(launch: Launch) -> float:
-    launch()  # This loads the kernel, which would wait for the pause to end.
-    taken = _elapsed(launch)
-    return taken if taken > _LONG_MS else _elapsed(launch, _REPEATS)
+def _milliseconds(launch: Launch, estimate: float | None) -> float:
+    if estimate is None:
+        launch()  # This loads the kernel, which would wait for the pause to end.
+        if (estimate := _elapsed(launch, 1)) >= _ENOUGH_MS:
+            return estimate
+    return _elapsed(launch, math.ceil(_ENOUGH_MS / max(estimate, _ENOUGH_MS / _MOST_REPEATS)))
 
 
 @functools.cache
