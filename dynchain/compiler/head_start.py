@@ -15,26 +15,30 @@ _ENOUGH_CORES = 8
 
 
 def usual_kernels() -> list[Kernel]:
-    """For formulas, an embedding, a bias's gradient, noise, dropout and a cross entropy."""
-    loss = load("layers/softmax.cu", T=float32, VEC=1, Label=numpy.dtype("int32"))
+    """For formulas, an embedding and noise, and those for float32 activations."""
     rows, noise = scatter.kernels(float32, float32, 1), load("arrays/random.cu", T=float32)
+    of_any_step = interpreter.kernel(), rows.take_rows, rows.add_rows_atomically, noise.draw_key, noise.fill_random
+    return [*of_any_step, *kernels_for(float32)]
+
+
+def kernels_for(activations: numpy.dtype) -> list[Kernel]:
+    """For a bias's gradient, dropout and a cross entropy."""
+    loss = load("layers/softmax.cu", T=activations, VEC=1, Label=numpy.dtype("int32"))
     return [
-        interpreter.kernel(),
-        *(rows.take_rows, rows.add_rows_atomically),
-        load("arrays/reduce.cu", T=float32, Out=float32, A=float32, Op="Sum", VEC=1).reduce_columns,
-        *(noise.draw_key, noise.fill_random),
-        load("layers/dropout.cu", T=float32, ALIGNED=True).dropout,
+        load("arrays/reduce.cu", T=activations, Out=float32, A=float32, Op="Sum", VEC=1).reduce_columns,
+        load("layers/dropout.cu", T=activations, ALIGNED=True).dropout,
         *(loss.cross_entropy_rows, loss.cross_entropy_mean, loss.cross_entropy_backward),
     ]
 
 
-def begin() -> None:
+def begin(autocast: numpy.dtype | None = None) -> None:
+    """It is called again when the step turns out to use `autocast`."""
     if binaries.CORES >= _ENOUGH_CORES:
-        _begin_on(runtime.device_id())
+        _begin_on(runtime.device_id(), autocast)
 
 
 @functools.cache
-def _begin_on(device_id: int) -> None:
-    for kernel in usual_kernels():
+def _begin_on(device_id: int, autocast: numpy.dtype | None) -> None:
+    for kernel in usual_kernels() if autocast is None else kernels_for(autocast):
         kernel.start_building()
     blas.unavailable_reason()  # This loads it, in time that would be spent waiting.

@@ -59,6 +59,8 @@ class Tape:
         self.operations, self.limit = 0, -1
         self.at_limit: Callable[[], None] = lambda: None
         """Called when there have been `limit` operations."""
+        self.at_autocast: Callable[[numpy.dtype], None] | None = None
+        """Called at the first operation under `autocast`."""
         self.ran_backward = self.gave_gradients_a_graph = False
         self.used_gpu = self.used_numpy = self.used_cudnn_dropout = self.skipped_an_update = False
         self.float8: collections.Counter[str | None] = collections.Counter()
@@ -102,6 +104,9 @@ class Tape:
                     self.used_gpu = True
                 else:
                     self._note_host_work(node.label)
+        if self.at_autocast is not None and self.used_gpu and config.autocast is not None:
+            self.at_autocast(config.autocast)
+            self.at_autocast = None
         self.nodes.add(node)
         self.operations += 1
         if self.operations == self.limit:

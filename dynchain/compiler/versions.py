@@ -379,6 +379,7 @@ class Versions:
         tape = watched.tape
         if watched.has_arrays:
             head_start.begin()
+            tape.at_autocast = head_start.begin
         with self._overflowing(tape), as_in_a_graph(True, miss.signature.is_one_of_many), tape.running():
             result = self.call_python(args, kwargs)
         with self.lock:

@@ -16,6 +16,8 @@ from dynchain.backends.ir import limits, numpy_code, scalar
 from dynchain.backends.layout import channels_last
 from dynchain.compiler import head_start
 from dynchain.compiler.versions import as_in_a_graph
+from dynchain.utils._dtypes import as_dtype
+from tests.places import KERNEL_PLACES
 
 
 @contextlib.contextmanager
@@ -100,6 +102,24 @@ def test_the_head_start_covers_a_plain_first_call(place):
     usual = set(head_start.usual_kernels())
     assert not [kernel._name for kernel in usual - kernels]
     assert [kernel._name for kernel in kernels - usual] == ["embedding_row_kernel"]
+
+
+@pytest.mark.parametrize("half", ["bfloat16", "float16"])
+@pytest.mark.parametrize("place", KERNEL_PLACES[:2], indirect=True)
+def test_the_head_start_follows_autocast(place, half, mocker):
+    model = dynchain.Sequential(L.Linear(8, 16), F.dropout).to_device(place.device)
+    x, t = place.send(numpy.ones((300, 8), "f")), place.send(numpy.zeros(300, "int32"))
+    mocker.patch.multiple(head_start, _ENOUGH_CORES=1, _begin_on=head_start._begin_on.__wrapped__)
+    started = mocker.patch.object(Kernel, "start_building", autospec=True)
+
+    def step(x, t):
+        with dynchain.autocast(half):
+            F.softmax_cross_entropy(model(x), t).backward()
+
+    with from_cold(), launched() as kernels:
+        dynchain.compile(step)(x, t)
+    ahead = {call.args[0] for call in started.call_args_list}
+    assert set(head_start.kernels_for(as_dtype(half))) <= kernels & ahead
 
 
 @pytest.mark.parametrize("name", ["NStepLSTM", "NStepGRU"])
