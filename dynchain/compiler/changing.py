@@ -9,7 +9,7 @@ import collections
 import contextlib
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -48,6 +48,8 @@ class Arithmetic:
 
     def __init__(self, is_paused: Callable[[], bool]) -> None:
         self.values: list[Any] = []
+        self.origins: list[Any] = []
+        """Of the first values, from which the others are computed."""
         self.converted: set[Any] = set()
         """The origins of the numbers that cannot be data."""
         self.on_device: list[Changing] = []
@@ -65,6 +67,7 @@ class Arithmetic:
     def source(self, value: Any, origin: Any) -> "Changing":
         """Before all else."""
         self.values.append(value)
+        self.origins.append(origin)
         return Changing(self, len(self.values) - 1, frozenset([origin]))
 
     def _apply(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
@@ -94,6 +97,14 @@ class Arithmetic:
         except (ArithmeticError, TypeError, ValueError):
             return False
         return True
+
+    def goes_alike_for(self, numbers: Mapping[Any, Any]) -> bool:
+        """Whether the comparisons so far would come out the same for these, which are given by origin."""
+        latest = self.values
+        try:
+            return numbers.keys() >= {*self.origins} and self.evaluate([numbers[x] for x in self.origins])
+        finally:
+            self.values = latest
 
     def as_data(self, program: Program, cell: Callable[[int, Any], View]) -> Program:
         """The program with its numbers on the device. `cell(i, dtype)` will hold the value of `on_device[i]`."""

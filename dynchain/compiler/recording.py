@@ -27,6 +27,7 @@ from dynchain.compiler.guards.rules import left_unchanged, reach_of_rules, refus
 from dynchain.compiler.guards.slots import Place, Slot
 from dynchain.compiler.guards.trace import GRADIENTS, Trace, Watch
 from dynchain.compiler.guards.vocabulary import Vocabulary
+from dynchain.compiler.guards.witness import Witness, has_bystanders
 from dynchain.compiler.host_math import lifted
 from dynchain.compiler.inputs import Inputs, private_bytes
 from dynchain.compiler.memory import Memory, Placement
@@ -36,10 +37,12 @@ from dynchain.compiler.replay import Replay, Severed
 from dynchain.compiler.stand_ins import StandIns
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import (
+    MAX_GUARDED_ARGUMENT,
     NUMBER_TYPES,
     PLAIN_TYPES,
     array_of,
     containers_in,
+    contents_of,
     flatten,
     has_creator,
     objects_in,
@@ -50,7 +53,6 @@ from dynchain.configuration import config, global_config
 from dynchain.core.variable import Variable
 
 _MAX_PASSES = 200
-MAX_GUARDED_ARGUMENT = 1 << 16
 LOOKS_INTO_A_GRAPH = "it may look into a graph from before the step"
 
 
@@ -97,7 +99,9 @@ class Step:
         return [*self.roots, *given, *[each for each in settings if type(each[1]) not in PLAIN_TYPES]]
 
 
-def record(step: Step, call: Call, memory: Memory, may_build: Callable[[Tape], None]) -> Replay:
+def record(
+    step: Step, call: Call, memory: Memory, may_build: Callable[[Tape], None], witnesses: Sequence[Witness]
+) -> Replay:
     """Raises `NotReplayable`. Either way, nothing has happened. `may_build` may raise that too."""
     moving, work, emptied = set(step.moving), CupyWork(), list[Slot]()
     try:
@@ -108,7 +112,7 @@ def record(step: Step, call: Call, memory: Memory, may_build: Callable[[Tape], N
             except NotReplayable as refusal:
                 step.trace = Trace()  # It may have lines that no longer run.
                 raise Unforeseen(*refusal.args) from None
-            attempt = _Pass(step, call, memory, reach)
+            attempt = _Pass(step, call, memory, reach, witnesses)
             try:
                 return attempt.record(words, of_rules, work, emptied, may_build)
             except Again as again:
@@ -127,8 +131,10 @@ def record(step: Step, call: Call, memory: Memory, may_build: Callable[[Tape], N
 
 
 class _Pass:
-    def __init__(self, step: Step, call: Call, memory: Memory, reach: Reach) -> None:
-        self._step, self._call, self._memory, self._reach = step, call, memory, reach
+    def __init__(self, step: Step, call: Call, memory: Memory, reach: Reach, witnesses: Sequence[Witness]) -> None:
+        self._step, self._call, self._memory, self._reach, self._witnesses = step, call, memory, reach, witnesses
+        self._witness: Witness | None = None
+        self._has_begun = False
         self._watch = watch = Watch(step.trace, True, frozenset(reach.once_only), reach.words.may_read_counts)
         self._arithmetic = Arithmetic(lambda: watch.is_in_a_rule)
         self._tape = Tape(watch, memory.numbers)
@@ -195,6 +201,7 @@ class _Pass:
                 finally:  # What Python still holds has to be written out, so it should hold nothing.
                     tape.take_back()
                     tape.at_update = None
+                    self._spare_what_others_did(stand_ins)
                     emptied += undo(reach)
                 updates_fit = tape.updates_fit()
             if not updates_fit:
@@ -253,7 +260,7 @@ class _Pass:
             if i in step.firm or not is_data:
                 if not is_number and value.nbytes > MAX_GUARDED_ARGUMENT:
                     raise NotReplayable("it computes on the host with an argument that is a large NumPy array")
-                replay.guarded_holes.append((i, replay.contents(value)))
+                replay.guarded_holes.append((i, contents_of(value)))
                 replay.pinned_holes += [(i, value)] if self._reach.words.identifies_values else []
                 holes.append(value if is_number else value.copy())
             else:
@@ -276,6 +283,24 @@ class _Pass:
         self._as_data.update(taken)
         return numbers
 
+    def _find_witness(self) -> Witness:
+        """One whose call started as this one does, but for the numbers and arrays that are data."""
+        learnt: set[Any] = set()
+        for witness in self._witnesses:
+            if not (differences := witness.differences(self._reach, self._call.holes) - self._as_data):
+                return witness
+            learnt |= differences & witness.numbers.keys()
+        if not learnt <= self._step.changing:
+            self._step.changing |= learnt
+            raise Again
+        raise Unforeseen("what it reads on the host keeps changing")
+
+    def _spare_what_others_did(self, stand_ins: StandIns) -> None:
+        if not self._has_begun:
+            self._reach.leave_alone(set(self._reach.handed_on))
+        elif self._witness is not None and self._arithmetic.goes_alike_for(self._witness.numbers):
+            self._witness.spare(self._reach, stand_ins.ids())
+
     def _run(self, replay: Replay, stand_ins: StandIns, work: CupyWork, is_new: Callable[[Any], bool]) -> None:
         reach, tape, watch, inputs = self._reach, self._tape, self._watch, replay.inputs
         holes = self._holes(replay)
@@ -284,7 +309,9 @@ class _Pass:
         tape.given = set(map(id, stand_ins.leaves))
         for slot, value in zip(reach.inputs, carried):
             slot.assign(value)
-        supplied = inputs.stand_ins[len(stand_ins.leaves) :]
+        if reach.handed_on and has_bystanders():
+            self._witness = self._find_witness()
+        supplied, self._has_begun = inputs.stand_ins[len(stand_ins.leaves) :], True
         with (
             self._reads as reads,
             ambient.collecting_reports() as reports,
@@ -310,7 +337,7 @@ class _Pass:
         replay.guards = guards = Guards(reach, reads.used, numbers, carried)
         replay.cuts = stand_ins.require_unchanged([result, reports, [slot.current() for slot in guards.written]])
         replay.repeats = stand_ins.repeats
-        if any(replay.contents(holes[i]) != contents for i, contents in replay.guarded_holes):
+        if any(contents_of(holes[i]) != contents for i, contents in replay.guarded_holes):
             raise NotReplayable("it changes an argument on the host")
         if tape.ran_backward and tape.extension:
             raise NotReplayable(tape.extension)

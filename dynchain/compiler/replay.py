@@ -6,8 +6,6 @@ import weakref
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-import numpy
-
 from dynchain.backends import cudnn
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.graphs import is_spoilt_capture
@@ -24,7 +22,7 @@ from dynchain.compiler.marks import Marker
 from dynchain.compiler.memory import Memory, Placement
 from dynchain.compiler.outputs import Outputs
 from dynchain.compiler.tape import Tape
-from dynchain.compiler.trees import fingerprint, repeats_in
+from dynchain.compiler.trees import contents_of, repeats_in
 from dynchain.core.clock import clock
 from dynchain.core.function_node import FunctionNode, Gradients, Indexes
 from dynchain.core.reporter import current_reporter_or_none
@@ -117,10 +115,6 @@ class Replay:
         self.number_holes: list[int] = []
         self._gradients: list[Any] = []
         self.count = 0
-
-    @staticmethod
-    def contents(hole: Any) -> Any:
-        return hole.tobytes() if type(hole) is numpy.ndarray else fingerprint(hole)
 
     def note_gradients(self, slots: Sequence[Slot], books: Sequence[Slot]) -> None:
         """While the step's changes still stand."""
@@ -244,7 +238,7 @@ class Replay:
     def fit(self, leaves: list[Any], holes: list[Any]) -> Fit | str | None:
         """None if it does not stand for this call; a reason if no recording would."""
         for i, contents in self.guarded_holes:
-            if self.contents(holes[i]) != contents:
+            if contents_of(holes[i]) != contents:
                 return None
         if self.pinned_holes and any(holes[i] is not value for i, value in self.pinned_holes):
             return None

@@ -12,9 +12,8 @@ from dynchain.compiler.changing import is_integer
 from dynchain.compiler.guards.fixed import Fixed
 from dynchain.compiler.guards.matching import Source
 from dynchain.compiler.guards.slots import Slot, fact
-from dynchain.compiler.recording import MAX_GUARDED_ARGUMENT, Call
-from dynchain.compiler.replay import Replay
-from dynchain.compiler.trees import Constant, fingerprint, repeats_in
+from dynchain.compiler.recording import Call
+from dynchain.compiler.trees import MAX_GUARDED_ARGUMENT, Constant, contents_of, fingerprint, repeats_in
 from dynchain.configuration import config, global_config
 from dynchain.core.reporter import current_reporter_or_none
 
@@ -49,7 +48,7 @@ class Surroundings:
 
     def key(self, call: Call, firm: set[Any]) -> tuple[Any, ...]:
         holes = [x for i, x in enumerate(call.holes) if i in firm and getattr(x, "nbytes", 0) <= MAX_GUARDED_ARGUMENT]
-        return call.description, repeats_in(call.leaves), *map(Replay.contents, holes), self.settings(), self.place()
+        return call.description, repeats_in(call.leaves), *map(contents_of, holes), self.settings(), self.place()
 
 
 def shortcut(call: Call) -> Callable[[Any, Any], Any]:

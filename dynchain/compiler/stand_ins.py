@@ -62,6 +62,10 @@ class StandIns:
         self.containers = [(each, items_of(each)) for value in values for each in containers_in(value)]
         return values
 
+    def ids(self) -> set[int]:
+        """Of all that `build` has made, and the arrays."""
+        return set(map(id, [*self.leaves, *self._arrays, *[each for each, _ in self.containers]]))
+
     def require_unchanged(self, outputs: list[Any]) -> list[tuple[int, Callable[[Variable], None]]]:
         """Gives the numbers of the inputs whose graphs the step has cut, each with the method that did it."""
         leaving = set(map(id, containers_in(outputs)))

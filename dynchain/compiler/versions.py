@@ -13,13 +13,14 @@ from dynchain.compiler import deferred, head_start, ranks
 from dynchain.compiler.guards.checks import may_move
 from dynchain.compiler.guards.refusals import NotReplayable, Spoilt, Unforeseen
 from dynchain.compiler.guards.slots import Slot
+from dynchain.compiler.guards.witness import Witness
 from dynchain.compiler.holdings import Holdings
 from dynchain.compiler.memory import Memory
 from dynchain.compiler.recording import Call, Step, record
 from dynchain.compiler.replay import Fit, Replay
 from dynchain.compiler.signatures import Sightings, Surroundings, shortcut
 from dynchain.compiler.tape import Tape
-from dynchain.compiler.trees import NUMBER_TYPES, containers_in, flatten
+from dynchain.compiler.trees import NUMBER_TYPES, containers_in, contents_of, flatten
 from dynchain.compiler.user_code import signals_deferred
 from dynchain.compiler.watching import Watched
 from dynchain.configuration import config
@@ -68,6 +69,7 @@ class _Signature:
         self.patience, self.credit, self.paid = _FIRST_WAIT, float(_CREDIT), 0
         self.refusal = Miss(How.PLAIN)
         self.has_shown_new_state = False
+        self.witnesses = collections.deque[Witness](maxlen=_MAX_RECORDINGS)
 
     @property
     def replayed(self) -> int:
@@ -247,7 +249,7 @@ class Versions:
         """Something that the last recording took for constant is not."""
         step, replay, is_only_rebound = self.step, signature.replays[0], True
         failures = replay.guards.failures()
-        holes = [i for i, contents in replay.guarded_holes if replay.contents(call.holes[i]) != contents]
+        holes = [i for i, contents in replay.guarded_holes if contents_of(call.holes[i]) != contents]
         learnt: set[Any] = {i for i in holes if i not in step.changing}
         for slot in failures:
             now = slot.current() if type(slot) is Slot else None
@@ -319,7 +321,7 @@ class Versions:
         signature.has_shown_new_state, replay = False, None
         try:
             with as_in_a_graph(True, signature.is_one_of_many):
-                replay = record(self.step, call, self._memory(signature.place), may_build)
+                replay = record(self.step, call, self._memory(signature.place), may_build, signature.witnesses)
         except (Unforeseen, Spoilt) as reason:
             signature.surprises += 1
             if str(reason) == _RANKS_DIFFER and agreement is not None:
@@ -393,6 +395,7 @@ class Versions:
                 self._fail(miss.signature, reason)
             else:
                 watched.teach_the_step()
+                miss.signature.witnesses.extendleft(filter(None, [watched.witness]))
                 miss.signature.needs_watching, miss.signature.has_shown_new_state = False, True
         return result
 

@@ -1,5 +1,6 @@
 """An eager call that is watched, and what it shows of whether the step can be recorded."""
 
+import contextlib
 import gc
 import sys
 from collections.abc import Callable, Iterable
@@ -12,6 +13,7 @@ from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.rules import reach_of_rules
 from dynchain.compiler.guards.trace import Trace, Watch
 from dynchain.compiler.guards.vocabulary import Vocabulary
+from dynchain.compiler.guards.witness import Witness, has_bystanders
 from dynchain.compiler.recording import Call, Step
 from dynchain.compiler.tape import Tape
 from dynchain.core.thread_state import state
@@ -27,9 +29,16 @@ class Watched:
         self.tape = tape = Tape(self._watch)
         tape.limit, tape.at_limit = longest, _leaving_off(sys.gettrace(), gc.isenabled())
         tape.refusal = READS_REPORTS if has_the_observation(containers) else None
+        self.witness: Witness | None = None
+        if step.trace.functions and has_bystanders():
+            with contextlib.suppress(NotReplayable):
+                if (reach := Reach(self._roots, Vocabulary(step.trace), step.moving)).handed_on:
+                    self.witness = Witness(reach, call.holes)
+                    self._watch.at_line = self.witness.look
 
     def objection(self) -> str | None:
-        return objection(self.tape, self._watch, self._trace, self._roots, self._step.moving)
+        reason = objection(self.tape, self._watch, self._trace, self._roots, self._step.moving)
+        return reason if reason or self.witness is None else self.witness.objection()
 
     def teach_the_step(self) -> None:
         """Its lines, beside those of earlier calls."""

@@ -182,7 +182,7 @@ def _visit_buffer(walk: Walk, buffer: Any, path: str, parent: int) -> None:
         walk.refuse(None, f"{path} (an array of objects)")
     saved = view.copy() if is_numpys else buffer[:] if type(buffer) is not memoryview else bytes(buffer)
     restore = functools.partial((view if is_numpys else buffer).__setitem__, ... if is_numpys else slice(None), saved)
-    walk.facts.append(fact(slots.buffer_contents, buffer, path, parent, restore))
+    walk.add_contents(fact(slots.buffer_contents, buffer, path, parent, restore))
 
 
 def _visit_container(walk: Walk, value: Any, base: Any, path: str, parent: int) -> None:
@@ -197,7 +197,7 @@ def _visit_container(walk: Walk, value: Any, base: Any, path: str, parent: int) 
             walk.facts.append(identities.pinned(functools.partial(base.__iter__, value), path, parent, restore))
     if is_plain and (contents := slots.plain_contents(value)) is not None:
         walk.add_host_bytes(len(contents), path)
-        walk.facts.append(Fact(slots.plain_contents, value, contents, path, parent, restore))
+        walk.add_contents(Fact(slots.plain_contents, value, contents, path, parent, restore))
         walk.integers.update([x for x in entries if type(x) is int])
         return
     measure: Callable[[Any], Any] = tuple if is_mapping or base is set else len
@@ -205,7 +205,7 @@ def _visit_container(walk: Walk, value: Any, base: Any, path: str, parent: int) 
         measure = _with_types
     if not is_exact:
         measure = functools.partial(_measured_as, measure, base)
-    walk.facts.append(fact(measure, value, path, parent, restore))
+    walk.add_contents(fact(measure, value, path, parent, restore))
     keys = [key for key, _ in saved] if is_mapping else saved if base is set else range(len(saved))
     walk.visit_items(keys if is_mapping or base is set else (), f"the members of {path}", parent)
     if base is not set:

@@ -19,7 +19,7 @@ from dynchain.compiler.guards.bytecode import names_all
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.slots import MISSING, Attributes, Members, Place, Slot, fact, read, shape_of, strides_of
 from dynchain.compiler.guards.trace import GRADIENTS
-from dynchain.compiler.guards.vocabulary import Path, Vocabulary, member_of
+from dynchain.compiler.guards.vocabulary import Path, Vocabulary, member_of, used_by_library_bases
 from dynchain.compiler.guards.walk import Walk
 from dynchain.compiler.trees import OWN_ATTRIBUTES, PLAIN_TYPES, has_creator
 from dynchain.compiler.user_code import is_standard
@@ -64,6 +64,7 @@ class Reach(Walk):
             code = words.codes[key]
             raise NotReplayable(f"no guard reaches {code.co_qualname} at {code.co_filename}:{code.co_firstlineno}")
         self.leave_to_other_threads()
+        self.handed_on = {key: x for key, x in self.handed_on.items() if key not in self._librarys_books}
         self.facts += identities.facts_of(self.slots) if words.identifies_values else []
         self.sees_stand_ins = words.asks_for_types or not _OF_STAND_INS.isdisjoint(words.taken)
         """Whether the step could tell a changing number, or a NumPy argument, from what stands for it."""
@@ -75,6 +76,8 @@ class Reach(Walk):
         self._namespaces: dict[frozenset[str], dict[str, Any]] = {}
         self._users_attributes: set[str] = set()
         self._librarys_classes: list[type] = []
+        self._librarys_books: set[int] = set()
+        """The ids of what links and optimizers keep for themselves, and no other thread has any business with."""
         self._of_parameters: list[dict[str, Any]] = []
         self.pending += [(kind, kind.__name__, -1) for kind in _IN_EVERY_STEP]
         self.watch(sys.modules, sorted(self.words.imports), "{}{}", "", -1)
@@ -307,6 +310,10 @@ class Reach(Walk):
         self.sets_rates |= isinstance(value, Hyperparameter) and relevance.may_be_set(attributes, self.words)
         if not (path.endswith("._hooks") and purity.is_trusted_class(type(value))):
             self.count_entries(attributes, path, parent)
+        kind: type = type(value)
+        of_library = used_by_library_bases(kind)
+        books = loaded if path.endswith("._hooks") else [x for x in loaded if x[0] == "_" and x in of_library]
+        self._librarys_books.update([id(attributes.get(name)) for name in books])
         private = set(relevance.read_by_name_alone(value, loaded, self.words))
         for name in loaded:
             self.watch(attributes, [name], "{}.{}", path, parent, "" if name in private else None)

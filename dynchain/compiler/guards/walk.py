@@ -56,6 +56,8 @@ class Walk:
         """Those that the step has no way to assign to. If one changes, another thread has done it."""
         self.containers_read: set[int] = set()
         """The ids of the containers that it has no way to change."""
+        self.handed_on: dict[int, Fact] = {}
+        """By their ids, the other containers and the host arrays, each with the fact that puts it back."""
         self._named: dict[Place, bool] = {}
         """Whether the step may assign to each by its name."""
         self._looking: dict[int, Any] = {}
@@ -129,9 +131,19 @@ class Walk:
         # A dict may also be an object's attributes, or a module's globals.
         met = [(x.container, x.parent) for x in self.slots + self.inputs] + [(x.subject, x.parent) for x in self.facts]
         namespaces = {id(container) for container, parent in met if self._looking.get(parent) is not container}
-        self.containers_read = {id(x) for x in self._looking.values()} - self._handled - namespaces
+        self.leave_alone({id(x) for x in self._looking.values()} - self._handled - namespaces)
         self.read_only |= {x for x, may_change in self._named.items() if not (may_change or x[0] in self._handled)}
-        self.facts = [x._replace(restore=None) if id(x.subject) in self.containers_read else x for x in self.facts]
+
+    def leave_alone(self, containers: set[int]) -> None:
+        self.containers_read |= containers
+        restorers = {id(self.handed_on.pop(key).restore) for key in containers & self.handed_on.keys()}
+        self.facts = [
+            x._replace(restore=None) if id(x.subject) in containers or id(x.restore) in restorers else x
+            for x in self.facts
+        ]
+
+    def add_contents(self, contents: Fact) -> None:
+        self.facts.append(self.handed_on.setdefault(id(contents.subject), contents))
 
     def _is_loose(self, slot: Slot) -> bool:
         is_passing = slot.is_gradient or has_creator(slot.value)
