@@ -47,7 +47,7 @@ def draw(times):
     axes.axvline(1, color="#d9622b", linestyle="--", label="torch.compile\nin a CUDA graph", zorder=2)
     axes.legend(loc="lower right", frameon=False)
     axes.set(xlim=(0, 1.12 * max(ratios)), xlabel="PyTorch's time over dynchain's; longer is faster")
-    axes.set_title("A compiled training step on an NVIDIA H200", loc="left")
+    axes.set_title("A compiled training step on an NVIDIA H100", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     return figure
 
