@@ -9,7 +9,7 @@ from dynchain.backends.cuda.ops import scatter
 from dynchain.backends.cuda.runtime import binaries, blas
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import Kernel, load
-from dynchain.utils._dtypes import float32
+from dynchain.utils._dtypes import as_dtype, float32
 
 _ENOUGH_CORES = 8
 
@@ -39,6 +39,6 @@ def begin(autocast: numpy.dtype | None = None) -> None:
 
 @functools.cache
 def _begin_on(device_id: int, autocast: numpy.dtype | None) -> None:
-    for kernel in usual_kernels() if autocast is None else kernels_for(autocast):
+    for kernel in usual_kernels() if autocast is None else kernels_for(as_dtype(autocast)):
         kernel.start_building()
     blas.unavailable_reason()  # This loads it, in time that would be spent waiting.

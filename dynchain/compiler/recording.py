@@ -52,7 +52,7 @@ from dynchain.compiler.user_code import collector_paused, user_line
 from dynchain.configuration import config, global_config
 from dynchain.core.variable import Variable
 
-_MAX_PASSES = 200
+_MAX_PASSES, _MOST_WAITS = 200, 3
 LOOKS_INTO_A_GRAPH = "it may look into a graph from before the step"
 
 
@@ -100,9 +100,14 @@ class Step:
 
 
 def record(
-    step: Step, call: Call, memory: Memory, may_build: Callable[[Tape], None], witnesses: Sequence[Witness]
+    step: Step, call: Call, memory: Memory, may_build: Callable[[Tape], None], witness: Witness | None, waits: int
 ) -> Replay:
-    """Raises `NotReplayable`. Either way, nothing has happened. `may_build` may raise that too."""
+    """Raises `NotReplayable`. Either way, nothing has happened. `may_build` may raise that too.
+
+    `waits` is how often this has lately been put off by an `Unforeseen`.
+    """
+    if witness is not None:
+        witness.compare(call.holes)
     moving, work, emptied = set(step.moving), CupyWork(), list[Slot]()
     try:
         for _ in range(_MAX_PASSES):
@@ -112,7 +117,10 @@ def record(
             except NotReplayable as refusal:
                 step.trace = Trace()  # It may have lines that no longer run.
                 raise Unforeseen(*refusal.args) from None
-            attempt = _Pass(step, call, memory, reach, witnesses)
+            witness = witness if witness is not None and witness.covers(step.trace) else None
+            if reach.handed_on and has_bystanders() and _needs_another(witness, step, reach, waits):
+                raise Unforeseen("what it reads on the host keeps changing")
+            attempt = _Pass(step, call, memory, reach, witness)
             try:
                 return attempt.record(words, of_rules, work, emptied, may_build)
             except Again as again:
@@ -130,11 +138,19 @@ def record(
         reserved.give_memory_to_survivors()
 
 
+def _needs_another(witness: Witness | None, step: Step, reach: Reach, waits: int) -> bool:
+    """States that take turns must be recorded in the end, unless it is the objects at risk that keep changing."""
+    if witness is None:
+        return waits < _MOST_WAITS
+    step.changing |= witness.differences & witness.numbers.keys()
+    others = witness.differences - (step.changing - step.firm)
+    return any(waits < _MOST_WAITS or (type(origin) is tuple and origin[0] in reach.handed_on) for origin in others)
+
+
 class _Pass:
-    def __init__(self, step: Step, call: Call, memory: Memory, reach: Reach, witnesses: Sequence[Witness]) -> None:
-        self._step, self._call, self._memory, self._reach, self._witnesses = step, call, memory, reach, witnesses
-        self._witness: Witness | None = None
-        self._has_begun = False
+    def __init__(self, step: Step, call: Call, memory: Memory, reach: Reach, witness: Witness | None) -> None:
+        self._step, self._call, self._memory, self._reach, self._witness = step, call, memory, reach, witness
+        self._has_begun = self._has_ended = False
         self._watch = watch = Watch(step.trace, True, frozenset(reach.once_only), reach.words.may_read_counts)
         self._arithmetic = Arithmetic(lambda: watch.is_in_a_rule)
         self._tape = Tape(watch, memory.numbers)
@@ -283,23 +299,15 @@ class _Pass:
         self._as_data.update(taken)
         return numbers
 
-    def _find_witness(self) -> Witness:
-        """One whose call started as this one does, but for the numbers and arrays that are data."""
-        learnt: set[Any] = set()
-        for witness in self._witnesses:
-            if not (differences := witness.differences(self._reach, self._call.holes) - self._as_data):
-                return witness
-            learnt |= differences & witness.numbers.keys()
-        if not learnt <= self._step.changing:
-            self._step.changing |= learnt
-            raise Again
-        raise Unforeseen("what it reads on the host keeps changing")
-
     def _spare_what_others_did(self, stand_ins: StandIns) -> None:
+        """A step that was broken off may be between a change of its own and what takes that back."""
+        witness = self._witness
         if not self._has_begun:
             self._reach.leave_alone(set(self._reach.handed_on))
-        elif self._witness is not None and self._arithmetic.goes_alike_for(self._witness.numbers):
-            self._witness.spare(self._reach, stand_ins.ids())
+        elif witness is not None and self._has_ended:
+            is_alike = witness.differences <= self._as_data and self._arithmetic.goes_alike_for(witness.numbers)
+            if is_alike:
+                witness.spare(self._reach, stand_ins.ids())
 
     def _run(self, replay: Replay, stand_ins: StandIns, work: CupyWork, is_new: Callable[[Any], bool]) -> None:
         reach, tape, watch, inputs = self._reach, self._tape, self._watch, replay.inputs
@@ -309,8 +317,6 @@ class _Pass:
         tape.given = set(map(id, stand_ins.leaves))
         for slot, value in zip(reach.inputs, carried):
             slot.assign(value)
-        if reach.handed_on and has_bystanders():
-            self._witness = self._find_witness()
         supplied, self._has_begun = inputs.stand_ins[len(stand_ins.leaves) :], True
         with (
             self._reads as reads,
@@ -329,6 +335,7 @@ class _Pass:
                 raise stop  # The step has caught it.
             if watch.met_a_type_error and self._as_data:
                 raise TypeError("a stand-in may have been refused where its value would not")
+            self._has_ended = True
             stored = [value for _, _, value in changed_slots(reach)] + [slot.current() for slot in reach.inputs]
             flatten([result, reports, stored], passed_on := list[Any](), whole=reach.seen)
             reads.note_passed_on(passed_on)

@@ -69,7 +69,6 @@ class _Signature:
         self.patience, self.credit, self.paid = _FIRST_WAIT, float(_CREDIT), 0
         self.refusal = Miss(How.PLAIN)
         self.has_shown_new_state = False
-        self.witnesses = collections.deque[Witness](maxlen=_MAX_RECORDINGS)
 
     @property
     def replayed(self) -> int:
@@ -110,6 +109,8 @@ class Versions:
         self._floats: dict[int, float] = {}
         """Among an earlier call's arguments. Each shape would otherwise be recorded before one is seen to change."""
         self._moved_once: set[Any] = set()
+        self._witness: tuple[_Signature, Witness] | None = None
+        """Of the last watched call. There is only one, since it holds that call's arrays."""
         self._met = self._refused = self._recorded = 0
         self.resting, self._rest, self._patience = 0, Miss(How.PLAIN), _FIRST_WAIT
         """For so many more calls, nothing is tried at all."""
@@ -319,9 +320,11 @@ class Versions:
                 sums[:] = communicators
 
         signature.has_shown_new_state, replay = False, None
+        witness = self._witness[1] if self._witness and self._witness[0] is signature else None
+        self._witness = None
         try:
             with as_in_a_graph(True, signature.is_one_of_many):
-                replay = record(self.step, call, self._memory(signature.place), may_build, signature.witnesses)
+                replay = record(self.step, call, self._memory(signature.place), may_build, witness, signature.surprises)
         except (Unforeseen, Spoilt) as reason:
             signature.surprises += 1
             if str(reason) == _RANKS_DIFFER and agreement is not None:
@@ -395,7 +398,7 @@ class Versions:
                 self._fail(miss.signature, reason)
             else:
                 watched.teach_the_step()
-                miss.signature.witnesses.extendleft(filter(None, [watched.witness]))
+                self._witness = None if watched.witness is None else (miss.signature, watched.witness)
                 miss.signature.needs_watching, miss.signature.has_shown_new_state = False, True
         return result
 

@@ -33,8 +33,7 @@ class Watched:
         if step.trace.functions and has_bystanders():
             with contextlib.suppress(NotReplayable):
                 if (reach := Reach(self._roots, Vocabulary(step.trace), step.moving)).handed_on:
-                    self.witness = Witness(reach, call.holes)
-                    self._watch.at_line = self.witness.look
+                    self.witness = Witness(reach, call.holes, step.trace)
 
     def objection(self) -> str | None:
         reason = objection(self.tape, self._watch, self._trace, self._roots, self._step.moving)

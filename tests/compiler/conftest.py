@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 
-from dynchain.compiler import CompileWarning, versions
+from dynchain.compiler import CompileWarning, recording, versions
 from tests.places import KERNEL_PLACES
 
 
@@ -19,3 +19,19 @@ def recordings(monkeypatch):
     made, record = [], versions.record
     monkeypatch.setattr(versions, "record", lambda *arguments: made.append(record(*arguments)) or made[-1])
     return made
+
+
+@pytest.fixture
+def meanwhile(monkeypatch):
+    """`meanwhile(work)` has it done once in each recording, while the step's stand-ins are in place."""
+
+    def arrange(work):
+        def deliver(*arguments):
+            work()
+            return original(*arguments)
+
+        monkeypatch.setattr(recording, "deliver", deliver)
+
+    original = recording.deliver
+    with warnings.catch_warnings(action="ignore", category=CompileWarning):
+        yield arrange

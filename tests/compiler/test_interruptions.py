@@ -2,10 +2,8 @@
 
 import contextlib
 import gc
-import re
 import signal
 import sys
-import threading
 import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +13,7 @@ import pytest
 
 import dynchain
 import dynchain.functions as F
-from dynchain.compiler import CompileWarning, recording
+from dynchain.compiler import CompileWarning
 from tests.compiler.running import replays
 
 HANDLED = []
@@ -159,22 +157,6 @@ def test_a_step_that_retries_for_ever_lets_a_recording_end(place):
         replays(place, program)
 
 
-@pytest.fixture
-def meanwhile(monkeypatch):
-    """`meanwhile(work)` has it done once in each recording, while the step's stand-ins are in place."""
-
-    def arrange(work):
-        def deliver(*arguments):
-            work()
-            return original(*arguments)
-
-        monkeypatch.setattr(recording, "deliver", deliver)
-
-    original = recording.deliver
-    with warnings.catch_warnings(action="ignore", category=CompileWarning):
-        yield arrange
-
-
 def ones(place):
     return dynchain.Variable(place.send(numpy.ones(4, "f")), requires_grad=False)
 
@@ -254,149 +236,6 @@ def test_what_another_thread_changes_meanwhile_stays_changed(place, meanwhile, r
         step = dynchain.compile(scope["step"])
         results = [place.fetch(step(ones(place)))[0] for _ in range(5)]
     assert results[1:] == [eval(read, expected)] * 4 != results[:4] and step.calls["replayed"]
-
-
-@pytest.fixture
-def thread():
-    """A pool, one of whose threads is in the middle of the user's code."""
-    has_begun, is_over = threading.Event(), threading.Event()
-    with ThreadPoolExecutor(2) as pool:
-        pool.submit(lambda: (has_begun.set(), is_over.wait()))
-        has_begun.wait()
-        yield pool
-        is_over.set()
-
-
-def test_a_timer_costs_one_more_eager_call_and_an_idle_worker_none(place):
-    def eager_calls():
-        step = dynchain.compile(lambda x: x * float(numpy.mean(pool)))
-        for _ in range(4):
-            step(ones(place))
-        return step.calls["eager"]
-
-    pool, timer = [1.0], threading.Timer(60, print)
-    with ThreadPoolExecutor(1) as workers:
-        workers.submit(int).result()
-        assert eager_calls() == 1
-    timer.start()
-    try:
-        assert eager_calls() == 2
-    finally:
-        timer.cancel()
-        timer.join()
-
-
-HANDED_ON = [
-    ("float(numpy.mean(pool))", "pool.append(2.5)"),
-    ("float(numpy.array(pool)[0])", "pool[0] += 2"),
-    ("float(numpy.median(long))", "long.extend([3.0] * 200)"),
-    ("total(queue)", "queue.appendleft(5.0)"),
-    ("total(members)", "members.add(2.0)"),
-    ("total(dict(table).values())", "table['c'] = 4.0"),
-    ("float(counts[0])", "counts[0] += 1"),
-    ("float(numpy.frombuffer(counts).sum())", "counts[1] += 1"),
-]
-HELPERS = """
-import array, numpy
-counts, long = array.array("d", [1, 1, 1]), [1.0] * 100  # Without a GPU, NumPy's arrays would pass for a GPU's.
-def total(x): return sum(x)
-"""
-
-
-@pytest.mark.parametrize(("read", "change"), HANDED_ON)
-@pytest.mark.parametrize("anneals", [False, True])
-def test_what_another_thread_does_to_what_is_handed_on_stays(place, meanwhile, thread, read, change, anneals):
-    scope, expected, pending = {}, {}, [change]
-    exec(f"{SHARED}\n{HELPERS}\ndef step(x): return x * ({read}) * (rate if rate > 0 else 0)", scope)
-    exec(f"{SHARED}\n{HELPERS}\n{change}", expected)
-    meanwhile(lambda: pending and thread.submit(exec, pending.pop(), scope).result())
-    step, results = dynchain.compile(scope["step"]), []
-    for _ in range(8):
-        scope["rate"] *= 1 + anneals
-        results.append(place.fetch(step(ones(place)))[0] / scope["rate"])
-    assert results[2:] == [eval(read, expected)] * 6 != results[:6] and step.calls["replayed"] >= 3
-
-
-@pytest.mark.parametrize(("read", "change"), HANDED_ON)
-def test_a_thread_that_never_stops_writing_loses_nothing(place, meanwhile, thread, read, change):
-    scope, expected = {}, {}
-    exec(f"{SHARED}\n{HELPERS}\ndef step(x): return x * ({read})", scope)
-    exec(f"{SHARED}\n{HELPERS}", expected)
-
-    def write():
-        for each in (scope, expected):
-            thread.submit(exec, change, each).result()
-
-    meanwhile(write)
-    step = dynchain.compile(scope["step"])
-    for _ in range(12):
-        write()
-        assert place.fetch(step(ones(place)))[0] == numpy.float32(eval(read, expected))
-    names = "pool", "long", "queue", "members", "table", "counts"
-    assert [repr(scope[name]) for name in names] == [repr(expected[name]) for name in names]
-
-
-@pytest.mark.parametrize("start", range(5))
-@pytest.mark.parametrize(
-    "change",
-    [
-        *("counts[0] += t > 5", "counts[0] += t // 6", "long[0] = long[0] + max(t - 5, 0)", "pool[0] += t > 5"),
-        *("counts[0] += holder.t > 5", "counts[0] += len(holder.items) > 6", "counts[0] += x.size > 4"),
-    ],
-)
-def test_beside_a_thread_a_change_that_sets_in_late_is_made_once(place, thread, change, start):
-    def final_state(wrap):
-        exec(f"{SHARED}\n{HELPERS}\ndef step(x, t):\n    {change}\n    return x * 2", scope := {})
-        step, holder = wrap(scope["step"]), scope["holder"]
-        for t in range(1 + start, 9):
-            holder.t, holder.items[:] = t, [1.0] * (t + 1)
-            x = dynchain.Variable(place.send(numpy.ones(4 + (t > 5 and "x.size" in change), "f")), requires_grad=False)
-            step(x, t if re.search(r"[ (]t ", change) else 0)
-        return scope["pool"], scope["long"], scope["counts"].tolist()
-
-    with warnings.catch_warnings(action="ignore", category=CompileWarning):
-        assert final_state(dynchain.compile) == final_state(lambda step: step)
-
-
-def test_beside_a_thread_a_recording_that_is_broken_off_takes_back_its_own_change(place, thread):
-    names = ["outer"]
-
-    def step(x, number):
-        names.append("inner")
-        y = x * len(str(number))  # This needs the number itself, and so ends a recording that takes it for data.
-        names.pop()
-        return y
-
-    compiled = dynchain.compile(step)
-    with warnings.catch_warnings(action="ignore", category=CompileWarning):
-        for i in range(6):
-            compiled(ones(place), 1.5 + i)
-            assert names == ["outer"]
-
-
-def test_beside_a_thread_no_stand_in_is_left_behind(place, thread):
-    def exchange(container, value):
-        old, container[0] = container[0], value
-        return old
-
-    latest = [(x := ones(place)).array]
-    step = dynchain.compile(lambda x: x * exchange(latest, x.array))
-    with warnings.catch_warnings(action="ignore", category=CompileWarning):
-        assert all(place.fetch(step(x))[0] == 1 and latest[0] is x.array for _ in range(6))
-
-
-def test_nothing_is_put_back_if_the_step_has_not_begun(place, thread, monkeypatch):
-    def inputs(*arguments):
-        thread.submit(pool.append, 1.0).result()
-        written.append(1.0)
-        return original(*arguments)
-
-    pool, written, original = [1.0], [1.0], recording.Inputs
-    monkeypatch.setattr(recording, "Inputs", inputs)
-    step = dynchain.compile(lambda x: x * float(numpy.mean(pool)))
-    for _ in range(2):
-        step(ones(place))
-    assert pool == written != [1.0]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Whose doing it is, if a container or a host array that the step hands on changes during a recording.
 
-The step's own change has to be undone, and another thread's must not be. So while there are other threads, a recording
-starts only from a state in which an eager call has left those objects alone. The same lines will do so again.
+The step's own change has to be undone, and another thread's must not be. So while there are other threads, an eager
+call shows first whether the step leaves those objects as they were. From the same state, it will do so again.
 """
 
 import gc
@@ -9,15 +9,16 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from dynchain.compiler.changing import Changing, HostArgument
 from dynchain.compiler.guards.checks import changed_slots
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.slots import Fact
+from dynchain.compiler.guards.trace import Trace
 from dynchain.compiler.guards.walk import CONTAINERS
-from dynchain.compiler.trees import MAX_GUARDED_ARGUMENT, NUMBER_TYPES, PLAIN_TYPES, contents_of, is_movable
+from dynchain.compiler.trees import MAX_GUARDED_ARGUMENT, NUMBER_TYPES, PLAIN_TYPES, contents_of, flatten, is_movable
 from dynchain.compiler.user_code import is_library
 
 _OWN_THREADS = "dynchain build", "dynchain draw", "dynchain-departures"
@@ -39,17 +40,6 @@ def _awaits_work(thread: threading.Thread, frame: types.FrameType) -> bool:
     return modules[0] in _WAITING and all(map(is_library, modules)) and not isinstance(thread, threading.Timer)
 
 
-def _host_values(reach: Reach, holes: Sequence[Any]) -> Iterator[tuple[Any, Any, Any]]:
-    """Each with its origin, and a name that outlasts the Variables that a call replaces."""
-    for i, hole in enumerate(holes):
-        yield i, i, hole if getattr(hole, "nbytes", 0) <= MAX_GUARDED_ARGUMENT else None
-    yield from ((x.place, x.path, x.value) for x in reach.slots if x.is_read and type(x.value) in PLAIN_TYPES)
-
-
-def _facts_of(reach: Reach) -> set[Any]:
-    return {*reach.handed_on, *[(each.path, hash(each.value)) for each in reach.facts]}
-
-
 def _items(value: Any) -> list[Any] | None:
     """Of a built-in container. Unlike iteration, this cannot be upset by another thread."""
     return gc.get_referents(value) if issubclass(type(value), (*CONTAINERS, tuple)) else None
@@ -60,35 +50,54 @@ def _mark(contents: Fact) -> Any:
     return contents.measure(contents.subject) if items is None else [*map(id, items)]
 
 
+def _contents_if_small(hole: Any) -> Any:
+    """A larger array can only be data."""
+    return contents_of(hole) if getattr(hole, "nbytes", 0) <= MAX_GUARDED_ARGUMENT else None
+
+
+def _described(value: Any) -> Any:
+    """All that a step can tell of GPU arrays without waiting for them."""
+    return flatten(value, []) if is_movable(value) else None
+
+
+def _extent_of(trace: Trace) -> set[Any]:
+    return {*trace.habits, *[(key, x) for key, ran in trace.functions.items() for x in (*ran.lines, *ran.owners)]}
+
+
 class Witness:
-    """Made before an eager call, which is to call `look` at each line. After it comes `objection`."""
+    """Made before an eager call. After that comes `objection`, and before the next one `compare`."""
 
-    def __init__(self, reach: Reach, holes: Sequence[Any]) -> None:
-        values = list(_host_values(reach, holes))
-        self.numbers = {origin: value for origin, _, value in values if type(value) in NUMBER_TYPES}
-        self._values = {(name, contents_of(value)) for _, name, value in values}
-        self._facts = _facts_of(reach)
+    def __init__(self, reach: Reach, holes: Sequence[Any], trace: Trace) -> None:
+        self._extent = _extent_of(trace)
         self._reach, self._marks = reach, {key: _mark(each) for key, each in reach.handed_on.items()}
+        self._holes = list(map(_contents_if_small, holes))
+        self._arrays = {x.place: _described(x.current()) for x in reach.slots + reach.inputs}
+        self.numbers = {i: x for i, x in enumerate(holes) if type(x) in NUMBER_TYPES}
+        self.numbers |= {x.place: x.value for x in reach.slots if type(x.value) in NUMBER_TYPES}
 
-    def look(self) -> None:
-        """A recording may be broken off between a change and the line that takes it back."""
-        self._marks = {key: mark for key, mark in self._marks.items() if _mark(self._reach.handed_on[key]) == mark}
+    def covers(self, trace: Trace) -> bool:
+        """Lines and habits that have come to light since may read what it has not looked at."""
+        return _extent_of(trace) <= self._extent
 
     def objection(self) -> str | None:
         """A lasting change is one, unless it is that of GPU arrays, which a replay can store."""
-        self.look()
-        reach, self._untouched = self._reach, set(self._marks)
-        del self._reach, self._marks
+        reach = self._reach
+        self._untouched = {key for key, mark in self._marks.items() if _mark(reach.handed_on[key]) == mark}
         changed = [each.path for each in reach.handed_on.values() if not each.holds()]
-        for number, slot, now in changed_slots(reach):
-            is_array = number in reach.loose or is_movable(slot.value) or is_movable(now)
+        for _, slot, now in changed_slots(reach):
+            is_array = self._arrays[slot.place] is not None or is_movable(now)
             changed += [slot.path] * (slot.place[0] in reach.handed_on and not is_array)
         return f"it changes {changed[0]} on the host, or another thread does" if changed else None
 
-    def differences(self, reach: Reach, holes: Sequence[Any]) -> set[Any]:
-        """The origins of the values that are not as they were before that call, and None for anything else."""
-        found = {origin for origin, name, x in _host_values(reach, holes) if (name, contents_of(x)) not in self._values}
-        return found if _facts_of(reach) <= self._facts else found | {None}
+    def compare(self, holes: Sequence[Any]) -> None:
+        """`differences` gets the origins of all that is not as it was before that call."""
+        reach = self._reach
+        self.differences: set[Any] = {i for i, x in enumerate(holes) if _contents_if_small(x) != self._holes[i]}
+        for slot in [slot for _, slot, _ in changed_slots(reach)] + reach.inputs:
+            if slot.is_read and ((before := self._arrays[slot.place]) is None or before != _described(slot.current())):
+                self.differences.add(slot.place)
+        self.differences.update([(id(each.subject), None) for each in reach.facts if not each.holds()])
+        del self._reach  # It holds that call's arrays.
 
     def spare(self, reach: Reach, stand_ins: Container[int]) -> None:
         """Before a recording is undone. What the step stored in that call may have been there already, but the

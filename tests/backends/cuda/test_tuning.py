@@ -19,6 +19,8 @@ def choose(times, wrong=(), rounds=2):
 
     def is_right(candidate):
         checked.add(candidate)
+        if isinstance(wrong, Exception):
+            raise wrong
         return candidate not in wrong
 
     without_a_card = {"known": lambda *_: None, "is_capturing": lambda: False, "_name": mock.DEFAULT}
@@ -38,6 +40,10 @@ def test_the_winner_is_right_and_as_fast_as_any_that_is(candidates, rounds):
 
 def test_only_those_that_would_win_are_checked():
     assert choose([1.0, 0.1, 0.9, 1.2], wrong={1})[:2] == (2, {1, 2})
+
+
+def test_nobody_wins_if_there_is_no_memory_for_the_check():
+    assert choose([1.0, 5.0], wrong=MemoryError())[:2] == (None, {0})
 
 
 def test_the_first_wins_a_tie():

@@ -59,9 +59,12 @@ def fastest(
 
     def leader(times: dict[int, float]) -> int | None:
         while (first := _first_of_the_fastest(times)) is not None:
-            with contextlib.suppress(MemoryError, failure), overflow.paused():
-                if is_right(first):
-                    break
+            try:
+                with contextlib.suppress(failure), overflow.paused():
+                    if is_right(first):
+                        break
+            except MemoryError:  # A slower winner would be kept for good.
+                return None
             del times[first]
         return first
 
