@@ -10,27 +10,40 @@ All but the first include an Adam update. Chainer needs an environment of its ow
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import numpy
 
 from benchmarks.cpu_cases import CASES
 
-LOSS_TOLERANCE = 1e-3
+LOSS_TOLERANCE, ROUNDS = 1e-3, 20
 
 
-def run(python, framework, case, options):
-    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(options.threads))
-    command = [python, "-m", "benchmarks.cpu_cases", framework, case, str(options.seconds)]
-    done = subprocess.run(command, capture_output=True, cwd=Path(__file__).parents[1], env=os.environ | threads)
-    if done.returncode:
-        sys.exit(f"{framework} failed on {case}:\n{done.stderr.decode()}")
-    return json.loads(done.stdout)
+def start(python, framework, case, threads):
+    settings = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+    command, pipes = [python, "-m", "benchmarks.cpu_cases", framework, case], {"stdin": PIPE, "stdout": PIPE}
+    return Popen(command, bufsize=0, cwd=Path(__file__).parents[1], env=os.environ | settings, **pipes)
+
+
+def answer(process, request=""):
+    process.stdin.write(request.encode())
+    return json.loads(process.stdout.readline() or sys.exit(f"{' '.join(process.args)} failed"))
+
+
+def rounds(pythons, case, options):
+    """Of a process for each framework. They take turns, so that a busy spell of the machine falls on all alike."""
+    with contextlib.ExitStack() as stack:
+        processes = {name: stack.enter_context(start(x, name, case, options.threads)) for name, x in pythons.items()}
+        first = {name: answer(process) for name, process in processes.items()}
+        if "chainer" in first:
+            require_comparable(case, first["dynchain"], first["chainer"])
+        return [[answer(each, f"{options.seconds / ROUNDS}\n") for each in processes.values()] for _ in range(ROUNDS)]
 
 
 def require_comparable(case, ours, theirs):
@@ -49,12 +62,14 @@ def main(arguments=None):
     parser.add_argument("--chainer", metavar="PYTHON", type=os.path.abspath, help="a Python that has Chainer")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=1.0, help="how long each process is timed")
-    parser.add_argument("--repeats", type=int, default=3, help="processes for each cell; the lowest median counts")
+    parser.add_argument("--repeats", type=int, default=3, help="processes for each cell")
     options = parser.parse_args(arguments)
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"no case is called {', '.join(sorted(unknown))}")
     if options.chainer and not os.path.isfile(options.chainer):
         parser.error(f"--chainer: there is no {options.chainer}")
+    if options.threads == 1 and hasattr(os, "sched_setaffinity"):  # A shared machine's cores differ in speed.
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     has_torch = importlib.util.find_spec("torch")
     pythons = {"dynchain": sys.executable, "chainer": options.chainer, "torch": has_torch and sys.executable}
     pythons = {framework: python for framework, python in pythons.items() if python}
@@ -62,15 +77,8 @@ def main(arguments=None):
     print(f"NumPy {numpy.__version__}, threads: {options.threads}\n")
     print(f"| {' | '.join(header)} |\n|---|{'--:|' * (len(header) - 1)}")
     for case in options.cases or CASES:
-        # The frameworks take turns, so that a busy spell of the machine does not fall on one alone.
-        turns = [
-            {name: run(python, name, case, options) for name, python in pythons.items()}
-            for _ in range(max(options.repeats, 1))
-        ]
-        if options.chainer:
-            require_comparable(case, turns[0]["dynchain"], turns[0]["chainer"])
-        ours, *peers = times = [min(turn[name]["seconds"] for turn in turns) for name in pythons]
-        cells = [f"{seconds * 1e3:.2f}" for seconds in times] + [f"{seconds / ours:.2f}" for seconds in peers]
+        times = numpy.concatenate([rounds(pythons, case, options) for _ in range(max(options.repeats, 1))])
+        cells = [f"{x:.2f}" for x in (*numpy.median(times, 0) * 1e3, *numpy.median(times[:, 1:] / times[:, :1], 0))]
         print(f"| {case} | {' | '.join(cells)} |", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""The cases of `benchmarks.cpu`. As a program, it times one in one framework: `FRAMEWORK CASE SECONDS`.
+"""The cases of `benchmarks.cpu`. As a program, `FRAMEWORK CASE`, it times a round for each line of input.
 
 dynchain and Chainer run the very same code, passed in as `chainer`. Each case returns its step, which returns the loss.
 """
@@ -123,14 +123,14 @@ def seconds_per_step(step, duration):
     """The median. On one thread it counts CPU time, which leaves out the turns of other processes."""
     clock = time.process_time if os.environ.get("OMP_NUM_THREADS") == "1" else time.perf_counter
     times, end = [], time.perf_counter() + duration
-    while len(times) < 5 or time.perf_counter() < end:
+    while len(times) < 3 or time.perf_counter() < end:
         start = clock()
         step()
         times.append(clock() - start)
     return statistics.median(times)
 
 
-def measure(framework, case, seconds):
+def serve(framework, case):
     if framework == "chainer" and not hasattr(numpy, "sctypes"):
         # Chainer reads this on import, and NumPy 2 has dropped it.
         numpy.sctypes = {
@@ -140,8 +140,10 @@ def measure(framework, case, seconds):
     numpy.random.seed(0)
     step = CASES[case][framework == "torch"](module)
     losses = [step().item() for _ in range(2)]
-    return {"numpy": numpy.__version__, "losses": losses, "seconds": seconds_per_step(step, seconds)}
+    print(json.dumps({"numpy": numpy.__version__, "losses": losses}), flush=True)
+    for seconds in sys.stdin:
+        print(seconds_per_step(step, float(seconds)), flush=True)
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], sys.argv[2], float(sys.argv[3]))))
+    serve(*sys.argv[1:])
