@@ -19,11 +19,11 @@ from dynchain.compiler.ranks import Agreement
 from dynchain.compiler.recording import Step
 from dynchain.compiler.rehearsal import Rehearsal
 from dynchain.compiler.replay import Replay
+from dynchain.compiler.unrounded import unrounded_gradients
 from dynchain.compiler.versions import MAX_SIGNATURES, ON_THE_CPU, How, Miss, Versions, as_in_a_graph
 from dynchain.configuration import config
 from dynchain.core.link import Link
 from dynchain.core.thread_state import state
-from dynchain.core.variable import unrounded_gradients
 
 REPLAYED, PARTLY, EAGER = "replayed", "partly replayed", "eager"
 P = ParamSpec("P")

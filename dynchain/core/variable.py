@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 import numpy
@@ -461,25 +460,6 @@ def wrap(array: Array, requires_grad: bool = True) -> Variable:
     variable._data = [array]
     variable._requires_grad = requires_grad
     return variable
-
-
-@contextlib.contextmanager
-def unrounded_gradients() -> Iterator[None]:
-    """Gradients that were rounded by being read are their float32 sums again, for code that takes them as they are."""
-    swapped, readers = [], state.rounded_by_reading
-    while readers:
-        key, reference = readers.popitem()
-        if (owner := reference()) is not None and (held := owner._grad_var) is not None and id(held.array) == key:
-            owner._grad_var = total = wrap(gradient_sum.unrounded(held.array))
-            if held._outdated_by is not None:
-                total._outdated_by = held._outdated_by
-            swapped.append((owner, held, total))
-    try:
-        yield
-    finally:
-        for owner, held, total in swapped:
-            if owner._grad_var is total:  # The caller may yet write to the array that it read.
-                owner._grad_var, readers[id(held.array)] = held, weakref.ref(owner)
 
 
 def check_gradient(array: Array, gradient: Array) -> None:
