@@ -37,10 +37,10 @@ from dynchain.compiler.replay import Replay, Severed
 from dynchain.compiler.stand_ins import StandIns
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import (
-    MAX_GUARDED_ARGUMENT,
     NUMBER_TYPES,
     PLAIN_TYPES,
     array_of,
+    can_be_guarded,
     containers_in,
     contents_of,
     flatten,
@@ -274,7 +274,7 @@ class _Pass:
             is_number = type(value) in NUMBER_TYPES
             is_data = i in changing and self._may_be_data(value) if is_number else not self._reach.sees_stand_ins
             if i in step.firm or not is_data:
-                if not is_number and value.nbytes > MAX_GUARDED_ARGUMENT:
+                if not can_be_guarded(value):
                     raise NotReplayable("it computes on the host with an argument that is a large NumPy array")
                 replay.guarded_holes.append((i, contents_of(value)))
                 replay.pinned_holes += [(i, value)] if self._reach.words.identifies_values else []

@@ -13,7 +13,7 @@ from dynchain.compiler.guards.fixed import Fixed
 from dynchain.compiler.guards.matching import Source
 from dynchain.compiler.guards.slots import Slot, fact
 from dynchain.compiler.recording import Call
-from dynchain.compiler.trees import MAX_GUARDED_ARGUMENT, Constant, contents_of, fingerprint, repeats_in
+from dynchain.compiler.trees import Constant, can_be_guarded, contents_of, fingerprint, repeats_in
 from dynchain.configuration import config, global_config
 from dynchain.core.reporter import current_reporter_or_none
 
@@ -47,7 +47,7 @@ class Surroundings:
         return runtime.device_id(), runtime.stream().ptr, names
 
     def key(self, call: Call, firm: set[Any]) -> tuple[Any, ...]:
-        holes = [x for i, x in enumerate(call.holes) if i in firm and getattr(x, "nbytes", 0) <= MAX_GUARDED_ARGUMENT]
+        holes = [x for i, x in enumerate(call.holes) if i in firm and can_be_guarded(x)]
         return call.description, repeats_in(call.leaves), *map(contents_of, holes), self.settings(), self.place()
 
 

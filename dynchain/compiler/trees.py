@@ -19,7 +19,7 @@ PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...), nu
 PLAIN_TYPES = frozenset([*PLAIN[:9], *_NUMPY_SCALARS, *[type(numpy.dtype(kind)) for kind in _NUMPY_SCALARS]])
 """Values of exactly these classes never change, and hold nothing."""
 NUMBER_TYPES = frozenset([int, float, numpy.float32, numpy.float64, numpy.int32, numpy.int64])
-MAX_GUARDED_ARGUMENT = 1 << 16
+_MAX_GUARDED_ARGUMENT = 1 << 16
 OWN_ATTRIBUTES = frozenset(["_data", "_requires_grad", *[name for name in vars(Variable) if name[0] == "_"]])
 """A Variable with any other has been given it by the user, and is an object like any other."""
 _ARRAY_MODULES = ("numpy", "cupy", Variable.__module__)
@@ -54,6 +54,11 @@ def fingerprint(value: Any) -> Any:
     if kind is types.MethodType:
         return id(value.__self__), id(value.__func__)
     return id(value)
+
+
+def can_be_guarded(hole: Any) -> bool:
+    """A larger NumPy array among the arguments can only be data."""
+    return getattr(hole, "nbytes", 0) <= _MAX_GUARDED_ARGUMENT
 
 
 def contents_of(hole: Any) -> Any:

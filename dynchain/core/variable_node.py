@@ -146,7 +146,7 @@ class VariableNode:
 
 
 def output_node(variable: Variable, creator: FunctionNode | None, rank: int) -> VariableNode:
-    """The node of a new Variable. Every operation makes one, and this takes half as long as the constructor."""
+    """The node of a new Variable. It takes half as long as the constructor. `FunctionNode._connect` has it inline."""
     node = _blank(VariableNode)
     node._variable, node._creator_node, node._rank, node.data = weakref.ref(variable), creator, rank, None
     node._requires_grad, array = variable._requires_grad, variable._data[0]

@@ -18,7 +18,7 @@ from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.slots import Fact
 from dynchain.compiler.guards.trace import Trace
 from dynchain.compiler.guards.walk import CONTAINERS
-from dynchain.compiler.trees import MAX_GUARDED_ARGUMENT, NUMBER_TYPES, PLAIN_TYPES, contents_of, flatten, is_movable
+from dynchain.compiler.trees import NUMBER_TYPES, PLAIN_TYPES, can_be_guarded, contents_of, flatten, is_movable
 from dynchain.compiler.user_code import is_library
 
 _OWN_THREADS = "dynchain build", "dynchain draw", "dynchain-departures"
@@ -51,8 +51,7 @@ def _mark(contents: Fact) -> Any:
 
 
 def _contents_if_small(hole: Any) -> Any:
-    """A larger array can only be data."""
-    return contents_of(hole) if getattr(hole, "nbytes", 0) <= MAX_GUARDED_ARGUMENT else None
+    return contents_of(hole) if can_be_guarded(hole) else None
 
 
 def _described(value: Any) -> Any:
