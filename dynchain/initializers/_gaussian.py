@@ -14,10 +14,12 @@ from typing import Any
 
 import numpy
 
-_FEWEST_ATTEMPTS, _MOST_ATTEMPTS, _THREADS = 1 << 15, 1 << 17, 16
+_FEWEST_ATTEMPTS, _MOST_ATTEMPTS, _THREADS = 1 << 15, 1 << 17, 8
 _YIELD = 1.6  # A little over the mean number of values to an attempt.
 _BLOCK = 624
 """The generator's words come in blocks of so many. In memory, its place in the block follows them."""
+_WITH_THE_GIL = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+"""To hand it to the drawing threads and back at each block would cost more than the block."""
 _own = threading.local()
 
 
@@ -72,13 +74,14 @@ def fill(values: numpy.ndarray, scale: float) -> None:
 
 
 def _skip(generator: numpy.random.MT19937, count: int) -> None:
-    """`generator.random_raw(count)` in a quarter of the time: only one word of each block is drawn."""
+    """`generator.random_raw(count)`, but faster: only one word of each block is drawn."""
     interface = generator.ctypes
+    draw, state = ctypes.cast(interface.next_uint32, _WITH_THE_GIL), interface.state
     place = ctypes.c_int.from_address(interface.state_address + 4 * _BLOCK)
     blocks, last = divmod(place.value + count - 1, _BLOCK)
     for _ in range(blocks):
         place.value = _BLOCK
-        interface.next_uint32(interface.state)
+        draw(state)
     place.value = last + 1
 
 
