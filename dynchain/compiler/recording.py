@@ -14,7 +14,7 @@ from dynchain.backends.cuda.runtime.graphs import is_spoilt_capture
 from dynchain.backends.cuda.runtime.intake import Numbers, deliver
 from dynchain.backends.ir.program import Program
 from dynchain.backends.ir.views import Buffer, Storage, View
-from dynchain.compiler import ambient, lending, results
+from dynchain.compiler import ambient, bystanders, lending, results
 from dynchain.compiler.changing import Arithmetic, Converted, HostArgument
 from dynchain.compiler.cupy_work import CupyWork
 from dynchain.compiler.executable import Executable, MemoryLimitError
@@ -27,7 +27,7 @@ from dynchain.compiler.guards.rules import left_unchanged, reach_of_rules, refus
 from dynchain.compiler.guards.slots import Place, Slot
 from dynchain.compiler.guards.trace import GRADIENTS, Trace, Watch
 from dynchain.compiler.guards.vocabulary import Vocabulary
-from dynchain.compiler.guards.witness import Witness, has_bystanders
+from dynchain.compiler.guards.witness import Witness
 from dynchain.compiler.host_math import lifted
 from dynchain.compiler.inputs import Inputs, private_bytes
 from dynchain.compiler.memory import Memory, Placement
@@ -106,11 +106,18 @@ def record(
 
     `waits` is how often this has lately been put off by an `Unforeseen`.
     """
-    if witness is not None:
-        witness.compare(call.holes)
-    moving, work, emptied = set(step.moving), CupyWork(), list[Slot]()
+    moving, work, emptied, hold = set(step.moving), CupyWork(), list[Slot](), contextlib.ExitStack()
+
+    def before_building(tape: Tape) -> None:
+        hold.close()
+        may_build(tape)
+
     try:
-        for _ in range(_MAX_PASSES):
+        for number in range(_MAX_PASSES):
+            hold.close()
+            hold.enter_context(bystanders.held())
+            if witness is not None and not number:
+                witness.compare(call.holes)
             try:
                 reach = Reach(step.roots_of(call), words := Vocabulary(step.trace), moving)
                 of_rules = reach_of_rules(reach, step.trace)
@@ -118,11 +125,13 @@ def record(
                 step.trace = Trace()  # It may have lines that no longer run.
                 raise Unforeseen(*refusal.args) from None
             witness = witness if witness is not None and witness.covers(step.trace) else None
-            if reach.handed_on and has_bystanders() and _needs_another(witness, step, reach, waits):
-                raise Unforeseen("what it reads on the host keeps changing")
+            if bystanders.has_bystanders():
+                if reach.handed_on and _needs_another(witness, step, reach, waits):
+                    raise Unforeseen("what it reads on the host keeps changing")
+                reach.keep_loose_values()
             attempt = _Pass(step, call, memory, reach, witness)
             try:
-                return attempt.record(words, of_rules, work, emptied, may_build)
+                return attempt.record(words, of_rules, work, emptied, before_building)
             except Again as again:
                 moving |= again.moving
                 step.moving |= {place for place in again.moving - attempt.aliases if place[1] != "_grad_var"}
@@ -133,8 +142,9 @@ def record(
                     raise attempt.refusal(error) from None
         raise NotReplayable("it could not be recorded the same way twice")
     finally:
-        for slot in emptied:
-            slot.assign(None)
+        with hold:
+            for slot in emptied:
+                slot.assign(None)
         reserved.give_memory_to_survivors()
 
 

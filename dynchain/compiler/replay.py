@@ -338,7 +338,7 @@ class Replay:
 
     def _vacate(self) -> None:
         for slot in self.guards.replaced_unread:  # The last call's graph may end here, and then need not be saved.
-            slot.assign(wrap(None))
+            slot.assign(wrap(slot.current().array))
         self.memory.vacate()
 
     def _targets(self, addresses: list[int]) -> list[int]:

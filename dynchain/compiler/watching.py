@@ -8,12 +8,13 @@ from typing import Any
 
 from dynchain.backends.ir.recorder import scope
 from dynchain.compiler.ambient import READS_REPORTS, has_the_observation
+from dynchain.compiler.bystanders import has_bystanders
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.rules import reach_of_rules
 from dynchain.compiler.guards.trace import Trace, Watch
 from dynchain.compiler.guards.vocabulary import Vocabulary
-from dynchain.compiler.guards.witness import Witness, has_bystanders
+from dynchain.compiler.guards.witness import Witness
 from dynchain.compiler.recording import Call, Step
 from dynchain.compiler.tape import Tape
 from dynchain.core.thread_state import state

@@ -42,7 +42,7 @@ def require_facts(reach: Reach, replaced: Container[int] = ()) -> None:
 
 
 def undo(reach: Reach) -> list[Slot]:
-    """Put back all that the walk saw. A Variable that the step dropped unread is gone: an empty one takes its place,
+    """Put back all that the walk saw. A Variable that the step dropped unread is gone: another takes its place,
     which the same lines will drop again. Gives the slots of the gradients among those."""
     _restore_facts(reach)
     emptied = []
@@ -55,7 +55,7 @@ def undo(reach: Reach) -> list[Slot]:
         elif (before := reach.loose[number]()) is not None:
             slot.assign(before)
         else:
-            slot.assign(dropped())
+            slot.assign(dropped(reach.loose_values.get(number)))
             emptied += [slot] * slot.is_gradient
     for slot in (*reach.inputs, *reach.unguarded):
         if slot.current() is not slot.value:

@@ -27,8 +27,8 @@ _layout_of = operator.attrgetter("shape", "dtype")
 _DROPPED = "dropped while a step was recorded"
 
 
-def dropped() -> Variable:
-    return Variable(name=_DROPPED)
+def dropped(array: Any) -> Variable:
+    return Variable(array, name=_DROPPED)
 
 
 class Walk:
@@ -50,6 +50,8 @@ class Walk:
         self.loose: dict[int, weakref.ref[Variable]] = {}
         """By the numbers of their slots: gradients, and Variables with a graph. Most steps drop these unread, and
         should not have to make new ones beside them."""
+        self.loose_values: dict[int, Any] = {}
+        """The arrays of some of those, which another thread may yet read."""
         self.once_only: set[int] = set()
         """The ids of the code objects that run only to fill a cache."""
         self.read_only: set[Place] = set()
@@ -144,6 +146,11 @@ class Walk:
 
     def add_contents(self, contents: Fact) -> None:
         self.facts.append(self.handed_on.setdefault(id(contents.subject), contents))
+
+    def keep_loose_values(self) -> None:
+        """Not gradients, which are missing for a while in an eager call too."""
+        variables = {i: each() for i, each in self.loose.items() if not self.slots[i].is_gradient}
+        self.loose_values = {i: x.array for i, x in variables.items() if x is not None}
 
     def _is_loose(self, slot: Slot) -> bool:
         is_passing = slot.is_gradient or has_creator(slot.value)

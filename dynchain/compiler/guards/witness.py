@@ -1,14 +1,11 @@
 """Whose doing it is, if a container or a host array that the step hands on changes during a recording.
 
-The step's own change has to be undone, and another thread's must not be. So while there are other threads, an eager
-call shows first whether the step leaves those objects as they were. From the same state, it will do so again.
+The step's own change has to be undone, and another thread's must not be. That thread's own code waits, but a library's
+call that is under way does not. So an eager call shows first whether the step leaves those objects as they were. From
+the same state, it will do so again.
 """
 
 import gc
-import sys
-import threading
-import traceback
-import types
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -19,25 +16,6 @@ from dynchain.compiler.guards.slots import Fact
 from dynchain.compiler.guards.trace import Trace
 from dynchain.compiler.guards.walk import CONTAINERS
 from dynchain.compiler.trees import NUMBER_TYPES, PLAIN_TYPES, can_be_guarded, contents_of, flatten, is_movable
-from dynchain.compiler.user_code import is_library
-
-_OWN_THREADS = "dynchain build", "dynchain draw", "dynchain-departures"
-"""They run none of the user's code."""
-_WAITING = "threading", "queue", "concurrent.futures.thread", "dynchain.iterators._prefetch"
-
-
-def has_bystanders() -> bool:
-    """Whether another thread may run some of the user's code before this one goes on."""
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    others = [x for x in threading.enumerate() if x.ident in frames]
-    return not all(x.name.startswith(_OWN_THREADS) or _awaits_work(x, frames[x.ident or 0]) for x in others)
-
-
-def _awaits_work(thread: threading.Thread, frame: types.FrameType) -> bool:
-    """As a pool's idle worker does, which only a thread that is not idle can wake."""
-    modules = [each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame)]
-    return modules[0] in _WAITING and all(map(is_library, modules)) and not isinstance(thread, threading.Timer)
 
 
 def _items(value: Any) -> list[Any] | None:
