@@ -178,6 +178,19 @@ def test_casts_of_weights_share_a_launch():
     assert max(len(each.groups) for each in program.instructions if isinstance(each, Batch)) >= 6
 
 
+def test_an_update_writes_the_half_precision_weights_that_its_step_goes_on_to_use():
+    link = L.Linear(WIDTH, WIDTH, nobias=True)
+    optimizer, link.W.grad = dynchain.optimizers.SGD().setup(link), numpy.ones((WIDTH, WIDTH), "f")
+
+    def updated(x):
+        optimizer.update()
+        with dynchain.autocast():
+            return link(x)
+
+    (update,) = [each for each in compiled(updated, (ROWS, WIDTH)).instructions if "SGDRule" in each.name]
+    assert sorted(view.dtype.itemsize for view in update.writes) == [2, 4]
+
+
 def test_each_layer_of_a_decoder_has_the_same_three_kernels():
     link = L.MultiHeadAttention(WIDTH, 4, nobias=True, rotary_base=100)
 
