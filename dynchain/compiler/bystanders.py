@@ -10,27 +10,35 @@ from collections.abc import Iterator
 from typing import Any
 
 from dynchain.compiler.every_thread import interrupted, others_frames
-from dynchain.compiler.user_code import is_library
+from dynchain.compiler.user_code import is_library, signals_deferred
 
 _OWN_THREADS = "dynchain build", "dynchain draw", "dynchain-departures"
 """They run none of the user's code."""
 _WAITING = "threading", "queue", "concurrent.futures.thread", "dynchain.iterators._prefetch"
 _STARTING_WORK = "threading", "concurrent.futures.thread"
 """Their `run` methods may be given a function that is written in C, such as a list's `append`."""
-_PATIENCE = 10.0
-"""Seconds. A recording that stands still for so long may need a lock that a waiting thread has."""
-_turn = threading.Lock()
+_LOOK_SECONDS = 5.0
+"""A recording that stands still from one look to the next may need a lock that a waiting thread has."""
+_turn, _ending = threading.Lock(), contextlib.ExitStack()
+_holder: int | None = None
 
 
-def has_bystanders() -> bool:
-    """Whether another thread may run some of the user's code before this one goes on."""
-    frames = others_frames()
-    others = [x for x in threading.enumerate() if x.ident in frames]
-    return not all(x.name.startswith(_OWN_THREADS) or _awaits_work(x, frames[x.ident or 0]) for x in others)
+def _others() -> list[threading.Thread]:
+    own = threading.get_ident()
+    return [x for x in threading.enumerate() if x.ident != own and not x.name.startswith(_OWN_THREADS)]
+
+
+def exist() -> bool:
+    return bool(_others())
+
+
+def are_at_work() -> bool:
+    frames = others_frames() if (others := _others()) else {}
+    return not all(_awaits_work(x, frames[x.ident]) for x in others if x.ident in frames)
 
 
 def _awaits_work(thread: threading.Thread, frame: types.FrameType) -> bool:
-    """As a pool's idle worker does, which only a thread that is not idle can wake."""
+    """As a pool's idle worker does. It may have been woken already, but is then held before it begins."""
     modules = [each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame)]
     return modules[0] in _WAITING and all(map(is_library, modules)) and not isinstance(thread, threading.Timer)
 
@@ -39,28 +47,53 @@ def _awaits_work(thread: threading.Thread, frame: types.FrameType) -> bool:
 def held() -> Iterator[None]:
     """They wait at their next instruction of the user's code. A library's goes on, since it may have a lock that the
     recording needs."""
-    holder, process, is_over = threading.get_ident(), os.getpid(), threading.Event()
-
-    def wait(frame: types.FrameType) -> bool:
-        module = frame.f_globals.get("__name__")
-        if is_library(module) and not (module in _STARTING_WORK and frame.f_code.co_name == "run"):
-            return False
-        is_other = threading.get_ident() != holder and os.getpid() == process
-        if is_other and not threading.current_thread().name.startswith(_OWN_THREADS):
-            place = None
-            while not is_over.wait(_PATIENCE):
-                if place == (place := _place_of(holder)):
-                    is_over.set()
-        return True
-
-    with contextlib.ExitStack() as leaving:
-        if has_bystanders() and _turn.acquire(timeout=_PATIENCE):
-            leaving.callback(_turn.release)
-            leaving.callback(is_over.set)
-            leaving.enter_context(interrupted(wait))
+    global _holder
+    if not (exist() and _turn.acquire(timeout=2 * _LOOK_SECONDS)):
         yield
+        return
+    try:
+        _holder = threading.get_ident()
+        _ending.enter_context(interrupted(_wait))
+        yield
+    finally:
+        _let_go()
 
 
-def _place_of(thread: int) -> Any:
-    frame = others_frames().get(thread)
+def _let_go() -> None:
+    global _holder
+    try:
+        _ending.close()
+    finally:
+        _holder = None
+        _turn.release()
+
+
+def _wait(frame: types.FrameType) -> bool:
+    global _holder
+    module = frame.f_globals.get("__name__")
+    if is_library(module) and not (module in _STARTING_WORK and frame.f_code.co_name == "run"):
+        return False
+    if _holder not in (None, threading.get_ident()) and not threading.current_thread().name.startswith(_OWN_THREADS):
+        with signals_deferred():  # Their handlers would run in here, where nothing stops them.
+            place = None
+            while _holder is not None:
+                if _turn.acquire(timeout=_LOOK_SECONDS):
+                    _turn.release()
+                    break
+                if place == (place := _place_of(_holder)):
+                    _holder = None
+    return True
+
+
+def _place_of(thread: int | None) -> Any:
+    frame = others_frames().get(thread or 0)
     return frame and (id(frame), frame.f_lasti)
+
+
+def _after_a_fork() -> None:
+    if _turn.locked() and _holder != threading.get_ident():
+        _let_go()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_a_fork)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import inspect
 import itertools
 import operator
 import sys
@@ -20,6 +21,7 @@ Hook = Callable[[types.FrameType], bool]
 _hook: Hook | None = None
 _TOOLS = 3, 4, 2, 1, 0, 5
 """The ids of `sys.monitoring`, first those that have no usual owner."""
+_MOST_LOOKS, _RESUMABLE = 16, inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def interrupted(hook: Hook) -> contextlib.AbstractContextManager[None]:
@@ -56,7 +58,7 @@ def _traced(hook: Hook) -> Iterator[None]:
         threading.settrace(of_new_threads or _tracer)
         _give_all_the_tracer()
         sys.settrace(own)
-        frames += [x for top in others_frames().values() for x, _ in traceback.walk_stack(top) if x.f_trace is None]
+        frames += [frame for stack in _others_stacks() for frame in stack if frame.f_trace is None]
         for frame in frames:
             frame.f_trace, frame.f_trace_opcodes = _tracer, True
         yield
@@ -65,6 +67,15 @@ def _traced(hook: Hook) -> Iterator[None]:
         threading.settrace(of_new_threads)
         for frame in frames:
             frame.f_trace, frame.f_trace_opcodes = None if frame.f_trace is _tracer else frame.f_trace, False
+
+
+def _others_stacks() -> list[list[types.FrameType]]:
+    """A generator that yields while its thread is looked at no longer leads to its caller."""
+    for _ in range(_MOST_LOOKS):
+        stacks = [[frame for frame, _ in traceback.walk_stack(top)] for top in others_frames().values()]
+        if not any(stack[-1].f_code.co_flags & _RESUMABLE for stack in stacks):
+            break
+    return stacks
 
 
 def _tracer(frame: types.FrameType, event: str, argument: Any) -> None:

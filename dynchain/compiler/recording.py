@@ -106,16 +106,20 @@ def record(
 
     `waits` is how often this has lately been put off by an `Unforeseen`.
     """
-    moving, work, emptied, hold = set(step.moving), CupyWork(), list[Slot](), contextlib.ExitStack()
+    moving, work, emptied = set(step.moving), CupyWork(), list[Slot]()
+    hold, is_holding = contextlib.ExitStack(), False
 
     def before_building(tape: Tape) -> None:
+        nonlocal is_holding
+        is_holding = False
         hold.close()
         may_build(tape)
 
     try:
         for number in range(_MAX_PASSES):
-            hold.close()
-            hold.enter_context(bystanders.held())
+            if not is_holding:
+                is_holding = True
+                hold.enter_context(bystanders.held())
             if witness is not None and not number:
                 witness.compare(call.holes)
             try:
@@ -125,9 +129,9 @@ def record(
                 step.trace = Trace()  # It may have lines that no longer run.
                 raise Unforeseen(*refusal.args) from None
             witness = witness if witness is not None and witness.covers(step.trace) else None
-            if bystanders.has_bystanders():
-                if reach.handed_on and _needs_another(witness, step, reach, waits):
-                    raise Unforeseen("what it reads on the host keeps changing")
+            if reach.handed_on and bystanders.are_at_work() and _needs_another(witness, step, reach, waits):
+                raise Unforeseen("what it reads on the host keeps changing")
+            if bystanders.exist():
                 reach.keep_loose_values()
             attempt = _Pass(step, call, memory, reach, witness)
             try:

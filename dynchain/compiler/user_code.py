@@ -45,8 +45,8 @@ def user_line(error: BaseException | None = None) -> str:
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """The cycle collector runs finalizers and callbacks that are no part of the step."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # Otherwise another thread may just have enabled it again.
+        gc.disable()
     try:
         yield
     finally:

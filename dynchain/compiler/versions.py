@@ -210,7 +210,7 @@ class Versions:
         replay = signature.replays[0]
         if type(fit := replay.fit(call.leaves, call.holes)) is tuple:
             return self._launch(signature, replay, fit, call.holes)
-        return Miss(How.PLAIN, fit or "what it reads changes while it is recorded", True)  # type: ignore[arg-type]
+        return Miss(How.PLAIN, fit or "what it reads changed while it was recorded", bool(fit))  # type: ignore[arg-type]
 
     def _meet(self, key: Any, call: Call) -> Any:
         """A new signature, or a Miss."""

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from dynchain.backends.ir.recorder import scope
+from dynchain.compiler import bystanders
 from dynchain.compiler.ambient import READS_REPORTS, has_the_observation
-from dynchain.compiler.bystanders import has_bystanders
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.rules import reach_of_rules
@@ -31,7 +31,7 @@ class Watched:
         tape.limit, tape.at_limit = longest, _leaving_off(sys.gettrace(), gc.isenabled())
         tape.refusal = READS_REPORTS if has_the_observation(containers) else None
         self.witness: Witness | None = None
-        if step.trace.functions and has_bystanders():
+        if step.trace.functions and bystanders.are_at_work():
             with contextlib.suppress(NotReplayable):
                 if (reach := Reach(self._roots, Vocabulary(step.trace), step.moving)).handed_on:
                     self.witness = Witness(reach, call.holes, step.trace)

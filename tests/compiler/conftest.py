@@ -1,8 +1,9 @@
+import contextlib
 import warnings
 
 import pytest
 
-from dynchain.compiler import CompileWarning, recording, versions
+from dynchain.compiler import CompileWarning, bystanders, recording, versions
 from tests.places import KERNEL_PLACES
 
 
@@ -19,6 +20,12 @@ def recordings(monkeypatch):
     made, record = [], versions.record
     monkeypatch.setattr(versions, "record", lambda *arguments: made.append(record(*arguments)) or made[-1])
     return made
+
+
+@pytest.fixture
+def unheld(monkeypatch):
+    """Other threads' work stands for that of a library's call which is under way, and does not wait for a recording."""
+    monkeypatch.setattr(bystanders, "held", contextlib.nullcontext)
 
 
 @pytest.fixture

@@ -1,12 +1,17 @@
 """Other threads that read and write what a step does, with no lock, while it is recorded."""
 
 import contextlib
+import os
 import queue
+import signal
+import subprocess
 import sys
 import threading
 import time
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy
 import pytest
@@ -79,6 +84,99 @@ def test_a_monitor_reads_only_values_that_were_computed(place, meanwhile, monkey
         for _ in range(5):
             step(ones(place))
     assert len(seen) >= 2 and set(seen) == {2.0} and step.calls["replayed"] >= 3
+
+
+def test_a_monitor_waits_for_all_passes_of_a_recording(place):
+    def monitor():
+        with place.device.create_context():
+            seen.append(float(holder.total.array[0]))
+
+    @dynchain.compile
+    def step(x):
+        holder.total = holder.total + x
+
+    def supplying(*arguments):
+        start()
+        return original(*arguments)
+
+    holder, seen, original = types.SimpleNamespace(total=ones(place)), [], CupyWork.recording
+    with running(monitor) as (start, finish), mock.patch.object(CupyWork, "recording", supplying):
+        for _ in range(3):
+            step(ones(place))
+            finish()
+    assert len(seen) > 1 and set(seen) <= {2.0, 3.0} and step.calls["replayed"] == 2
+
+
+def test_an_idle_worker_that_is_woken_waits():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        give_way()
+        with bystanders.held():
+            future = pool.submit(int)
+            give_way()
+            was_done = future.done()
+    assert future.done() and not was_done
+
+
+def test_the_signals_of_a_waiting_thread_wait_too():
+    def hold():
+        with bystanders.held():
+            events.append("begun")
+            give_way()
+            os.kill(os.getpid(), signal.SIGUSR1)
+            give_way()
+            events.append("ended")
+
+    events, thread = [], threading.Thread(target=hold)
+    before = signal.signal(signal.SIGUSR1, lambda *_: events.append("handled"))
+    try:
+        thread.start()
+        while len(events) < 3:
+            pass
+    finally:
+        thread.join()
+        signal.signal(signal.SIGUSR1, before)
+    assert events == ["begun", "ended", "handled"]
+
+
+FORKING = """
+import os, sys, threading
+from dynchain.compiler import bystanders
+library = {"__name__": "numpy", "os": os, "sys": sys, "threading": threading, "bystanders": bystanders}
+library |= {"begun": threading.Event(), "ready": threading.Event(), "status": []}
+exec('''
+def fork():
+    ready.set(), begun.wait()
+    if not (child := os.fork()):
+        tools = [sys.monitoring.get_tool(i) for i in range(6)] if hasattr(sys, "monitoring") else []
+        os._exit(bool(sys.gettrace() or threading.gettrace() or any(tools) or bystanders._turn.locked()))
+    status.append(os.waitpid(child, 0)[1])
+    ended.set()
+ended = threading.Event()
+''', library)
+threading.Thread(target=library["fork"]).start()
+library["ready"].wait()
+with bystanders.held():
+    library["begun"].set(), library["ended"].wait()
+sys.exit(library["status"] != [0])
+"""
+
+
+def test_a_process_that_a_library_forks_meanwhile_is_free():
+    subprocess.run([sys.executable, "-W", "ignore", "-c", FORKING], check=True, timeout=60)
+
+
+def test_a_write_that_has_waited_is_no_error(place, meanwhile, monkeypatch):
+    def build(*arguments):
+        finish()
+        return original(*arguments)
+
+    settings, original = types.SimpleNamespace(choose=min), executable.Executable.build
+    step = dynchain.compile(lambda x: x * settings.choose(2, 3), strict=True)
+    with running(lambda: setattr(settings, "choose", max)) as (start, finish):
+        meanwhile(start)
+        monkeypatch.setattr(executable.Executable, "build", build)
+        assert [place.fetch(step(ones(place)))[0] for _ in range(6)] == [2, 3, 3, 3, 3, 3] and step.calls["replayed"]
 
 
 def test_a_write_outlasts_a_recording_that_is_broken_off(place, monkeypatch):
@@ -185,7 +283,7 @@ def test_a_new_thread_waits_unless_it_builds_kernels(name, waits):
 
 
 def test_threads_go_on_if_the_recording_needs_one_of_them(monkeypatch):
-    monkeypatch.setattr(bystanders, "_PATIENCE", 0.02)
+    monkeypatch.setattr(bystanders, "_LOOK_SECONDS", 0.02)
     with running(lambda: made.append(1)) as (start, finish), bystanders.held():
         made = []
         start()

@@ -226,7 +226,7 @@ get, put = make()
         ("get()", "put(3.0)"),
     ],
 )
-def test_what_another_thread_changes_meanwhile_stays_changed(place, meanwhile, read, change):
+def test_what_another_thread_changes_meanwhile_stays_changed(place, meanwhile, unheld, read, change):
     scope, expected, pending = {}, {}, [change]
     exec(f"{SHARED}\ndef step(x): return x * ({read})", scope)
     exec(f"{SHARED}\n{change}", expected)
@@ -262,7 +262,7 @@ def test_what_the_step_changes_itself_is_still_put_back(place, change):
         assert final_pool(dynchain.compile) == final_pool(lambda step: step)
 
 
-def test_another_thread_computes_with_a_changing_number(place, meanwhile):
+def test_another_thread_computes_with_a_changing_number(place, meanwhile, unheld):
     settings, seen = types.SimpleNamespace(noise=1.0), []
 
     def augment():

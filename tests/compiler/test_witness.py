@@ -1,6 +1,5 @@
 """Host arrays and containers that a step hands on, while another thread is at work."""
 
-import contextlib
 import re
 import threading
 import types
@@ -14,16 +13,14 @@ from hypothesis import strategies as st
 
 import dynchain
 import dynchain.functions as F
-from dynchain.compiler import CompileWarning, bystanders, recording
+from dynchain.compiler import CompileWarning, recording
 from tests.compiler.running import replays
 from tests.compiler.test_interruptions import SHARED, ones
 
 
 @pytest.fixture
-def thread(monkeypatch):
-    """A pool, one of whose threads is in the middle of the user's code. Its work stands for that of a library's call
-    which is under way, and so does not wait for a recording."""
-    monkeypatch.setattr(bystanders, "held", contextlib.nullcontext)
+def thread(unheld):
+    """A pool, one of whose threads is in the middle of the user's code."""
     has_begun, is_over = threading.Event(), threading.Event()
     with ThreadPoolExecutor(2) as pool:
         pool.submit(lambda: (has_begun.set(), is_over.wait()))
