@@ -74,6 +74,7 @@ class Outputs:
             if type(leaf) is Variable:
                 self._names[id(leaf)] = name = source.local(f"{source.name(wrap)}({name}, {leaf._requires_grad})")
                 source.lines += [f"{name}._name = {leaf._name!r}"] * (leaf._name is not None)
+        self._join_twins(stand_ins)
         for x, gradient in zip(holders.values(), gradients):
             source.lines.append(f"{self._names[id(x)]}._grad_var = {self._names[id(gradient)]}")
             source.lines.append(f"{self._names[id(x)]}._loss_scale = {source.name(x._loss_scale)}")
@@ -88,6 +89,15 @@ class Outputs:
         """From new blocks, and the inputs' leaves and arrays: the values, and the `variables` in them."""
         self.allocate = _allocator(self.blocks)
         del self._source, self._names, self._lasting
+
+    def _join_twins(self, stand_ins: Sequence[Any]) -> None:
+        """A Variable and its `copy.copy` have one cell, so that each sees an array that the other is given."""
+        firsts = {id(x._data): x for x in stand_ins if type(x) is Variable}
+        for x in self.variables:
+            if type(x._data) is not list:
+                raise NotReplayable("it returns or stores a shallow copy of a Variable that it holds")
+            if (first := firsts.setdefault(id(x._data), x)) is not x:
+                self._source.lines.append(f"{self._names[id(x)]}._data = {self._names[id(first)]}._data")
 
     def _name_arrays(
         self, arrays: list[Array], inputs: Inputs, is_new: Callable[[Array], bool], keeps_gaps: bool

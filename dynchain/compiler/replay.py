@@ -139,6 +139,7 @@ class Replay:
         written = set(map(id, self.inputs.written))
         self._written = [(i, runtime.pointer(x.buffer)) for i, x in enumerate(self.inputs.copies) if id(x) in written]
         self._has_numbers = bool(self.arithmetic.values or self.arithmetic.on_device or self.arithmetic._steps)
+        self._rebound = {id(slot.container) for slot in self.stored if type(slot.container) is list}
         if self.executable.arena is not None:
             self.memory.users.add(self)
         self._lend_gradients()
@@ -157,6 +158,7 @@ class Replay:
             and self.inputs.is_direct
             and (self.graph is None or type(self.graph) is Severed)
             and not any((*to_fit, *to_launch, tape.bookkeeping, tape.communicators, self.executable.stopgap))
+            and not self._rebound
         )
 
     def release(self) -> None:
@@ -262,6 +264,8 @@ class Replay:
         arrays = [x._data[0] if type(x) is Variable else x for x in leaves]
         if guards.identities and not guards.identities.isdisjoint(map(id, leaves + arrays)):
             return "it compares identities, and is given an array that it also reaches in another way"
+        if self._rebound and any(type(x) is Variable and id(x._data) in self._rebound for x in leaves):
+            return "it rebinds a Variable's array, and is given a shallow copy of that Variable"
         if self.homes.copied and not self.homes.fit(arrays):
             return None
         if (conflict := self.inputs.conflict(pointers := list(map(runtime.pointer, arrays)))) is not None:

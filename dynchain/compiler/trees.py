@@ -100,8 +100,9 @@ def array_of(leaf: Any) -> Array:
 
 
 def has_creator(variable: Variable) -> bool:
-    node = variable._node
-    return variable._requires_grad and node is not None and node._creator_node is not None
+    """One that was frozen after it was computed still has its graph. One computed from constants has none to keep."""
+    creator = None if variable._node is None else variable._node._creator_node
+    return creator is not None and (variable._requires_grad or bool(creator._wanted))
 
 
 def repeats_in(leaves: list[Any]) -> tuple[int, ...]:

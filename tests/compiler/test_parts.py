@@ -38,6 +38,23 @@ class Trunk(dynchain.Chain):
         return h, F.tanh(self.left(hidden)), F.tanh(self.right(hidden))
 
 
+class Fork(Trunk):
+    """Its last two outputs come from one function."""
+
+    def __call__(self, x):
+        h, a, b = super().__call__(x)
+        return h, *F.split_axis(F.concat([a + b, a * b]), 2, 1)
+
+
+class Frozen(Trunk):
+    """Two of its outputs require no gradient, and still have their graph."""
+
+    def __call__(self, x):
+        h, a, b = super().__call__(x)
+        h.requires_grad = b.requires_grad = False
+        return h, a, b
+
+
 def gradients(*holders):
     variables = [x for each in holders for x in (each.params() if isinstance(each, dynchain.Link) else [each])]
     return [numpy.array(numpy.nan) if x.grad is None else x.grad for x in variables]
@@ -92,8 +109,43 @@ def seeded_by_hand(model, call, x):
     _, a, b = call(x)
     a.grad, b.grad = array_ops.copy(x.array), array_ops.copy(x.array)
     a.backward()
-    yield from gradients(model)
-    b.backward()
+    yield from gradients(model, b)
+    if b.grad is not None:  # A function's backward takes the gradients of all its outputs.
+        b.backward()
+
+
+def seeded_through_a_sibling(model, call, x):
+    _, a, b = call(x)
+    a.grad, b.grad = array_ops.copy(x.array), array_ops.copy(x.array)
+    b.backward(retain_grad=True)
+    yield from gradients(a, b)
+
+
+def retained_twice(model, call, x):
+    _, a, b = call(x)
+    for y in (b, a):
+        total(y).backward(retain_grad=True)
+        yield from gradients(a, b)
+
+
+def frozen_after_the_call(model, call, x):
+    h, a, _ = call(x)
+    h.requires_grad = False
+    total(a).backward(retain_grad=True)
+
+
+def thawed_after_the_call(model, call, x):
+    _, _, b = call(x)
+    b.requires_grad = True
+    total(b).backward()
+
+
+def frozen_for_a_derivative(model, call, x):
+    h, a, _ = call(x)
+    h.requires_grad = model.left.W.requires_grad = False
+    (slope,) = dynchain.grad([total(a)], [x], enable_double_backprop=True)
+    h.requires_grad = model.left.W.requires_grad = True
+    total(slope).backward()
 
 
 def edited_before_backward(model, call, x):
@@ -114,12 +166,19 @@ def edited_before_backward(model, call, x):
         one_output_unchained,
         trunk_unchained,
         seeded_by_hand,
+        seeded_through_a_sibling,
+        retained_twice,
+        frozen_after_the_call,
+        thawed_after_the_call,
+        frozen_for_a_derivative,
         edited_before_backward,
     ],
 )
-def test_results_are_differentiated_as_eager_ones_are(place, use):
+@pytest.mark.parametrize("kind", [Trunk, Fork, Frozen])
+@pytest.mark.filterwarnings("ignore:backward. this Variable has no graph")
+def test_results_are_differentiated_as_eager_ones_are(place, kind, use):
     def program(run):
-        model, _ = run.trained(Trunk())
+        model, _ = run.trained(kind())
         call = run.compile(model)
         for _, x in run.batches(5):
             model.cleargrads()
@@ -130,15 +189,16 @@ def test_results_are_differentiated_as_eager_ones_are(place, use):
 
 
 @settings(max_examples=settings().max_examples // 4)
-@given(steps=st.lists(st.tuples(st.sampled_from("ccccbbrgdun"), st.integers(0, 99), st.integers(0, 99)), max_size=9))
+@given(steps=st.lists(st.tuples(st.sampled_from("ccccbbrgdunf"), st.integers(0, 99), st.integers(0, 99)), max_size=9))
 @example(steps=[("d", 0, 0), ("r", 0, 0)])
 @example(steps=[("d", 0, 0), ("d", 0, 1), ("g", 0, 3)])
 @example(steps=[("g", 0, 0), ("b", 2, 0)])
 @example(steps=[("d", 0, 1), ("n", 2, 0), ("b", 4, 4)])
 @pytest.mark.filterwarnings("ignore:backward. this Variable has no graph")
-def test_random_uses_of_the_graph(place, steps):
+@pytest.mark.parametrize("kind", [Trunk, Fork, Frozen])
+def test_random_uses_of_the_graph(place, kind, steps):
     def program(run):
-        model, _ = run.trained(Trunk())
+        model, _ = run.trained(kind())
         call, values = run.compile(model), [dynchain.Variable(run.array())]
         call(values[0]), call(call(values[0])[0]), call(call(values[0])[0])
         model.cleargrads()
@@ -151,6 +211,8 @@ def test_random_uses_of_the_graph(place, steps):
             elif action in "gd":
                 (slope,) = dynchain.grad([total(y)], [other], enable_double_backprop=action == "d")
                 values += [] if slope is None else [slope]
+            elif action == "f":
+                y.requires_grad = not y.requires_grad
             else:
                 y.unchain() if action == "u" else y.unchain_backward()
             yield from (*values, *gradients(model, *values))

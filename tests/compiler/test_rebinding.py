@@ -1,5 +1,6 @@
 """A parameter that is given another array costs no recording, and the array that it had is left alone."""
 
+import copy
 import gc
 import warnings
 import weakref
@@ -295,3 +296,66 @@ def test_any_array_may_take_a_weights_place(place):
             replays(place, program)
 
     check()
+
+
+def returns_a_twin_of_its_argument(run):
+    step = run.compile(lambda x: (F.sin(x).array, copy.copy(x)))
+    for _, x in run.batches():
+        _, twin = step(x := dynchain.Variable(x))
+        x.array = run.array()
+        yield twin
+
+
+def returns_twins(run):
+    step = run.compile(lambda x: (y := F.sin(x), copy.copy(y)))
+    for _, x in run.batches():
+        y, twin = step(x)
+        y.array = run.array()
+        yield twin
+
+
+def returns_a_twin_of_its_state(run):
+    state = dynchain.Variable(run.array())
+    step = run.compile(lambda x: (F.sin(x).array, copy.copy(state)))
+    for _, x in run.batches():
+        step(x)[1].array = x
+        yield state
+
+
+def rebinds_one_of_its_twins(run):
+    twin = copy.copy(state := dynchain.Variable(run.array()))
+
+    @run.compile
+    def step(x):
+        state.array = F.sin(x).array
+        return F.cos(twin).array
+
+    for _, x in run.batches():
+        yield from (step(x), state, twin)
+
+
+def is_later_given_a_twin_of_what_it_rebinds(run):
+    state = dynchain.Variable(run.array())
+
+    @run.compile
+    def step(x, other):
+        state.array = F.sin(x).array
+        return F.cos(other).array
+
+    for i, x in run.batches():
+        yield step(x, copy.copy(state) if i > 6 else dynchain.Variable(run.array()))
+
+
+@pytest.mark.parametrize(
+    ("program", "fewest"),
+    [
+        (returns_a_twin_of_its_argument, 10),
+        (returns_twins, 10),
+        (returns_a_twin_of_its_state, 0),
+        (rebinds_one_of_its_twins, 10),
+        (is_later_given_a_twin_of_what_it_rebinds, 5),
+    ],
+)
+def test_a_variable_and_its_shallow_copy_are_rebound_together(place, program, fewest):
+    with warnings.catch_warnings(action="ignore", category=CompileWarning):
+        assert replays(place, program) >= fewest

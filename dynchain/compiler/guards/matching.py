@@ -117,12 +117,8 @@ class Source:
             self.require(
                 f"{x}._grad_var is {'not ' * flags.has_gradient}None and {x}.__dict__.get('_outdated_by') is None"
             )
-            if flags.requires_grad:
-                self.require(
-                    f"{name(has_creator)}({x})"
-                    if flags.has_creator
-                    else f"{x}._node is None or not {name(has_creator)}({x})"
-                )
+            has_one = f"{name(has_creator)}({x})"
+            self.require(has_one if flags.has_creator else f"{x}._node is None or not {has_one}")
             x = self.local(f"{x}._data[0]")
         self.require(f"type({x}) is {name(kind)} and {x}.shape == {name(tensor.shape)}")
         self.require(f"{x}.strides == {name(tensor.strides)} and {x}.dtype == {name(tensor.dtype)}")

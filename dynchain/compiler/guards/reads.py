@@ -14,8 +14,11 @@ class _NotingCell(list):
     The Variable's graph is set aside meanwhile, so that a step which has to be recorded again has not cut it.
     """
 
-    def __init__(self, variable: Variable, read: dict[int, Any]) -> None:
+    def __init__(self, variable: Variable, read: dict[int, Any], twins: list["_NotingCell"]) -> None:
         super().__init__(variable._data)
+        self.twins = twins
+        """All that stand in for the same cell, which a Variable shares with its `copy.copy`."""
+        twins.append(self)
         self.own, self.gradient, self.graph = variable._data, variable._grad_var, variable._node
         self._variable, self._read = weakref.ref(variable), read
 
@@ -27,8 +30,9 @@ class _NotingCell(list):
         return super().__getitem__(index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.note()
-        super().__setitem__(index, value)
+        for each in self.twins:
+            each.note()
+            list.__setitem__(each, index, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return list, ([self[0]],)
@@ -48,8 +52,9 @@ class Reads:
         return list({id(value): value for value in values if type(value) is Variable}.values())
 
     def __enter__(self) -> "Reads":
+        self._twins: dict[int, list[_NotingCell]] = {}
         for variable in self._variables():
-            variable._data = _NotingCell(variable, self._read)
+            variable._data = _NotingCell(variable, self._read, self._twins.setdefault(id(variable._data), []))
             if variable._node is not None and variable._node._creator_node is not None:
                 variable._node = None
         return self
@@ -64,6 +69,8 @@ class Reads:
         cells: dict[int, Any] = {id(x): (x, x._data) for x in self._variables() if type(x._data) is _NotingCell}
         loose = {id(each()) for each in self._reach.loose.values()}
         self.used = set(self._read)
+        for each in self._twins.values():  # The cycle would keep their arrays.
+            each.clear()
         for key, (variable, cell) in (cells | self._read).items():
             had_graph = cell.graph is not None and cell.graph._creator_node is not None
             if variable._grad_var is not cell.gradient or id(cell.gradient) in self._read:

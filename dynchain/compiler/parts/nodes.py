@@ -121,7 +121,7 @@ class Replayed(FunctionNode):
         _partly_cut.discard(self)
 
     def unfold(self) -> None:
-        """Put a piece for each output in this node's place."""
+        """Put in this node's place a piece for each recorded function that makes outputs."""
         part, template, saved = self._part, self._part.template, self._saved
         live = {
             y.node: (y, node) for y, output in zip(template.outputs, self.outputs) if (node := output()) is not None
@@ -129,14 +129,18 @@ class Replayed(FunctionNode):
         ends = live | {x.node: (x, node) for x, node in zip(template.inputs, self.inputs)}
         ends |= {x.node: (x, x.node) for x in template.weights}
         siblings = [(output, y.node._creator_node) for y, output in zip(template.outputs, self.outputs)]
+        made: dict[FunctionNode, dict[VariableNode, Variable]] = {}
         for recorded, (y, node) in live.items():
             if node._creator_node is self:
-                functions, found = behind([recorded], live, saved.cut)
-                sources = [ends[each] for each in found if each in ends]
-                piece = Piece(part, saved, lambda values, y=y: [y], [x for x, _ in sources])  # type: ignore[misc]
-                piece.covers, piece.siblings = frozenset(functions), siblings
-                rank = self._base + recorded._creator_node.rank
-                piece.join([real for _, real in sources], [node], rank, self._recorded_at)
+                made.setdefault(recorded._creator_node, {})[node] = y
+        for maker, outputs in made.items():
+            ys = list(outputs.values())
+            functions, found = behind([ys[0].node], live, saved.cut)
+            sources = [ends[each] for each in found if each in ends]
+            piece = Piece(part, saved, lambda values, ys=ys: ys, [x for x, _ in sources])  # type: ignore[misc]
+            piece.covers, piece.siblings = frozenset(functions), siblings
+            inputs = [real for _, real in sources]
+            piece.join(inputs, inputs, list(outputs), self._base + maker.rank, self._recorded_at)
         part.unfoldings += len(live) > 0
         self._drop_application()
 

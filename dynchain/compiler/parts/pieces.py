@@ -1,11 +1,12 @@
 """Nodes that differentiate a part's recorded graph eagerly, to any order.
 
 A replayed call is one node. That does for a plain backward, but hides how its outputs depend on each other. Whenever
-this would show, the node is replaced by one piece for each output, which ends where the next output begins.
+this would show, the node is replaced by a piece for each function that makes outputs, which ends at earlier outputs.
 """
 
+import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from dynchain.compiler.parts.template import as_leaves
@@ -16,6 +17,9 @@ from dynchain.core.function_node import FunctionNode, Gradients, Indexes
 from dynchain.core.variable import Variable, wrap
 from dynchain.core.variable_node import VariableNode
 
+Nodes = Sequence[VariableNode]
+Flags = Sequence[tuple[Variable, bool]]
+"""Variables of the recorded graph, each with the `requires_grad` of the call's own."""
 Function = Callable[[Sequence[Variable]], Sequence[Any]]
 """From further Variables to some in the recorded graph, or derived from it."""
 
@@ -26,7 +30,7 @@ class Piece(FunctionNode):
     label = "compiled"
     _is_built_in = True
     covers: frozenset[FunctionNode] = frozenset()
-    """The recorded functions that lie between its output and its sources."""
+    """The recorded functions that lie between its outputs and its sources."""
     siblings: Sequence[tuple[weakref.ref[VariableNode], FunctionNode]] = ()
     """The call's outputs, each with the recorded function that made it."""
     _passed: Sequence[Variable] = ()
@@ -36,10 +40,12 @@ class Piece(FunctionNode):
     def __init__(self, part: Any, saved: Any, function: Function, sources: Sequence[Variable]) -> None:
         self._part, self._saved, self._values, self._sources, self._gpu = part, saved, function, sources, part.gpu
 
-    def join(self, inputs: Sequence[VariableNode], outputs: Sequence[VariableNode], rank: int, time: int) -> None:
+    def join(self, inputs: Nodes, reached: Nodes, outputs: Nodes, rank: int, time: int) -> None:
+        """Gradients flow to the `reached` inputs as they did in forward, even if those have been frozen since."""
         self.inputs, self.outputs = tuple(inputs), tuple(map(weakref.ref, outputs))
         self.rank, self._recorded_at = rank, time
-        self._wanted = tuple([i for i, node in enumerate(inputs) if node._requires_grad])
+        flowing = set(reached)
+        self._wanted = tuple([i for i, node in enumerate(inputs) if node._requires_grad or node in flowing])
         for node in outputs:
             node._creator_node, node._rank = self, rank + 1
 
@@ -49,17 +55,20 @@ class Piece(FunctionNode):
         is_given, stops = [x is not None for x in grad_outputs], self._sources[len(self._passed) :]
         cut = [node for each in self._saved.cut for output in each.outputs if (node := output()) is not None]
         ends = [x.node for x in self._passed] + cut  # As of now: a later cut leaves this derivative's values alone.
-        derivative = _derivative(self._values, self._sources, ends, target_input_indexes, is_given)
+        made = self._own_outputs()
+        flags = [(x, node._requires_grad) for node, x in (*zip(self.inputs, self._sources), *made.items())]
+        derivative = _derivative(self._values, self._sources, ends, flags, target_input_indexes, is_given)
         with no_backprop_mode():
             results = self._part.evaluate(self._saved, derivative, stops, arrays)
         gradients = [None if array is None else wrap(array) for array in results]
         if config.enable_backprop and (present := [i for i, x in enumerate(gradients) if x is not None]):
-            made = self._own_outputs()
             piece = Piece(self._part, self._saved, _picking(derivative, present), [*made.values(), *self._sources])
             piece._passed = [*made.values(), *self._passed]
             inputs = [*made, *self.inputs, *[gy.node for gy in given]]
             outputs = [x.node for x in gradients if x is not None]
-            piece.join(inputs, outputs, max(node._rank for node in inputs), clock.now)
+            piece.join(
+                inputs, [self.inputs[i] for i in self._wanted], outputs, max(node._rank for node in inputs), clock.now
+            )
             piece._retained_inputs = arrays
         return gradients
 
@@ -89,8 +98,24 @@ def _picking(function: Function, numbers: list[int]) -> Function:
     return picked
 
 
+@contextlib.contextmanager
+def _requiring(flags: Flags) -> Iterator[None]:
+    """A derivative is computed anew for each higher one, and must find frozen what was frozen the first time."""
+    changed = {id(x): x for x, flag in flags if x._requires_grad != flag}.values()
+
+    def flip() -> None:
+        for x in changed:
+            x._requires_grad = x.node._requires_grad = not x._requires_grad
+
+    flip()
+    try:
+        yield
+    finally:
+        flip()
+
+
 def _derivative(
-    function: Function, sources: Sequence[Variable], ends: Sequence[VariableNode], wanted: Indexes, given: list[bool]
+    function: Function, sources: Sequence[Variable], ends: Nodes, flags: Flags, wanted: Indexes, given: list[bool]
 ) -> Function:
     """It takes what `function` does, and then the gradients of those of its results that are `given`."""
 
@@ -100,7 +125,7 @@ def _derivative(
             results = [y for y, is_given in zip(function(own), given) if is_given]
         pairs, targets = [pair for pair in zip(results, gys) if pair[0] is not None], [*sources, *own]
         ys, seeds = [y for y, _ in pairs], [gy for _, gy in pairs]
-        with as_leaves(ends):
+        with as_leaves(ends), _requiring(flags):
             return grad(ys, [targets[i] for i in wanted], seeds, enable_double_backprop=config.enable_backprop)
 
     return gradients
