@@ -30,19 +30,18 @@ NAMES = {
 }
 
 
-def read_times():
-    """The milliseconds of dynchain and of PyTorch, by model."""
+def read_ratios():
+    """PyTorch's time over dynchain's, by model."""
     section = (DOCS / "benchmarks.md").read_text().split("### Compiled steps")[1].split("\n#")[0]
-    rows = re.findall(r"^\| `(\w+)` \| ([\d.]+) \| ([\d.]+) \|", section, re.MULTILINE)
-    return {model: (float(ours), float(theirs)) for model, ours, theirs in rows}
+    rows = re.findall(r"^\| `(\w+)` \| [\d.]+ \| [\d.]+ \| ([\d.]+) \|", section, re.MULTILINE)
+    return {model: float(ratio) for model, ratio in rows}
 
 
-def draw(times):
-    figure = Figure((7.5, 1 + 0.3 * len(times)), layout="constrained")
+def draw(by_model):
+    figure = Figure((7.5, 1 + 0.3 * len(by_model)), layout="constrained")
     axes = figure.subplots()
-    times = dict(sorted(times.items(), key=lambda item: item[1][1] / item[1][0]))
-    ratios = [theirs / ours for ours, theirs in times.values()]
-    bars = axes.barh([NAMES[model] for model in times], ratios, 0.65, color="#2a6fb0")
+    models, ratios = zip(*sorted(by_model.items(), key=lambda item: item[1]))
+    bars = axes.barh([NAMES[model] for model in models], ratios, 0.65, color="#2a6fb0")
     axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=4, bbox={"color": "white", "pad": 1})
     axes.axvline(1, color="#d9622b", linestyle="--", label="torch.compile\nin a CUDA graph", zorder=2)
     axes.legend(loc="lower right", frameon=False)
@@ -54,4 +53,4 @@ def draw(times):
 
 if __name__ == "__main__":
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
-        draw(read_times()).savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
+        draw(read_ratios()).savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
