@@ -9,7 +9,7 @@ from typing import Any
 
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.compiler.guards.slots import Slot
-from dynchain.compiler.inputs import Ranges, span
+from dynchain.compiler.inputs import Inputs, Ranges, span
 from dynchain.compiler.trees import array_of
 from dynchain.core.variable import Variable, wrap
 from dynchain.utils._dtypes import Array
@@ -39,3 +39,15 @@ def to_be_recalled(given: Sequence[tuple[Slot, Any]], leaving: Sequence[Any]) ->
     """The owners of the gradients that a step is given and passes on. A lent one would soon be overwritten."""
     seen = _ranges(leaving)
     return [slot.container.owner for slot, x in given if seen.meet(*span(array_of(x)))]
+
+
+def homes(lent: Sequence[Slot], given: Sequence[tuple[Slot, Any]], inputs: Inputs) -> list[Array | None]:
+    """For each of the `lent`, the graph's copy of the gradient that it replaces, unless that is shared or copied back.
+
+    A new gradient that lies there is in place for the next call.
+    """
+    written = set(map(id, inputs.written))
+    own = [inputs.stand_ins[x.first] for x in inputs.copies if len(x.members) == 1 and id(x) not in written]
+    by_id = {id(x): x for x in own}
+    earlier = {slot.place: by_id.get(id(array_of(x))) for slot, x in given}
+    return [earlier.get(slot.place) for slot in lent]

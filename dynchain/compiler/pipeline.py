@@ -1,10 +1,10 @@
 """The order of the passes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from dynchain.backends.ir.program import Program
+from dynchain.backends.ir.program import Instruction, Matmul, Program
 from dynchain.compiler.passes.attention import attention
 from dynchain.compiler.passes.centres import centres
 from dynchain.compiler.passes.chunks import chunks
@@ -28,6 +28,7 @@ from dynchain.compiler.passes.slots import endings, openings
 from dynchain.compiler.passes.tail import tail
 from dynchain.compiler.passes.thin_products import thin_products
 from dynchain.compiler.passes.tile import split_reductions, tile
+from dynchain.compiler.passes.totals import totals
 from dynchain.compiler.passes.vector_norms import vector_norms
 from dynchain.compiler.passes.verify import unwritten, verify
 from dynchain.compiler.passes.version import version
@@ -45,25 +46,40 @@ def _given(function: Callable[..., Program], **options: Any) -> Pass:
     return functools.wraps(function)(functools.partial(function, **options))
 
 
-def passes(obstacles: Obstacles | None = None, in_chunks: bool = False, judge: Judge | None = None) -> tuple[Pass, ...]:
-    """Without a `judge`, all products stay the library's, and no slot is filled."""
+def passes(
+    obstacles: Obstacles | None = None,
+    in_chunks: bool = False,
+    judge: Judge | None = None,
+    homes: Mapping[int, int] | None = None,
+) -> tuple[Pass, ...]:
+    """Without a `judge`, all products stay the library's, and no slot is filled. `homes` is for `totals`."""
     refused: Refusals = {}
+    found = {} if obstacles is None else obstacles
     fusing = _given(fuse, refused=refused)
 
+    def note(a: Instruction, b: Instruction, size: int, why: str) -> None:
+        key = f"{a.name} at {a.line}", f"{b.name} at {b.line}"
+        found[key] = found.get(key, (0, ""))[0] + size, why
+
+    def note_attention(scores: Matmul, mixing: Matmul, why: str) -> None:
+        note(scores, mixing, scores.result.nbytes, f"this attention stores its scores, since {why}")
+
     def note_obstacles(program: Program) -> Program:
-        remaining, found = set(program.instructions), {} if obstacles is None else obstacles
+        remaining = set(program.instructions)
         for (a, b), why in refused.items():
             if a in remaining and b in remaining:
-                between, key = {view.buffer for view in a.writes}, (f"{a.name} at {a.line}", f"{b.name} at {b.line}")
+                between = {view.buffer for view in a.writes}
                 if size := sum(view.nbytes for view in b.reads if view.buffer in between):
-                    found[key] = found.get(key, (0, ""))[0] + size, why
+                    note(a, b, size, why)
         return program
 
     return (
         *[centres] * bool(judge),
         _given(thin_products, has_epilogues=bool(judge)),
-        *(runs, version, shared_heads, simplify, attention, orient, layout),
-        *(_given(products, saves_memory=in_chunks), rolls, shifts, pieces),
+        *(runs, version, shared_heads, simplify, _given(attention, refuse=note_attention), orient, layout),
+        _given(products, saves_memory=in_chunks),
+        *([_given(totals, homes=homes)] if homes else []),
+        *(rolls, shifts, pieces),
         *(chunks if in_chunks else joins, scatters, group),
         # Each of these makes room for the other.
         *(fusing, recompute, fusing, recompute, fusing, vector_norms, note_obstacles),

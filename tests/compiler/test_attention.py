@@ -120,12 +120,64 @@ def gradient_is_reversed(q, k, v, masks):
     return F.matmul(F.softmax(F.cast(Reversed().apply([scores(q, k)])[0], "f"), -1), v)
 
 
-FUSED = [plain, scaled_first, stacked, padded, chosen, with_constant_values]
+def by_hand(s, peak=lambda s: F.max(s, -1, keepdims=True), total=lambda e: F.sum(e, -1, keepdims=True)):
+    powers = F.exp(s - peak(s))
+    return powers / total(powers)
 
 
-@pytest.mark.parametrize(
-    "attend", [*FUSED, weights_are_used, along_the_queries, capped, mildly_masked, gradient_is_reversed]
-)
+def with_weights(name, weigh):
+    def attend(q, k, v, masks):
+        return F.matmul(weigh(F.cast(scores(q, k), "f") * 0.3 + masks["padding"]), v)
+
+    attend.__name__ = name
+    return attend
+
+
+SOFTMAXES = {
+    "by_hand": by_hand,
+    "constant_peak": lambda s: by_hand(s, peak=lambda s: F.max(s, -1, keepdims=True).array),
+    "broadcast_total": lambda s: by_hand(s, total=lambda e: F.broadcast_to(F.sum(e, 3)[..., None] + 1e-9, e.shape)),
+    "from_the_mean": lambda s: by_hand(s, total=lambda e: F.mean(e, -1, keepdims=True) * LENGTH),
+    "flattened": lambda s: by_hand(s.reshape(-1, LENGTH)).reshape(s.shape),
+    "from_log_softmax": lambda s: F.exp(F.log_softmax(s, -1)),
+    "from_logsumexp": lambda s: F.exp(s - F.logsumexp(s, 3)[..., None]),
+    "shifted_twice": lambda s: F.softmax(s - F.max(s, -1, keepdims=True), -1),
+}
+NEARLY = {
+    "plus_one": lambda s: by_hand(s, total=lambda e: F.sum(e, -1, keepdims=True) + 1),
+    "far_sink": lambda s: by_hand(
+        s, total=lambda e: F.sum(e, -1, keepdims=True) + F.exp(-60 - F.max(s, -1, keepdims=True))
+    ),
+    "constant_total": lambda s: by_hand(s, total=lambda e: F.sum(e, -1, keepdims=True).array),
+    "another_rows_total": lambda s: by_hand(s, total=lambda e: F.sum(e, -1)[:, :, None]),
+    "total_of_the_queries": lambda s: by_hand(s, total=lambda e: F.sum(e, 2, keepdims=True) + 1e-9),
+    "clipped": lambda s: F.clip(by_hand(s), -1, 2),
+    "squared": lambda s: by_hand(s) * by_hand(s),
+    "dropped_out": lambda s: F.dropout(F.softmax(s, -1), 0.25, seed=1),
+}
+FUSED = [
+    plain,
+    scaled_first,
+    stacked,
+    padded,
+    chosen,
+    with_constant_values,
+    *map(with_weights, *zip(*SOFTMAXES.items())),
+]
+REASONS = {
+    weights_are_used: "needed for something else",
+    along_the_queries: "more than a softmax along the keys",
+    capped: "more than scaled",
+    mildly_masked: "more than scaled",
+    gradient_is_reversed: "gradient is not the usual one",
+    **{
+        with_weights(name, weigh): "not the usual one" if name == "constant_total" else "more than a softmax"
+        for name, weigh in NEARLY.items()
+    },
+}
+
+
+@pytest.mark.parametrize("attend", [*FUSED, *REASONS])
 def test_written_out_attention(place, attend):
     rng = numpy.random.RandomState(0)
     visible = numpy.tri(LENGTH, k=-1, dtype=bool)  # The first query sees nothing.
@@ -147,8 +199,10 @@ def test_written_out_attention(place, attend):
     results = executable.build()
     executable.launch()
     assert_close(list(map(place.fetch, results)), expected, 2e-2, "result")
+    reasons = [why for _, why in executable.obstacles.values() if "attention" in why]
+    assert [REASONS.get(attend, "?") in why for why in reasons] == [True] * (attend in REASONS)
     calls = [each.name for each in executable.emitted.program.instructions if isinstance(each, Call)]
-    assert calls == ["attention", "attention_backward"] * (attend in FUSED)
+    assert [name for name in calls if name != "dropout"] == ["attention", "attention_backward"] * (attend in FUSED)
 
 
 def repeated(x, count):

@@ -204,6 +204,23 @@ def test_large_arrays_that_cupy_touches_have_memory_of_their_own(gpu, cupy, size
     assert replays(gpu, program) == 4
 
 
+def test_users_kernels_read_and_write_between_fused_work(gpu, cupy):
+    shifted = cupy.ElementwiseKernel("T x, T y", "T z", "z = 2 * x + y", "shifted")
+    halve = cupy.RawKernel('extern "C" __global__ void halve(float* x) { x[threadIdx.x] /= 2; }', "halve")
+
+    def program(run):
+        def step(x):
+            h = shifted(F.tanh(x * 2).array, F.cos(x).array)
+            before = F.sin(h)
+            halve((1,), (h.size,), (h,))
+            return (before * F.exp(h)).array
+
+        step = run.compile(step)
+        return (step(x) for _, x in run.batches(6))
+
+    assert replays(gpu, program) >= 4
+
+
 def test_scratch_space_from_an_abandoned_recording_is_real(gpu, cupy, monkeypatch):
     def written(executable):
         cache.append(cupy.empty(1 << 22, "i"))

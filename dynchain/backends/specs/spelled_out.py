@@ -214,12 +214,12 @@ def channel_normalization_backward(
 
 
 @formula
-def exponential(x: Any, peak: Any) -> Any:
+def _exponential(x: Any, peak: Any) -> Any:
     return exp(x - peak)
 
 
 @formula
-def reciprocal(x: Any) -> Any:
+def _reciprocal(x: Any) -> Any:
     return 1 / x
 
 
@@ -233,13 +233,15 @@ _logarithm = formula(lambda x: log(x))
 
 def softmax_forward(x: Array, axis: int, logarithm: bool) -> Array:
     peak = reduce(x, "max", (axis,), True)
-    powers = exponential(x, peak, dtype=accumulator(x.dtype))
+    powers = _exponential(x, peak, dtype=accumulator(x.dtype))
     total = _sum(powers, (axis,))
-    return _log_softmax(x, peak, _logarithm(total)) if logarithm else multiply(powers, reciprocal(total), dtype=x.dtype)
+    return (
+        _log_softmax(x, peak, _logarithm(total)) if logarithm else multiply(powers, _reciprocal(total), dtype=x.dtype)
+    )
 
 
 @formula
-def softmax_gradient(y: Any, g: Any, total: Any) -> Any:
+def _softmax_gradient(y: Any, g: Any, total: Any) -> Any:
     return y * (g - total)
 
 
@@ -251,7 +253,7 @@ def _log_softmax_gradient(y: Any, g: Any, total: Any) -> Any:
 def softmax_backward(y: Array, gy: Array, axis: int, logarithm: bool) -> Array:
     if logarithm:
         return _log_softmax_gradient(y, gy, _sum(gy, (axis,)))
-    return softmax_gradient(y, gy, _sum(multiply(y, gy, dtype=accumulator(y.dtype)), (axis,)))
+    return _softmax_gradient(y, gy, _sum(multiply(y, gy, dtype=accumulator(y.dtype)), (axis,)))
 
 
 class Classified(NamedTuple):
@@ -291,7 +293,7 @@ def cross_entropy_forward(x: Array, labels: Array, counts: Array) -> tuple[Array
     wide, classes = accumulator(x.dtype), empty(x, (x.shape[1], *[1] * (x.ndim - 2)), numpy.dtype("int32"))
     recorder.map(COPY, (recorder.positions(classes),), (classes,))
     peak = reduce(x, "max", (1,), True)
-    log_total = _logarithm(_sum(exponential(x, peak, dtype=wide), (1,)))
+    log_total = _logarithm(_sum(_exponential(x, peak, dtype=wide), (1,)))
     weight = _label_weight(counts, labels, x.shape[1], dtype=wide)
     losses = _cross_entropy(_sum(_at_label(x, classes, labels), (1,)), weight, peak, log_total, dtype=wide)
     return losses, Classified(x, classes, labels, weight, peak, log_total)

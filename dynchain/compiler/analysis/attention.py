@@ -1,30 +1,40 @@
 """Finds attention that was written out: two products around a softmax of scaled and masked scores, and its gradient."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dynchain.backends.array_ops import multiply
 from dynchain.backends.ir import scalar
 from dynchain.backends.ir.program import Map, Matmul, Program, Reduce
 from dynchain.backends.ir.scalar import Expr
 from dynchain.backends.ir.views import View
-from dynchain.backends.layout import dense_strides
-from dynchain.backends.specs import spelled_out
 from dynchain.compiler.analysis.order import Writes, readers
+from dynchain.compiler.analysis.softmax import Softmax, is_plain
 from dynchain.utils._dtypes import is_floating, is_half
 
 HIDING = -1e4
 """A score up to this gets no weight beside an ordinary one."""
+NEEDED = "its scores or weights are needed for something else, or their gradient is not the usual one"
+_MOST_STEPS = 48
+"""Between the two products."""
 
 
 class NoMatch(Exception):
-    pass
+    """Its argument, if it has one, tells the user why."""
 
 
-def _require(condition: Any) -> None:
+def _require(condition: Any, *reason: str) -> None:
     if not condition:
-        raise NoMatch
+        raise NoMatch(*reason)
+
+
+@contextlib.contextmanager
+def because(reason: str) -> Iterator[None]:
+    try:
+        yield
+    except NoMatch as error:
+        raise NoMatch(*(error.args or (reason,))) from None
 
 
 class Chain:
@@ -63,31 +73,41 @@ def transposed(view: View) -> View:
     return view._replace(shape=(*shape[:-2], *shape[:-3:-1]), strides=(*strides[:-2], *strides[:-3:-1]))
 
 
-def is_plain(view: View) -> bool:
-    """Whether it is a whole temporary in C order, so that a reshape makes no difference."""
-    wanted = dense_strides(view.shape, tuple(range(len(view.shape))))
-    in_order = all(n == 1 or step == other for n, step, other in zip(view.shape, view.strides, wanted))
-    return view.buffer.is_temporary and view.is_whole and in_order
-
-
 class Search:
     def __init__(self, program: Program) -> None:
         self.instructions: Any = program.instructions
         self.writes, self.readers = Writes(program.instructions), readers(program.instructions)
 
-    def __iter__(self) -> Iterator[Attention]:
+    def candidates(self) -> Iterator[tuple[int, int, list[View]]]:
+        """Two stacked products with a maximum between them, and what each such maximum is taken of."""
+        taken = set()  # Backward's products come from the same maximum.
         for at, each in enumerate(self.instructions):
-            if type(each) is Matmul and each.may_go_to_cudnn and is_half(each.a.dtype) and len(each.a.shape) == 3:
-                try:
-                    yield self._ending_at(at)
-                except NoMatch:
-                    continue
+            if type(each) is not Matmul or len(each.a.shape) != 3:
+                continue
+            behind = [(i, self.instructions[i]) for i in self._behind(each.a)]
+            peaks = [x.source for _, x in behind if type(x) is Reduce and x.name == "max"]
+            peaks = [x for x in peaks if x.size == each.a.size]
+            firsts = [i for i, x in behind if type(x) is Matmul and x.result.shape == each.a.shape]
+            if peaks and firsts and peaks[-1] not in taken:
+                taken.add(peaks[-1])
+                yield firsts[-1], at, peaks
+
+    def _behind(self, view: View) -> list[int]:
+        """The positions of the formulas and reductions that lead to a view, and of what those start from."""
+        found, pending = set[int](), [view]
+        while pending and len(found) < _MOST_STEPS:
+            buffer = pending.pop().buffer
+            for at, _ in self.writes.to(buffer)[-1:] if buffer.is_temporary else ():
+                if at not in found and type(each := self.instructions[at]) in (Map, Reduce):
+                    pending += each.reads
+                found.add(at)
+        return sorted(found)
 
     def source(self, view: View, kind: type) -> tuple[int, Any]:
         """The one instruction that writes to a temporary."""
         writes = self.writes.to(view.buffer)
         _require(len(writes) == 1 and type(self.instructions[writes[0][0]]) is kind)
-        _require(kind is Reduce or is_plain(writes[0][1]))
+        _require(is_plain(writes[0][1]))
         return writes[0][0], self.instructions[writes[0][0]]
 
     def _product(self, at: int) -> Matmul:
@@ -97,33 +117,31 @@ class Search:
         self.source(product.result, Matmul)
         return product
 
-    def _formula(self, view: View, formula: Any) -> Map:
-        found = self.source(view, Map)[1]
-        _require(found.formula is formula and len(found.reads) == len(found.operands))
-        return found
-
-    def _over_rows(self, view: View, kind: str, source: View, length: int) -> None:
-        """`view` must be each row's reduction of `source`, broadcast back."""
-        found = self.source(view, Reduce)[1]
-        _require((found.name, found.scale, found.source, found.result) == (kind, 1, source, view))
-        _require(found.axes == {len(source.shape) - 1} and source.shape[-1] == length and is_plain(source))
-
     def _uncast(self, view: View) -> View:
-        _require(is_plain(view))
-        found = self.source(view, Map)[1]
-        is_cast = found.is_copy and found.reads and is_floating(found.reads[0].dtype)
-        return self._uncast(found.reads[0]) if is_cast else view
+        with contextlib.suppress(NoMatch):
+            found = self.source(view, Map)[1]
+            if found.is_copy and found.reads and is_floating(found.reads[0].dtype) and is_plain(found.reads[0]):
+                return self._uncast(found.reads[0])
+        return view
 
-    def _ending_at(self, at: int) -> Attention:
-        mixing = self._product(at)
-        keys = mixing.a.shape[2]
-        normalizing = self._formula(self._uncast(mixing.a), multiply)
-        powers, share = normalizing.reads
-        (total,) = self._formula(share, spelled_out.reciprocal).reads
-        self._over_rows(total._replace(shape=share.shape), "sum", powers, keys)
-        x, peak = self._formula(powers, spelled_out.exponential).reads
-        self._over_rows(peak, "max", x, keys)
+    def ending_at(self, at: int, peaks: list[View]) -> Attention:
+        mixing = self.instructions[at]
+        _require(mixing.may_go_to_cudnn, "use_cudnn is not 'auto'")
+        _require(is_half(mixing.a.dtype), "cuDNN takes only half precision")
+        with because("its weights are more than a softmax along the keys, as they are after a dropout"):
+            x, softmax = self._softmax_behind(self._product(at).a, peaks)
+        with because("its scores are more than scaled, and then masked or given a bias"):
+            first, chain = self._chain_to(x, mixing)
+        with because(NEEDED):
+            return Attention(first, at, chain, self._backward(first, at, softmax, chain))
 
+    def _softmax_behind(self, weights: View, peaks: list[View]) -> tuple[View, Softmax]:
+        for x in map(self._uncast, filter(is_plain, peaks)) if weights.shape[2] > 1 else ():
+            if (softmax := Softmax(self.instructions, self.writes, x, weights.shape[2])).is_in(weights):
+                return x, softmax
+        raise NoMatch
+
+    def _chain_to(self, x: View, mixing: Matmul) -> tuple[int, Chain]:
         chain, steps = Chain(), []
         while len(writes := self.writes.to(x.buffer)) == 1 and type(self.instructions[writes[0][0]]) is Map:
             step = self.source(x, Map)[1]
@@ -134,7 +152,7 @@ class Search:
         for step, scores in reversed(steps):
             self._extend(chain, step, scores, True)
         _require(0 < chain.scale < math.inf and not (chain.adds and chain.masks))
-        return Attention(first, at, chain, self._backward(first, at, normalizing.writes[0], chain))
+        return first, chain
 
     def _scores_among(self, views: tuple[View, ...], size: int) -> View:
         full = [view for view in views if view.size == size and is_plain(view) and is_floating(view.dtype)]
@@ -191,24 +209,14 @@ class Search:
     def _reading(self, view: View) -> list[int]:
         return sorted(set(self.readers.get(view.buffer, ())))
 
-    def _backward(self, first: int, at: int, weights: View, chain: Chain) -> Backward | None:
-        found = [self.instructions[i] for i in self._reading(weights)]
-        found = [each for each in found if type(each) is Map and each.formula is spelled_out.softmax_gradient]
-        if not found:
+    def _backward(self, first: int, at: int, softmax: Softmax, chain: Chain) -> Backward | None:
+        scores, mixing = self.instructions[first], self.instructions[at]
+        others = [(i, self.instructions[i]) for i in self._reading(mixing.b) if i > at]
+        starts = {i for i, each in others if type(each) is Matmul and each.b == transposed(mixing.b)}
+        if not starts or (found := softmax.gradient(starts, self._reading)) is None:
             return None
-        (gradient, *others), scores, mixing = found, self.instructions[first], self.instructions[at]
-        y, g, total = gradient.reads
-        terms = self.source(total, Reduce)[1].source
-        self._over_rows(total, "sum", terms, weights.shape[-1])
-        _require(not others and y == weights and self._formula(terms, multiply).reads == (y, g) and is_plain(g))
-        while type(self.instructions[self.writes.to(g.buffer)[0][0]]) is Map:
-            cast = self.source(g, Map)[1]
-            _require(cast.is_copy and cast.reads and is_plain(g := cast.reads[0]))
-        start = self.source(g, Matmul)[0]
-        gy = self._product(start).a
-        _require(self.instructions[start].b == transposed(mixing.b) and gy.shape == mixing.result.shape)
-
-        adjoint, gs = Chain(), gradient.writes[0]
+        (start, gs), adjoint = found, Chain()
+        _require((gy := self._product(start).a).shape == mixing.result.shape)
         while len(following := self._reading(gs)) == 1 and type(step := self.instructions[following[0]]) is Map:
             read = self._scores_among(step.reads, gs.size)
             _require(read.buffer is gs.buffer and len(self.writes.to(gs.buffer)) == 1)

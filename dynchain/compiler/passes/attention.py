@@ -2,6 +2,7 @@
 
 import collections
 import math
+from collections.abc import Callable
 from typing import Any
 
 from dynchain.backends import cudnn
@@ -12,7 +13,8 @@ from dynchain.backends.ir.program import Instruction, Map, Program, Reduce
 from dynchain.backends.ir.scalar import maximum, where
 from dynchain.backends.ir.views import View, new_view, view_of
 from dynchain.backends.layout import dense_strides
-from dynchain.compiler.analysis.attention import HIDING, Attention, NoMatch, Search, is_plain, transposed
+from dynchain.compiler.analysis.attention import HIDING, NEEDED, Attention, NoMatch, Search, because, transposed
+from dynchain.compiler.analysis.softmax import is_plain
 from dynchain.compiler.passes.simplify import drop_dead, simplify
 from dynchain.utils._dtypes import Shape, float32
 
@@ -28,14 +30,20 @@ def _unless_blind(x: Any, peak: Any) -> Any:
     return where(peak <= HIDING / 2, 0, x)
 
 
-def attention(program: Program) -> Program:
-    search = Search(program)
-    edits = {}
-    for found in search if cudnn.unavailable_reason() is None else ():
+def attention(program: Program, refuse: Callable[[Any, Any, str], None] = lambda *products_and_reason: None) -> Program:
+    """`refuse` is told of each one that stays as it is: its two products, and why."""
+    search, edits, products = Search(program), {}, {}
+    for first, last, peaks in search.candidates():
+        pair = search.instructions[first], search.instructions[last]
         try:
-            edits[search.instructions[found.scores].result.buffer] = _Rewrite(search, found).edits()
-        except NoMatch:
-            continue
+            if (reason := cudnn.unavailable_reason()) is not None:
+                raise NoMatch(reason)
+            found = search.ending_at(last, peaks)
+            scores = search.instructions[found.scores].result.buffer
+            with because("its bias has another shape, or an operand is written to meanwhile"):
+                edits[scores], products[scores] = _Rewrite(search, found).edits(), pair
+        except NoMatch as error:
+            refuse(*pair, str(error))
     while edits:
         replaced: dict[int, list[Instruction]] = collections.defaultdict(list)
         for at, instructions in (item for each in edits.values() for item in each.items()):
@@ -45,6 +53,8 @@ def attention(program: Program) -> Program:
         # Scores that are still computed, because the step looks at the weights, say, would be computed twice.
         if not (remaining := edits.keys() & {view.buffer for each in rewritten.instructions for view in each.writes}):
             return simplify(rewritten)
+        for scores in remaining:
+            refuse(*products[scores], NEEDED)
         edits = {scores: each for scores, each in edits.items() if scores not in remaining}
     return program
 
@@ -78,8 +88,8 @@ class _Rewrite:
         if found.chain.masks:  # A query that sees no key has equal scores, and no gradient.
             q = self._map(_unless_blind, (q, self._stretched(peak, q.shape)), q.dtype, before)
         calls = AttentionCalls(q, k, v, bias, found.chain.scale)
-        if calls.declines(found.backward is not None):
-            raise NoMatch
+        if reason := calls.declines(found.backward is not None):
+            raise NoMatch(f"cuDNN declines it: {reason}")
         forward = calls.forward()
         edits = {found.mixing: [*before, forward, self._copy(forward.outputs[0], self.mixing.result)]}
         if found.backward:

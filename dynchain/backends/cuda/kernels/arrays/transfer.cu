@@ -22,6 +22,7 @@ KERNEL transfer(const Job job) {
     }
     int i = job.copies - 1;
     while (job.at[i].first_block > blockIdx.x) i--;
+    if (job.inward && job.others[i] == job.at[i].own) return;  // A gradient that accumulates where it lies.
     const char* __restrict__ from = job.inward ? job.others[i] : job.at[i].own;
     char* __restrict__ to = job.inward ? job.at[i].own : reinterpret_cast<char*>(Index(job.wide[i]));
     Index start = (blockIdx.x - job.at[i].first_block) * PER_BLOCK, stop = minimum(start + PER_BLOCK, job.at[i].bytes);
