@@ -75,14 +75,14 @@ class Outputs:
                 self._names[id(leaf)] = name = source.local(f"{source.name(wrap)}({name}, {leaf._requires_grad})")
                 source.lines += [f"{name}._name = {leaf._name!r}"] * (leaf._name is not None)
         self._join_twins(stand_ins)
-        for x, gradient in zip(holders.values(), gradients):
-            source.lines.append(f"{self._names[id(x)]}._grad_var = {self._names[id(gradient)]}")
-            source.lines.append(f"{self._names[id(x)]}._loss_scale = {source.name(x._loss_scale)}")
-        source.lines += [f"{self._names[id(x)]}._label_count = {self._names[id(x._label_count)]}" for x in means]
 
         def constant(value: Any) -> str:
             return f"{source.name(value_of)}({source.name(value)})" if type(value) is Changing else source.name(value)
 
+        for x, gradient in zip(holders.values(), gradients):
+            source.lines.append(f"{self._names[id(x)]}._grad_var = {self._names[id(gradient)]}")
+            source.lines.append(f"{self._names[id(x)]}._loss_scale = {constant(x._loss_scale)}")
+        source.lines += [f"{self._names[id(x)]}._label_count = {self._names[id(x._label_count)]}" for x in means]
         built = source.built(description, iter([self._names[id(leaf)] for leaf in leaves]), constant)
         variables = ", ".join([self._names[id(x)] for x in self.variables])
         self.rebuild = source.function("blocks, inputs, arrays", f"{built}, [{variables}]")

@@ -400,7 +400,8 @@ class _Pass:
         if with_graph and not (has_learnt or outputs.hands_out_gradients):
             if step.differentiable is None or config.cudnn_deterministic:
                 why = "its gradients would be summed in another order, which cudnn_deterministic forbids"
-                raise NotReplayable(f"its results have a graph, and {why}; call backward inside the step")
+                advice = "call backward inside the step, or return arrays"
+                raise NotReplayable(f"its results have a graph, and {why}; {advice}")
             if replay.placement is None:
                 step.shares_memory = True
                 raise Again

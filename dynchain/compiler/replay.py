@@ -10,7 +10,7 @@ from dynchain.backends import cudnn
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.graphs import is_spoilt_capture
 from dynchain.backends.cuda.runtime.intake import Intake
-from dynchain.compiler.changing import Arithmetic, value_of
+from dynchain.compiler.changing import Arithmetic, Changing, value_of
 from dynchain.compiler.cupy_work import Supply
 from dynchain.compiler.executable import EVERYWHERE, Executable, Span
 from dynchain.compiler.guards.checks import Guards
@@ -122,6 +122,7 @@ class Replay:
         self._owner_ids = {id(owner) for owner, _ in self._owners}
         kept = [x.container.owner for x in (*self.guards.inputs, *self.stored) if x.is_gradient]
         self._rescaled = [(owner, owner._loss_scale) for owner in kept if id(owner) not in self._owner_ids]
+        self._rescaled += [each for each in self._owners if type(each[1]) is Changing]
         owners = [*[owner for owner, _ in self._owners], *kept]
         self._read_with_a_scale = [
             x for x in owners if x._grad_var is not None and x._grad_var._last_read[0] == clock.now
@@ -367,7 +368,7 @@ class Replay:
         for slot, value in zip(self.stored, stored):
             slot.container[slot.key] = value
         for owner, loss_scale in self._rescaled:
-            owner._loss_scale = loss_scale
+            owner._loss_scale = value_of(loss_scale)
         for owner in self._read_with_a_scale:
             owner._note_scaled_read()
         if reports and (reporter := current_reporter_or_none()):

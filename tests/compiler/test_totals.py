@@ -90,3 +90,26 @@ def test_anything_may_happen_between_two_calls(place, actions):
         yield from (x for x in (*seen, *[y for p in model.params() for y in (p, p.grad)]) if x is not None)
 
     replays(place, program)
+
+
+@pytest.mark.parametrize("holder", ["a weight", "a result"])
+def test_a_gradient_keeps_the_loss_scale_of_its_own_call(place, holder):
+    def program(run):
+        model, _ = network(run)
+
+        @run.compile
+        def step(x, scale):
+            x = dynchain.Variable(x)
+            F.mean(model(x) ** 2).backward(loss_scale=scale)
+            return x
+
+        held = []
+        for scale in [8] * 4 + [4] * 4 + [8]:
+            if holder == "a result":
+                model.cleargrads()
+            held.append(step(run.array(), scale))
+        for x in held:
+            F.sum(F.sin(x)).backward()
+        yield from (x.grad for x in (model[0].W, *held))
+
+    assert replays(place, program) >= 3
