@@ -116,6 +116,26 @@ class Reversed(dynchain.FunctionNode):
         return [gradients[0] * -1]
 
 
+class Decaying(Reversed):
+    def forward(self, inputs):
+        self.retain_inputs((0,))
+        return inputs
+
+    def backward(self, indexes, gradients):
+        return [gradients[0] + 1e-7 * self.get_retained_inputs()[0]]
+
+
+def gradient_has_a_small_term(q, k, v, masks):
+    return F.matmul(Decaying().apply([F.softmax(scores(q, k), -1)])[0], v)
+
+
+def with_a_long_history(q, k, v, masks):
+    bias = F.mean(k.array, 3)[:, :, None]
+    for _ in range(120):
+        bias = -bias
+    return F.matmul(F.softmax(scores(q, k) + bias, -1), v)
+
+
 def gradient_is_reversed(q, k, v, masks):
     return F.matmul(F.softmax(F.cast(Reversed().apply([scores(q, k)])[0], "f"), -1), v)
 
@@ -146,7 +166,7 @@ SOFTMAXES = {
 NEARLY = {
     "plus_one": lambda s: by_hand(s, total=lambda e: F.sum(e, -1, keepdims=True) + 1),
     "far_sink": lambda s: by_hand(
-        s, total=lambda e: F.sum(e, -1, keepdims=True) + F.exp(-60 - F.max(s, -1, keepdims=True))
+        s, total=lambda e: F.sum(e, -1, keepdims=True) + F.exp(-1000 - F.max(s, -1, keepdims=True))
     ),
     "constant_total": lambda s: by_hand(s, total=lambda e: F.sum(e, -1, keepdims=True).array),
     "another_rows_total": lambda s: by_hand(s, total=lambda e: F.sum(e, -1)[:, :, None]),
@@ -162,6 +182,7 @@ FUSED = [
     padded,
     chosen,
     with_constant_values,
+    with_a_long_history,
     *map(with_weights, *zip(*SOFTMAXES.items())),
 ]
 REASONS = {
@@ -170,6 +191,7 @@ REASONS = {
     capped: "more than scaled",
     mildly_masked: "more than scaled",
     gradient_is_reversed: "gradient is not the usual one",
+    gradient_has_a_small_term: "gradient is not the usual one",
     **{
         with_weights(name, weigh): "not the usual one" if name == "constant_total" else "more than a softmax"
         for name, weigh in NEARLY.items()

@@ -1,5 +1,6 @@
 """Finds attention that was written out: two products around a softmax of scaled and masked scores, and its gradient."""
 
+import collections
 import contextlib
 import math
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from dynchain.utils._dtypes import is_floating, is_half
 HIDING = -1e4
 """A score up to this gets no weight beside an ordinary one."""
 NEEDED = "its scores or weights are needed for something else, or their gradient is not the usual one"
-_MOST_STEPS = 48
+_MOST_STEPS = 96
 """Between the two products."""
 
 
@@ -82,7 +83,7 @@ class Search:
         """Two stacked products with a maximum between them, and what each such maximum is taken of."""
         taken = set()  # Backward's products come from the same maximum.
         for at, each in enumerate(self.instructions):
-            if type(each) is not Matmul or len(each.a.shape) != 3:
+            if type(each) is not Matmul or len(each.a.shape) != 3 or each.a.shape[2] < 2:
                 continue
             behind = [(i, self.instructions[i]) for i in self._behind(each.a)]
             peaks = [x.source for _, x in behind if type(x) is Reduce and x.name == "max"]
@@ -94,12 +95,13 @@ class Search:
 
     def _behind(self, view: View) -> list[int]:
         """The positions of the formulas and reductions that lead to a view, and of what those start from."""
-        found, pending = set[int](), [view]
-        while pending and len(found) < _MOST_STEPS:
-            buffer = pending.pop().buffer
+        found, pending = set[int](), collections.deque([view])
+        sizes = view.size, view.size // view.shape[2]
+        while pending and len(found) < _MOST_STEPS:  # The nearest first, since a bias may have a long history.
+            buffer = pending.popleft().buffer
             for at, _ in self.writes.to(buffer)[-1:] if buffer.is_temporary else ():
                 if at not in found and type(each := self.instructions[at]) in (Map, Reduce):
-                    pending += each.reads
+                    pending += [x for x in each.reads if x.size in sizes]
                 found.add(at)
         return sorted(found)
 
@@ -136,7 +138,7 @@ class Search:
             return Attention(first, at, chain, self._backward(first, at, softmax, chain))
 
     def _softmax_behind(self, weights: View, peaks: list[View]) -> tuple[View, Softmax]:
-        for x in map(self._uncast, filter(is_plain, peaks)) if weights.shape[2] > 1 else ():
+        for x in map(self._uncast, filter(is_plain, peaks)):
             if (softmax := Softmax(self.instructions, self.writes, x, weights.shape[2])).is_in(weights):
                 return x, softmax
         raise NoMatch

@@ -1,7 +1,7 @@
 """Tells a softmax and its gradient by what they compute, so that their spelling does not matter.
 
 The instructions are run on a few rows in float64. Only analytic operations and a row's maximum are let through, so
-what agrees on those rows agrees on any.
+a difference cannot be confined to some scores. The rows span the sizes at which a small one could come to matter.
 """
 
 import functools
@@ -22,7 +22,9 @@ from dynchain.utils._dtypes import is_floating
 _ANALYTIC = frozenset(["add", "subtract", "multiply", "divide", "negative", "exp", "log"])
 _AT_SINGULARITIES = frozenset(["equal", "logical_not", "logical_or", "keep", "select"])
 """With these a formula looks after infinities and ties, which the rows have. A user's comparison stores booleans."""
-_FINITE_ROWS, _TOLERANCE, _MOST_VALUES = 8, 1e-6, 96
+_TOLERANCE, _MOST_VALUES = 1e-6, 96
+_LARGEST_NUMBER = 1e6
+"""A larger constant could stand for a score beyond those of the rows."""
 
 
 def is_plain(view: View) -> bool:
@@ -35,13 +37,17 @@ def is_plain(view: View) -> bool:
 @functools.lru_cache(8)
 @numpy.errstate(all="ignore")
 def _rows(length: int) -> tuple[Any, Any, Any, Any]:
-    """Scores, their softmax, a gradient of that, and the scores' gradient. The last two rows have no softmax."""
-    x, g = numpy.random.default_rng(0).standard_normal((2, _FINITE_ROWS + 2, length))
-    x[1] += 300
-    x[2] -= 300
+    """Scores, their softmax, a gradient of that, and the scores' gradient. The last two rows have no softmax.
+
+    The rows come again with a tiny and a huge gradient, beside which a term that is not linear in it shows.
+    """
+    x, g = numpy.random.default_rng(0).standard_normal((2, 10, length))
+    x[1] += 100 * _LARGEST_NUMBER
+    x[2] -= 100 * _LARGEST_NUMBER
     x[3] *= 20
     x[4], x[5, ::2], x[6, :2], x[7, 1::2] = 0, 0, 5, -math.inf
     x[8], x[9, 0] = -math.inf, math.inf
+    x, g = numpy.vstack([x[:-2], x[:-2], x]), numpy.vstack([g[:-2] * 1e-30, g[:-2] * 1e30, g])
     powers = numpy.exp(x - x.max(1, keepdims=True))
     y = powers / powers.sum(1, keepdims=True)
     return x, y, g, y * (g - (y * g).sum(1, keepdims=True))
@@ -58,20 +64,21 @@ class Softmax:
         self._start: int | None = None
 
     def is_in(self, view: View) -> bool:
-        if (y := self._whole(view)) is None or not numpy.isnan(y[_FINITE_ROWS:]).any(1).all():
+        if (y := self._whole(view)) is None or not numpy.isnan(y[-2:]).any(1).all():
             return False
-        return numpy.allclose(y[:_FINITE_ROWS], self._y[:_FINITE_ROWS], _TOLERANCE, 0)
+        return numpy.allclose(y[:-2], self._y[:-2], _TOLERANCE, 0)
 
     def gradient(self, starts: Container[int], readers: Callable[[View], list[int]]) -> tuple[int, View] | None:
         """Which of the instructions `starts` gives the softmax's gradient, and the last view to hold the scores'."""
         self._possible_starts, found = starts, None
+        allowed = _TOLERANCE * abs(self._g[:-2]).max(1, keepdims=True)
         pending = sorted(seen := set(readers(self._scores)))
         while pending:
             for view in self._instructions[heapq.heappop(pending)].writes:
                 if self._value(view.buffer) is None:
                     continue
                 gx = self._whole(view)
-                if gx is not None and numpy.allclose(gx[:_FINITE_ROWS], self._gx[:_FINITE_ROWS], 0, _TOLERANCE):
+                if gx is not None and (abs(gx[:-2] - self._gx[:-2]) <= allowed).all():
                     found = view
                 for at in set(readers(view)) - seen:
                     seen.add(at)
@@ -125,4 +132,5 @@ class Softmax:
 
 def _is_analytic(each: Map) -> bool:
     names = {node.op.name for node in scalar.ordered(each.formula.results) if node.op}
-    return bool(each.reads) and names <= _ANALYTIC | _AT_SINGULARITIES
+    are_small = all(abs(x) <= _LARGEST_NUMBER for x in each.operands if type(x) is not View)
+    return are_small and bool(each.reads) and names <= _ANALYTIC | _AT_SINGULARITIES
