@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy
 
-from dynchain.backends.buffers import FEWEST_POOLED, host_empty, pooled_like
+from dynchain.backends.buffers import FEWEST_POOLED, host_empty, pooled_like, touch_blas_buffers
 from dynchain.backends.cuda.codegen import reduction
 from dynchain.backends.cuda.codegen.elementwise import convert, evaluate_arrays, evaluate_at
 from dynchain.backends.cuda.runtime import blas
@@ -284,6 +284,8 @@ def matmul(
             return cast(y, dtype)
     wide = accumulator(a.dtype)
     a, b = cast(a, wide), cast(b, wide)
+    if type(a) is numpy.ndarray:
+        touch_blas_buffers()
     if a.shape[-1] == 1 == b.shape[-2] and not on_gpu(a):
         y = numpy.multiply(a, b, order="C")  # NumPy's matmul does an outer product without BLAS, many times slower.
     elif type(out) is numpy.ndarray and out.dtype == wide and not (accumulate or on_gpu(a)):

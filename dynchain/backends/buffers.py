@@ -3,6 +3,7 @@
 The C library hands a step's freed arrays back to the system, and the next step then faults every page in anew.
 """
 
+import functools
 import math
 import weakref
 from typing import Any
@@ -60,6 +61,14 @@ def host_empty(shape: tuple[int, ...], dtype: Any) -> numpy.ndarray:
     reference = weakref.ref(flat, _take_back)
     _lent[id(reference)] = reference, buffer
     return flat.reshape(shape)
+
+
+@functools.cache
+def touch_blas_buffers() -> None:
+    """OpenBLAS prefetches beyond the operands that it has packed, and each prefetch from a page that has never been
+    touched walks the page tables. Until some product has used those pages, smaller ones take up to four times as long.
+    """
+    numpy.ones((256, 640), numpy.float32) @ numpy.ones((640, 640), numpy.float32)
 
 
 def _suits_the_pool(x: Any) -> bool:

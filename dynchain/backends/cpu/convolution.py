@@ -6,7 +6,7 @@ import math
 import numpy
 from numpy.lib.stride_tricks import as_strided
 
-from dynchain.backends.buffers import host_empty
+from dynchain.backends.buffers import host_empty, touch_blas_buffers
 from dynchain.backends.layout import channels_last, dense_strides, empty
 from dynchain.backends.specs.columns import ColumnConvolution, converted, is_pointwise
 from dynchain.backends.specs.layers import ConvolutionSpec
@@ -150,6 +150,7 @@ class NumPyConvolution(ColumnConvolution):
             return super().convolution_forward(x, W, spec)
         groups, y = spec.groups, host_empty((len(x), len(W), *spec.window.out_size), x.dtype)
         filters = converted(W, x.dtype).reshape(groups, len(W) // groups, -1)
+        touch_blas_buffers()
         for piece in self._pieces(len(x), W.shape, spec):
             columns = self._sample_columns(x[piece.x], piece.window, groups)
             numpy.matmul(filters, columns, out=_by_sample(y[piece.y], groups))
