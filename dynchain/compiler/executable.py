@@ -55,7 +55,7 @@ class Executable:
         self.foreign: list[Span] = []
         """The addresses that undescribed work has been given."""
         self._kept: list[Any] = []
-        self._homes: dict[int, Array] = {}
+        self._spent: dict[int, Array] = {}
         self._returned: list[View] = []
         self._results: Results | None = None
         self.obstacles: pipeline.Obstacles = {}
@@ -108,10 +108,10 @@ class Executable:
             is_made = array is not None and array.size and self._is_new(array)
             self._kept.append(self._recorder.view(array_ops.dense(array)) if is_made else array)
 
-    def allow_keeping_in(self, homes: Sequence[Array | None]) -> None:
+    def allow_keeping_in(self, spent: Sequence[Array | None]) -> None:
         """For each array given to `keep`: None, or an input that nothing needs after a launch."""
-        of_outputs = [home for kept, home in zip(self._kept, homes, strict=True) if type(kept) is View]
-        self._homes = {number: home for number, home in enumerate(of_outputs) if home is not None}
+        of_outputs = [x for kept, x in zip(self._kept, spent, strict=True) if type(kept) is View]
+        self._spent = {number: x for number, x in enumerate(of_outputs) if x is not None}
 
     def return_to_targets(self, arrays: Sequence[Array]) -> None:
         """While recording: each launch is to leave these dense arrays at the addresses that it is given."""
@@ -147,8 +147,8 @@ class Executable:
         try:
             # A trial needs memory and kernels of its own, which a limit and shapes that vary cannot spare.
             judge = trials.faster_together if hopper.is_present() and limit is None and not scope.shapes_vary else None
-            homes = {number: runtime.pointer(x) for number, x in self._homes.items() if not scope.shapes_vary}
-            passes = () if self.keeps_bits else pipeline.passes(self.obstacles, judge=judge, homes=homes)
+            spent = {number: runtime.pointer(x) for number, x in self._spent.items() if not scope.shapes_vary}
+            passes = () if self.keeps_bits else pipeline.passes(self.obstacles, judge=judge, spent=spent)
             with collector_paused():  # It would walk the whole model, again and again.
                 optimised = pipeline.run(program, passes)
             if limit is not None:
@@ -194,7 +194,7 @@ class Executable:
 
     def outputs(self) -> list[Array | None]:
         """The arrays for those given to `keep`, in the memory that the graph has now."""
-        outputs, owner = iter(self.emitted.program.outputs), (self.emitted.memory, self._memory, self._homes)
+        outputs, owner = iter(self.emitted.program.outputs), (self.emitted.memory, self._memory, self._spent)
         return [
             runtime.array_at(self.emitted.address(next(outputs)), x.shape, x.dtype, owner) if type(x) is View else x
             for x in self._kept

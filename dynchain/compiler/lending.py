@@ -41,7 +41,7 @@ def to_be_recalled(given: Sequence[tuple[Slot, Any]], leaving: Sequence[Any]) ->
     return [slot.container.owner for slot, x in given if seen.meet(*span(array_of(x)))]
 
 
-def homes(lent: Sequence[Slot], given: Sequence[tuple[Slot, Any]], inputs: Inputs) -> list[Array | None]:
+def spent_copies(lent: Sequence[Slot], given: Sequence[tuple[Slot, Any]], inputs: Inputs) -> list[Array | None]:
     """For each of the `lent`, the graph's copy of the gradient that it replaces, unless that is shared or copied back.
 
     A new gradient that lies there is in place for the next call.

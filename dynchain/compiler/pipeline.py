@@ -50,9 +50,9 @@ def passes(
     obstacles: Obstacles | None = None,
     in_chunks: bool = False,
     judge: Judge | None = None,
-    homes: Mapping[int, int] | None = None,
+    spent: Mapping[int, int] | None = None,
 ) -> tuple[Pass, ...]:
-    """Without a `judge`, all products stay the library's, and no slot is filled. `homes` is for `totals`."""
+    """Without a `judge`, all products stay the library's, and no slot is filled. `spent` is for `totals`."""
     refused: Refusals = {}
     found = {} if obstacles is None else obstacles
     fusing = _given(fuse, refused=refused)
@@ -78,7 +78,7 @@ def passes(
         _given(thin_products, has_epilogues=bool(judge)),
         *(runs, version, shared_heads, simplify, _given(attention, refuse=note_attention), orient, layout),
         _given(products, saves_memory=in_chunks),
-        *([_given(totals, homes=homes)] if homes else []),
+        *([_given(totals, spent=spent)] if spent else []),
         *(rolls, shifts, pieces),
         *(chunks if in_chunks else joins, scatters, group),
         # Each of these makes room for the other.

@@ -368,7 +368,7 @@ class _Pass:
         lent = self._sort_gradients(replay, [result, reports], stand_ins, given)
         self._note_outputs(replay, [result, reports], stand_ins, lent, is_new)
         if replay.placement is None:  # Or other recordings' inputs lie in the same memory.
-            replay.executable.allow_keeping_in(lending.homes(lent, given, inputs))
+            replay.executable.allow_keeping_in(lending.spent_copies(lent, given, inputs))
 
     def _sort_gradients(
         self, replay: Replay, values: list[Any], stand_ins: StandIns, given: list[tuple[Slot, Any]]

@@ -43,11 +43,17 @@ def _by_position(each: Any) -> bool:
     return all(view.buffer.is_temporary and view.is_whole and view.strides == views[0].strides for view in views)
 
 
-def is_sum(each: Any) -> bool:
-    """Whether it adds two whole temporaries, which have the layout and the dtype of its result."""
-    if not (_by_position(each) and len(each.reads) == 2 and each.reads[0].dtype == each.reads[1].dtype):
+def adds_whole_arrays(each: Any) -> bool:
+    """Whether it adds two whole buffers, which have the layout and the dtype of its result."""
+    if type(each) is not Map or len(each.reads) != 2 or len(each.operands) != 2:
         return False
-    return each.formula.results == (scalar.add(*each.formula.operands),) and each.reads[0].dtype == each.writes[0].dtype
+    are_alike = all(view.is_whole and view[2:] == each.writes[0][2:] for view in each.reads + each.writes)
+    return are_alike and each.formula.results == (scalar.add(*each.formula.operands),)
+
+
+def is_sum(each: Any) -> bool:
+    """Whether it does so with temporaries alone."""
+    return adds_whole_arrays(each) and all(view.buffer.is_temporary for view in each.reads + each.writes)
 
 
 def _sole_source(users: Users, view: View, reader: int) -> int | None:
@@ -297,27 +303,36 @@ def _shared(users: Users, parts: Sequence[Any], axis: int) -> tuple[list[Instruc
     return [*instructions, product, *[Map(COPY, (part,), (view,), first.line) for view, part in result.pairs]], {}
 
 
+def product_behind(users: Users, term: View, at: int) -> int | None:
+    """The position of a product that makes `term` for the sum at `at` alone, and so could do that addition."""
+    if not term.buffer.is_temporary or (source := _sole_source(users, term, at)) is None:
+        return None
+    product = users[source]
+    is_fit = type(product) is Matmul and not product.accumulates and product.result.is_whole
+    return source if is_fit and product.writes[0].dtype == term.dtype else None
+
+
+def add_in_product(users: Users, source: int, at: int, total: Buffer) -> None:
+    """The product at `source` adds itself to `total`, which takes the place of the result of the sum at `at`."""
+    product: Any = users[source]
+    result, users[at] = users[at].writes[0].buffer, None
+    users[source] = dataclasses.replace(product, result=product.result.on(total), accumulates=True)
+    users.rename(result, total)
+
+
 def _accumulate(program: Program) -> Program:
     """A product that is only added to a result from a library adds itself to that."""
     users = Users(program)
     for at in range(len(program.instructions)):
         if not is_sum(add := users[at]):
             continue
-        sources = [_sole_source(users, view, at) for view in add.reads]
-        number = max((0, 1), key=lambda i: sources[i] or -1)
-        if (later := sources[number]) is None:
-            continue
-        product: Any = users[later]
+        number = max((0, 1), key=lambda i: _sole_source(users, add.reads[i], at) or -1)
         total, result = add.reads[1 - number].buffer, add.writes[0].buffer
-        earlier = users.of[total] - {at}
-        if type(product) is not Matmul or product.accumulates or not product.result.is_whole or total in users.outputs:
+        if (later := product_behind(users, add.reads[number], at)) is None or total in users.outputs:
             continue
+        earlier = users.of[total] - {at}
         if not earlier or max(earlier) >= later or len(users.writes_to(result)) > 1:
             continue
         if all(isinstance(users[i], (Matmul, Call)) for i, _ in users.writes_to(total)):
-            users[at], users[later] = (
-                None,
-                dataclasses.replace(product, result=product.result.on(total), accumulates=True),
-            )
-            users.rename(result, total)
+            add_in_product(users, later, at, total)
     return users.program()
