@@ -224,7 +224,9 @@ def test_written_out_attention(place, attend):
     reasons = [why for _, why in executable.obstacles.values() if "attention" in why]
     assert [REASONS.get(attend, "?") in why for why in reasons] == [True] * (attend in REASONS)
     calls = [each.name for each in executable.emitted.program.instructions if isinstance(each, Call)]
-    assert [name for name in calls if name != "dropout"] == ["attention", "attention_backward"] * (attend in FUSED)
+    if attend.__name__ == "dropped_out":
+        calls = [name for name in calls if name != "dropout"]
+    assert calls == ["attention", "attention_backward"] * (attend in FUSED)
 
 
 def repeated(x, count):
