@@ -7,6 +7,7 @@ import numpy
 
 from dynchain.backends.buffers import host_empty
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
+from dynchain.backends.ir.views import View, new_view
 from dynchain.utils._dtypes import Array, Shape
 
 
@@ -45,6 +46,11 @@ def dense_strides(shape: Shape, order: Shape, itemsize: int = 1) -> Shape:
         strides[axis] = itemsize
         itemsize *= max(shape[axis], 1)
     return tuple(strides)
+
+
+def dense_view(shape: Shape, dtype: numpy.dtype, order: Shape | None = None) -> View:
+    """The whole of a new temporary in a program, by default in C order."""
+    return new_view(shape, dense_strides(shape, order or tuple(range(len(shape)))), dtype)
 
 
 def is_channels_last(array: Array) -> bool:

@@ -14,6 +14,7 @@ from dynchain.compiler.passes.horizontal import horizontal
 from dynchain.compiler.passes.joins import joins
 from dynchain.compiler.passes.layout import layout
 from dynchain.compiler.passes.orient import orient
+from dynchain.compiler.passes.overlap import overlap
 from dynchain.compiler.passes.pieces import pieces
 from dynchain.compiler.passes.products import products
 from dynchain.compiler.passes.prologues import prologues
@@ -85,7 +86,7 @@ def passes(
         *(fusing, recompute, fusing, recompute, fusing, vector_norms, note_obstacles),
         *([_given(epilogues, judge=judge), openings, endings, _given(prologues, judge=judge)] if judge else []),
         # A reduction's second kernel is joined with what follows it.
-        *(split_reductions, fusing, tile, horizontal, tail),
+        *(split_reductions, fusing, tile, horizontal, overlap, tail),
     )
 
 

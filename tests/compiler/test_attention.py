@@ -6,12 +6,15 @@ import pytest
 import dynchain
 import dynchain.functions as F
 from dynchain.backends import array_ops
+from dynchain.backends.cuda.ops.attention import OwnAttention
+from dynchain.backends.cuda.runtime import hopper
 from dynchain.backends.cudnn import _attention
 from dynchain.backends.ir.program import Call
 from dynchain.compiler.executable import Executable
 from dynchain.compiler.passes.attention import attention
 from dynchain.compiler.passes.layout import layout
 from dynchain.compiler.passes.simplify import simplify
+from tests.compiler.test_own_attention import KERNELS
 from tests.host import runner
 from tests.operations.harness import assert_close
 from tests.places import KERNEL_PLACES
@@ -129,6 +132,15 @@ def gradient_has_a_small_term(q, k, v, masks):
     return F.matmul(Decaying().apply([F.softmax(scores(q, k), -1)])[0], v)
 
 
+class DropsGradients(Reversed):
+    def backward(self, indexes, gradients):
+        return [F.dropout(gradients[0])]
+
+
+def only_the_gradient_is_dropped(q, k, v, masks):
+    return F.matmul(DropsGradients().apply([F.softmax(scores(q, k), -1)])[0], v)
+
+
 def with_a_long_history(q, k, v, masks):
     bias = F.mean(k.array, 3)[:, :, None]
     for _ in range(120):
@@ -173,7 +185,17 @@ NEARLY = {
     "total_of_the_queries": lambda s: by_hand(s, total=lambda e: F.sum(e, 2, keepdims=True) + 1e-9),
     "clipped": lambda s: F.clip(by_hand(s), -1, 2),
     "squared": lambda s: by_hand(s) * by_hand(s),
-    "dropped_out": lambda s: F.dropout(F.softmax(s, -1), 0.25, seed=1),
+    "dropped_with_a_seed": lambda s: F.dropout(F.softmax(s, -1), 0.25, seed=1),
+    "dropped_twice": lambda s: F.dropout(F.dropout(F.softmax(s, -1), 0.25), 0.25),
+    "dropped_before_the_total": lambda s: (e := F.dropout(F.softmax(s, -1), 0.25)) / F.sum(e, -1, keepdims=True),
+    "dropped_transposed": lambda s: F.swapaxes(
+        F.dropout(F.swapaxes(F.softmax(s, -1), 2, 3).reshape(-1)).reshape(s.shape), 2, 3
+    ),
+}
+DROPPED = {
+    "dropped_out": lambda s: F.dropout(F.softmax(s, -1), 0.25),
+    "dropped_flat": lambda s: F.dropout(by_hand(s).reshape(-1), 0.5).reshape(s.shape),
+    "dropped_powers": lambda s: F.dropout(e := F.exp(s - F.max(s, -1, keepdims=True))) / F.sum(e, -1, keepdims=True),
 }
 FUSED = [
     plain,
@@ -185,12 +207,14 @@ FUSED = [
     with_a_long_history,
     *map(with_weights, *zip(*SOFTMAXES.items())),
 ]
+WITH_DROPOUT = list(map(with_weights, *zip(*DROPPED.items())))
 REASONS = {
     weights_are_used: "needed for something else",
     along_the_queries: "more than a softmax along the keys",
     capped: "more than scaled",
     mildly_masked: "more than scaled",
     gradient_is_reversed: "gradient is not the usual one",
+    only_the_gradient_is_dropped: "gradient is not the usual one",
     gradient_has_a_small_term: "gradient is not the usual one",
     **{
         with_weights(name, weigh): "not the usual one" if name == "constant_total" else "more than a softmax"
@@ -199,8 +223,26 @@ REASONS = {
 }
 
 
-@pytest.mark.parametrize("attend", [*FUSED, *REASONS])
+@pytest.mark.parametrize("attend", [*FUSED, *WITH_DROPOUT, *REASONS])
 def test_written_out_attention(place, attend):
+    if not hopper.is_present():
+        pytest.skip("some of these are for Hopper")
+    calls, reasons = compiled(place, attend)
+    assert [REASONS.get(attend, "?") in why for why in reasons] == [True] * (attend in REASONS)
+    has_no_bias = attend in (plain, scaled_first, with_constant_values)
+    assert calls == ([] if attend in REASONS else ["attention", "attention_backward"] if has_no_bias else KERNELS)
+
+
+@pytest.mark.parametrize("attend", [stacked, padded, chosen, WITH_DROPOUT[0]])
+def test_other_cards_have_cudnn(place, attend, mocker):
+    mocker.patch.object(OwnAttention, "declines", return_value="this is another card")
+    calls, reasons = compiled(place, attend)
+    assert calls == ["attention", "attention_backward"] * (attend in FUSED)
+    assert ["other weights than an eager call, and this is another card" in x for x in reasons] == [True] * (not calls)
+
+
+def compiled(place, attend):
+    """After comparing it with an eager call: its attention kernels, and why it has none."""
     rng = numpy.random.RandomState(0)
     visible = numpy.tri(LENGTH, k=-1, dtype=bool)  # The first query sees nothing.
     padding = numpy.where(numpy.arange(LENGTH) < [[9], [16]], 0, -numpy.inf).astype("f")[:, None, None]
@@ -215,18 +257,17 @@ def test_written_out_attention(place, attend):
         F.sum(F.sin(y)).backward()
         return [y.array, F.cast(x.grad, "f").array]
 
+    dynchain.seed(0)
     expected, executable = list(map(place.fetch, step())), Executable(keeps_bits=False)
     with executable.recording():
         executable.keep(step())
     results = executable.build()
+    dynchain.seed(0)
     executable.launch()
     assert_close(list(map(place.fetch, results)), expected, 2e-2, "result")
     reasons = [why for _, why in executable.obstacles.values() if "attention" in why]
-    assert [REASONS.get(attend, "?") in why for why in reasons] == [True] * (attend in REASONS)
     calls = [each.name for each in executable.emitted.program.instructions if isinstance(each, Call)]
-    if attend.__name__ == "dropped_out":
-        calls = [name for name in calls if name != "dropout"]
-    assert calls == ["attention", "attention_backward"] * (attend in FUSED)
+    return [name for name in calls if name not in ("dropout", "draw_key")], reasons
 
 
 def repeated(x, count):

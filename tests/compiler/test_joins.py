@@ -5,7 +5,6 @@ import pytest
 
 import dynchain
 import dynchain.functions as F
-from dynchain.backends.cuda.ops import softmax
 from tests.compiler.test_tilings import replayed
 from tests.operations.harness import TOLERANCE, assert_close
 from tests.places import KERNEL_PLACES
@@ -18,13 +17,13 @@ from tests.places import KERNEL_PLACES
         ((19, 2056), "bfloat16", True, False, 1),
         ((19, 2056), "bfloat16", True, False, 2),
         ((9, 1031), "float32", False, False, 1),
+        ((40, 1032), "float16", True, False, 1),
+        ((5, 10000), "float32", True, False, 1),
         ((6, 60000), "float16", True, False, 1),
-        ((17, 1024), "float32", True, True, 1),
+        ((17, 1028), "float32", True, True, 1),
     ],
 )
-def test_against_float64(at, shape, dtype, normalize, is_weighted, power, monkeypatch):
-    monkeypatch.setattr(softmax, "CACHE_BYTES", 0)
-    monkeypatch.setattr(softmax, "_LONG_LINE", 0)
+def test_against_float64(at, shape, dtype, normalize, is_weighted, power):
     rng = numpy.random.RandomState(0)
     x, t = F.cast(3 * rng.randn(*shape), dtype).array, rng.randint(shape[1], size=(shape[0], *shape[2:]), dtype="i")
     t[::4] = -1

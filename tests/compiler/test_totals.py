@@ -19,6 +19,8 @@ def network(run):
 
 
 def test_each_weights_gradient_is_added_by_its_product(place, recordings):
+    """cuDNN's activation is undescribed work, which might read the earlier gradients. So those stay as they are."""
+
     def program(run):
         model, _ = network(run)
         step = run.compile(lambda x: F.mean(model(x) ** 2).backward())
@@ -29,7 +31,7 @@ def test_each_weights_gradient_is_added_by_its_product(place, recordings):
     assert replays(place, program) >= 3
     instructions = recordings[-1].executable.emitted.program.instructions
     in_place = [each for each in instructions if {x.buffer for x in each.reads} & {x.buffer for x in each.writes}]
-    assert [each.name.startswith("matmul") for each in in_place] == [True, True]
+    assert [each.name.startswith("matmul") for each in in_place] == [True, True] * (place.route != "cudnn")
 
 
 def test_a_total_outlives_the_step_that_made_it(place):

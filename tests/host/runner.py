@@ -11,7 +11,6 @@ import hashlib
 import math
 import os
 import re
-import struct
 import subprocess
 import threading
 import types
@@ -99,8 +98,10 @@ def _packed_arguments(table):
 def _compile(source):
     threads = _threads()
     names = [each["name"] for each in kernel._SIGNATURE.finditer(source)]
-    product = kernel._read("tile_product.cuh")
-    text = (HERE / "shim.h").read_text() + source.replace(product, product + (HERE / "tile_product.h").read_text())
+    text = (HERE / "shim.h").read_text() + source
+    for name in ("tile_product", "hopper"):
+        header = kernel._read(f"{name}.cuh")
+        text = text.replace(header, header + (HERE / f"{name}.h").read_text())
     text += "".join(f"\nEXPORT({name})" for name in names)
     library = _library(text, [*KERNEL_FLAGS, *SANITIZERS], lambda: compile_with_nvrtc(source))
     cooperative = bool(re.search("__syncthreads|__shfl|__syncwarp", source))
@@ -315,6 +316,11 @@ class _ScaledProduct(_Product):
         y[...] = a.astype("f") @ b.astype("f") * a_scale * b_scale
 
 
+def _tensor_map(address, sizes, steps):
+    assert not any(number % 16 for number in (address, *[2 * step for step in steps]))
+    return kernel.by_value([address, *sizes, *steps], 16)
+
+
 def _all_large_ones(choices, program):
     """Small products are left to the tests of their own kernel, whose tensor cores are slow to emulate."""
     return [each.together[0].template is epilogue for each in choices]
@@ -356,7 +362,7 @@ def kernels_on_host():
         mock.patch.multiple(graphs, Capture=_Capture, PrivateMemory=_PrivateMemory, placing=_placing, view=_view),
         mock.patch.object(graphs, "ordinary_work", lambda: _ordinary),
         mock.patch.object(overflow, "onto_the_host", lambda on_spill: contextlib.nullcontext()),
-        mock.patch.object(hopper, "tensor_map", lambda *cells: struct.pack("4q96x", *cells)),
+        mock.patch.object(hopper, "tensor_map", _tensor_map),
         mock.patch.object(trials, "faster_together", _all_large_ones),
         mock.patch.object(philox, "_generators", _generators),
         mock.patch.multiple(faults, _mailboxes=_mailboxes, _devices=set(), _wait_for_devices=lambda: None),

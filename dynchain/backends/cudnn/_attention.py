@@ -21,10 +21,10 @@ from dynchain.backends.cuda.runtime.workspace import scratch
 from dynchain.backends.cudnn._availability import planning_declines, version
 from dynchain.backends.cudnn._frontend import executor, frontend, frontend_handle
 from dynchain.backends.cudnn._tensors import ALIGNMENT, CACHED_PLANS, prepared, tensor_declines
-from dynchain.backends.ir.program import Call, Launcher
+from dynchain.backends.ir.program import Call, Instruction, Launcher
 from dynchain.backends.ir.recorder import scope
-from dynchain.backends.ir.views import View, new_view, rows_are_aligned
-from dynchain.backends.layout import dense_strides, empty
+from dynchain.backends.ir.views import View, rows_are_aligned
+from dynchain.backends.layout import dense_strides, dense_view, empty
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array, Shape, float32, is_bfloat16, is_half
 
@@ -188,8 +188,7 @@ class AttentionCalls:
     """Instructions for an attention that the compiler has found in a program. The views' rows are aligned."""
 
     def __init__(self, q: View, k: View, v: View, bias: View | None, scale: float) -> None:
-        y = _new((*q.shape[:3], v.shape[3]), q.dtype)
-        stats = new_view((*q.shape[:3], 1), dense_strides((*q.shape[:3], 1), (0, 1, 2, 3)), float32)
+        y, stats = _new((*q.shape[:3], v.shape[3]), q.dtype), dense_view((*q.shape[:3], 1), float32)
         self._views = {"q": q, "k": k, "v": v, "y": y, "stats": stats} | ({"bias": bias} if bias else {})
         shapes, strides = tuple([x.shape for x in (q, k, v)]), tuple(map(_in_bytes, (q, k, v)))
         self._problem = _Problem(
@@ -197,22 +196,23 @@ class AttentionCalls:
         )
 
     def declines(self, is_training: bool) -> str | None:
-        return _declines(self._problem, is_training)
+        reason = _declines(self._problem, is_training)
+        return reason and f"cuDNN declines it: {reason}"
 
-    def forward(self) -> Call:
-        """Its first output is y."""
-        return _call(self._problem, self._views)
+    def forward(self, instructions: list[Instruction]) -> View:
+        instructions.append(_call(self._problem, self._views))
+        return self._views["y"]
 
-    def backward(self, gy: View) -> Call:
-        """Its outputs are the gradients of q, k and v."""
+    def backward(self, gy: View, instructions: list[Instruction]) -> tuple[View, ...]:
+        """The gradients of q, k and v."""
         views = self._views | {"gy": gy} | {f"g{name}": _new(self._views[name].shape, gy.dtype) for name in "qkv"}
-        return _call(
-            self._problem._replace(strides=(*self._problem.strides, _in_bytes(views["y"]), _in_bytes(gy))), views
-        )
+        problem = self._problem._replace(strides=(*self._problem.strides, _in_bytes(views["y"]), _in_bytes(gy)))
+        instructions.append(call := _call(problem, views))
+        return call.outputs
 
 
 def _new(shape: Shape, dtype: numpy.dtype) -> View:
-    return new_view(shape, dense_strides(shape, _OUTPUT_ORDER), dtype)
+    return dense_view(shape, dtype, _OUTPUT_ORDER)
 
 
 def _launch(plan: Any, addresses: dict[int, int], workspace: int) -> None:

@@ -11,6 +11,7 @@ import numpy
 
 from dynchain.backends.array_ops import COPY, multiply, reduce
 from dynchain.backends.formulas import Formula, formula
+from dynchain.backends.ir.program import Map
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ir.scalar import (
     Primitive,
@@ -24,6 +25,7 @@ from dynchain.backends.ir.scalar import (
     rsqrt,
     where,
 )
+from dynchain.backends.ir.views import View
 from dynchain.backends.layout import empty
 from dynchain.backends.specs.channels import ChannelView
 from dynchain.utils._dtypes import Array, accumulator, is_half
@@ -303,6 +305,27 @@ def cross_entropy_backward(saved: Classified, g: Array) -> Array:
     return _cross_entropy_gradient(*saved, g)
 
 
+class _DropoutFormula(Formula):
+    threshold: int
+
+
+class Dropout(NamedTuple):
+    """It keeps the elements whose random words reach `threshold`, and multiplies them by `factor`."""
+
+    seed: View
+    counter: View
+    threshold: int
+    factor: float
+
+
+def dropout_in(each: Map) -> Dropout | None:
+    """What it does, if it is a dropout at a constant ratio that numbers its elements as it writes them."""
+    if not isinstance(each.formula, _DropoutFormula) or each.operands[3].strides != each.writes[0].strides:
+        return None
+    seed, counter = (view._replace(shape=(), strides=()) for view in each.operands[1:3])
+    return Dropout(seed, counter, each.formula.threshold, each.operands[4])
+
+
 @functools.lru_cache(64)
 def _dropout(threshold: int) -> Formula:
     is_kept = Primitive("is_kept", "", f"random_word({{0}}, {{1}}, {{2}}) >= {threshold}u", header="philox.cuh")
@@ -310,7 +333,10 @@ def _dropout(threshold: int) -> Formula:
     def dropout(x: Any, seed: Any, counter: Any, position: Any, scale: Any) -> Any:
         return where(is_kept(seed, counter, position), x * scale, 0)
 
-    return formula(dropout)
+    plain = formula(dropout)
+    marked = _DropoutFormula(plain.name, plain.operands, plain.results)
+    marked.threshold = threshold
+    return marked
 
 
 _reaches = Primitive(

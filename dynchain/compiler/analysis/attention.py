@@ -10,6 +10,7 @@ from dynchain.backends.ir import scalar
 from dynchain.backends.ir.program import Map, Matmul, Program, Reduce
 from dynchain.backends.ir.scalar import Expr
 from dynchain.backends.ir.views import View
+from dynchain.backends.specs.spelled_out import Dropout
 from dynchain.compiler.analysis.order import Writes, readers
 from dynchain.compiler.analysis.softmax import Softmax, is_plain
 from dynchain.utils._dtypes import is_floating, is_half
@@ -66,6 +67,7 @@ class Attention(NamedTuple):
     mixing: int
     """The positions of the two products."""
     chain: Chain
+    dropout: Dropout | None
     backward: Backward | None
 
 
@@ -128,14 +130,13 @@ class Search:
 
     def ending_at(self, at: int, peaks: list[View]) -> Attention:
         mixing = self.instructions[at]
-        _require(mixing.may_go_to_cudnn, "use_cudnn is not 'auto'")
-        _require(is_half(mixing.a.dtype), "cuDNN takes only half precision")
-        with because("its weights are more than a softmax along the keys, as they are after a dropout"):
+        _require(is_half(mixing.a.dtype), "it is not in half precision")
+        with because("its weights are more than a softmax along the keys and a dropout with no seed or mask given"):
             x, softmax = self._softmax_behind(self._product(at).a, peaks)
         with because("its scores are more than scaled, and then masked or given a bias"):
             first, chain = self._chain_to(x, mixing)
         with because(NEEDED):
-            return Attention(first, at, chain, self._backward(first, at, softmax, chain))
+            return Attention(first, at, chain, softmax.dropout, self._backward(first, at, softmax, chain))
 
     def _softmax_behind(self, weights: View, peaks: list[View]) -> tuple[View, Softmax]:
         for x in map(self._uncast, filter(is_plain, peaks)):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy
 
-from dynchain.backends.ir.views import POSITIONS, View, new_view, view_of
-from dynchain.backends.layout import dense_strides
+from dynchain.backends.ir.views import POSITIONS, View, view_of
+from dynchain.backends.layout import dense_view
 
 INDEX = numpy.dtype("int32")
 LONGEST = 2**31
@@ -29,7 +29,7 @@ class Box(NamedTuple):
         shape, strides = self.whole.shape, self.whole.strides
         lengths = tuple([n if axis in axes else 1 for axis, n in enumerate(shape)])
         order = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
-        return new_view(lengths, dense_strides(lengths, order), dtype)._replace(shape=shape)
+        return dense_view(lengths, dtype, order)._replace(shape=shape)
 
 
 def box_of(part: View, strides: tuple[int, ...] | None = None) -> Box | None:

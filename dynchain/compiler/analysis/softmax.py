@@ -2,6 +2,7 @@
 
 The instructions are run on a few rows in float64. Only analytic operations and a row's maximum are let through, so
 a difference cannot be confined to some scores. The rows span the sizes at which a small one could come to matter.
+One dropout may follow, for which a mask is made up.
 """
 
 import functools
@@ -16,6 +17,7 @@ from dynchain.backends.ir import numpy_code, scalar
 from dynchain.backends.ir.program import Map, Reduce
 from dynchain.backends.ir.views import Buffer, View
 from dynchain.backends.layout import dense_strides
+from dynchain.backends.specs.spelled_out import Dropout, dropout_in
 from dynchain.compiler.analysis.order import Writes
 from dynchain.utils._dtypes import is_floating
 
@@ -37,7 +39,7 @@ def is_plain(view: View) -> bool:
 @functools.lru_cache(8)
 @numpy.errstate(all="ignore")
 def _rows(length: int) -> tuple[Any, Any, Any, Any]:
-    """Scores, their softmax, a gradient of that, and the scores' gradient. The last two rows have no softmax.
+    """Scores, their softmax, a gradient of that, and a dropout's mask. The last two rows have no softmax.
 
     The rows come again with a tiny and a huge gradient, beside which a term that is not linear in it shows.
     """
@@ -50,7 +52,7 @@ def _rows(length: int) -> tuple[Any, Any, Any, Any]:
     x, g = numpy.vstack([x[:-2], x[:-2], x]), numpy.vstack([g[:-2] * 1e-30, g[:-2] * 1e30, g])
     powers = numpy.exp(x - x.max(1, keepdims=True))
     y = powers / powers.sum(1, keepdims=True)
-    return x, y, g, y * (g - (y * g).sum(1, keepdims=True))
+    return x, y, g, numpy.indices(x.shape).sum(0) % 3 > 0
 
 
 class Softmax:
@@ -58,27 +60,35 @@ class Softmax:
 
     def __init__(self, instructions: Sequence[Any], writes: Writes, scores: View, length: int) -> None:
         self._instructions, self._writes, self._scores, self._length = instructions, writes, scores, length
-        self._x, self._y, self._g, self._gx = _rows(length)
+        self._x, self._y, self._g, self._is_kept = _rows(length)
+        self.dropout: Dropout | None = None
+        """That of the weights, once `is_in` has found them."""
         self._values: dict[Buffer, Any] = {scores.buffer: self._x}
         self._possible_starts: Container[int] = ()
         self._start: int | None = None
+        self._are_weights_known = False
 
     def is_in(self, view: View) -> bool:
         if (y := self._whole(view)) is None or not numpy.isnan(y[-2:]).any(1).all():
             return False
-        return numpy.allclose(y[:-2], self._y[:-2], _TOLERANCE, 0)
+        self._are_weights_known = True
+        return numpy.allclose(y[:-2], self._dropped(self._y)[:-2], _TOLERANCE, 0)
+
+    def _dropped(self, x: Any) -> Any:
+        return x if self.dropout is None else numpy.where(self._is_kept, x * self.dropout.factor, 0)
 
     def gradient(self, starts: Container[int], readers: Callable[[View], list[int]]) -> tuple[int, View] | None:
         """Which of the instructions `starts` gives the softmax's gradient, and the last view to hold the scores'."""
         self._possible_starts, found = starts, None
-        allowed = _TOLERANCE * abs(self._g[:-2]).max(1, keepdims=True)
+        y, g = self._y[:-2], self._dropped(self._g)[:-2]
+        expected, allowed = y * (g - (y * g).sum(1, keepdims=True)), _TOLERANCE * abs(g).max(1, keepdims=True)
         pending = sorted(seen := set(readers(self._scores)))
         while pending:
             for view in self._instructions[heapq.heappop(pending)].writes:
                 if self._value(view.buffer) is None:
                     continue
                 gx = self._whole(view)
-                if gx is not None and (abs(gx[:-2] - self._gx[:-2]) <= allowed).all():
+                if gx is not None and (abs(gx[:-2] - expected) <= allowed).all():
                     found = view
                 for at in set(readers(view)) - seen:
                     seen.add(at)
@@ -119,6 +129,10 @@ class Softmax:
             is_of_rows = self._columns(each.result) == 1 and each.axes == {len(each.source.shape) - 1}
             if is_of_rows and (x := self._whole(each.source)) is not None:
                 self._values[each.result.buffer] = getattr(x, each.name)(1, keepdims=True) * each.scale
+        elif type(each) is Map and (dropout := dropout_in(each)):
+            if (x := self._whole(each.operands[0])) is not None and each.writes[0].size == self._scores.size:
+                self.dropout = self.dropout or (None if self._are_weights_known else dropout)
+                self._values[each.writes[0].buffer] = self._dropped(x) if dropout == self.dropout else None
         elif type(each) is Map and _is_analytic(each):
             operands = []
             for operand in each.operands:

@@ -1,4 +1,4 @@
-"""Gives attention that was written out to cuDNN, which never stores the scores."""
+"""Gives attention that was written out to kernels that never store the scores: cuDNN's, or our own."""
 
 import collections
 import math
@@ -7,12 +7,13 @@ from typing import Any
 
 from dynchain.backends import cudnn
 from dynchain.backends.array_ops import COPY
+from dynchain.backends.cuda.ops.attention import OwnAttention
 from dynchain.backends.cudnn._attention import AttentionCalls
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.program import Instruction, Map, Program, Reduce
 from dynchain.backends.ir.scalar import maximum, where
-from dynchain.backends.ir.views import View, new_view, view_of
-from dynchain.backends.layout import dense_strides
+from dynchain.backends.ir.views import View, view_of
+from dynchain.backends.layout import dense_view
 from dynchain.compiler.analysis.attention import HIDING, NEEDED, Attention, NoMatch, Search, because, transposed
 from dynchain.compiler.analysis.softmax import is_plain
 from dynchain.compiler.passes.simplify import drop_dead, simplify
@@ -36,8 +37,6 @@ def attention(program: Program, refuse: Callable[[Any, Any, str], None] = lambda
     for first, last, peaks in search.candidates():
         pair = search.instructions[first], search.instructions[last]
         try:
-            if (reason := cudnn.unavailable_reason()) is not None:
-                raise NoMatch(reason)
             found = search.ending_at(last, peaks)
             scores = search.instructions[found.scores].result.buffer
             with because("its bias has another shape, or an operand is written to meanwhile"):
@@ -57,10 +56,6 @@ def attention(program: Program, refuse: Callable[[Any, Any, str], None] = lambda
             refuse(*products[scores], NEEDED)
         edits = {scores: each for scores, each in edits.items() if scores not in remaining}
     return program
-
-
-def _dense(shape: Shape, dtype: Any) -> View:
-    return new_view(shape, dense_strides(shape, tuple(range(len(shape)))), dtype)
 
 
 class _Rewrite:
@@ -87,16 +82,13 @@ class _Rewrite:
         bias, peak = self._bias(before)
         if found.chain.masks:  # A query that sees no key has equal scores, and no gradient.
             q = self._map(_unless_blind, (q, self._stretched(peak, q.shape)), q.dtype, before)
-        calls = AttentionCalls(q, k, v, bias, found.chain.scale)
-        if reason := calls.declines(found.backward is not None):
-            raise NoMatch(f"cuDNN declines it: {reason}")
-        forward = calls.forward()
-        edits = {found.mixing: [*before, forward, self._copy(forward.outputs[0], self.mixing.result)]}
+        calls = self._calls(q, k, v, bias)
+        y = calls.forward(before)
+        edits = {found.mixing: [*before, self._copy(y, self.mixing.result)]}
         if found.backward:
             first, gy, gradients = found.backward
             instructions = list[Instruction]()
-            instructions.append(backward := calls.backward(self._readable(gy, instructions)))
-            gq, *others = backward.outputs
+            gq, *others = calls.backward(self._readable(gy, instructions), instructions)
             if found.chain.masks:
                 gq = self._map(_unless_blind, (gq, self._stretched(peak, gq.shape)), gq.dtype, instructions)
             edits[first] = [self.search.instructions[first]]
@@ -107,6 +99,22 @@ class _Rewrite:
             edits[first][:0] = instructions
         return edits
 
+    def _calls(self, q: View, k: View, v: View, bias: View | None) -> AttentionCalls | OwnAttention:
+        """The faster kind that takes it. Ours gains where a bias hides tiles."""
+        scale, dropout, reasons = self.found.chain.scale, self.found.dropout, []
+        options: list[AttentionCalls | OwnAttention] = [OwnAttention(q, k, v, bias, scale, dropout)]
+        if dropout:
+            reasons.append("cuDNN would drop other weights than an eager call")
+        elif reason := cudnn.unavailable_reason() if self.mixing.may_go_to_cudnn else "use_cudnn is not 'auto'":
+            reasons.append(reason)
+        else:
+            options.insert(bool(bias), AttentionCalls(q, k, v, bias, scale))
+        for calls in options:
+            if not (reason := calls.declines(self.found.backward is not None)):
+                return calls
+            reasons.append(reason)
+        raise NoMatch(", and ".join(reasons))
+
     def _split(self, view: View) -> View:
         strides = view.strides[0] * self.lead[1], *view.strides
         return view_of(view.buffer, view.offset, (*self.lead, *view.shape[1:]), strides, view.dtype)
@@ -115,7 +123,7 @@ class _Rewrite:
         return Map(COPY, (source,), (self._split(target),), self.line)
 
     def _map(self, function: Any, operands: tuple[Any, ...], dtype: Any, instructions: list[Instruction]) -> View:
-        instructions.append(Map(function, operands, (result := _dense(operands[0].shape, dtype),), self.line))
+        instructions.append(Map(function, operands, (result := dense_view(operands[0].shape, dtype),), self.line))
         return result
 
     def _copy_behind(self, view: View) -> Any:
@@ -163,7 +171,7 @@ class _Rewrite:
                 bias if x == scores else x if type(x) is not View else self._stretched(in_four_axes(x), shape)
                 for x in step.operands
             ]
-            instructions.append(Map(step.formula, tuple(operands), (bias := _dense(shape, float32),), step.line))
-        peak = self._stretched(_dense((*shape[:3], 1), float32), shape)
+            instructions.append(Map(step.formula, tuple(operands), (bias := dense_view(shape, float32),), step.line))
+        peak = self._stretched(dense_view((*shape[:3], 1), float32), shape)
         instructions.append(Reduce("max", bias, peak, 1, self.line))
         return self._map(_lifted, (bias, peak), self.scores.a.dtype, instructions), peak

@@ -7,8 +7,8 @@ from typing import Any
 
 from dynchain.backends.array_ops import multiply
 from dynchain.backends.ir.program import Instruction, Map, Program, Reduce
-from dynchain.backends.ir.views import Buffer, View, new_view
-from dynchain.backends.layout import dense_strides
+from dynchain.backends.ir.views import Buffer, View
+from dynchain.backends.layout import dense_view
 from dynchain.backends.specs.spelled_out import median_cell
 from dynchain.compiler.analysis.order import Writes
 from dynchain.compiler.passes import slots
@@ -50,5 +50,5 @@ def _beforehand(maker: Any, view: View, buffer: Buffer) -> list[Instruction]:
     if (factors := maker.slots.terms(*maker.inputs, row)) is None:
         return []
     shape = factors[0].shape
-    terms = new_view(shape, dense_strides(shape, tuple(range(len(shape)))), accumulator(own.dtype))
+    terms = dense_view(shape, accumulator(own.dtype))
     return [Map(multiply, factors, (terms,), maker.line), Reduce("sum", terms, own.broadcast_to(shape), 1, maker.line)]

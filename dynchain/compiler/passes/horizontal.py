@@ -7,15 +7,16 @@ from dynchain.backends.cuda.codegen import tiling
 from dynchain.backends.cuda.codegen.fused import generate
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Batch, Group, Instruction, Program
-from dynchain.compiler.analysis.order import Graph, dependencies
+from dynchain.compiler.analysis.order import Graph
+from dynchain.compiler.passes.overlap import stages
 
 
 def horizontal(program: Program) -> Program:
-    alike, late = collections.defaultdict(list), _after_the_last_product(program)
+    alike, stage = collections.defaultdict(list), stages(program)
     for at, each in enumerate(program.instructions):
         if type(each) is Group and not each.chunks:
             steps = [member.formula.results if hasattr(member, "formula") else member.name for member in each.members]
-            alike[at in late, *steps].append(at)
+            alike[stage[at], *steps].append(at)
     graph = Graph(program.instructions, program.outputs)
     for nodes in alike.values():
         by_kernel = collections.defaultdict(list)
@@ -26,15 +27,6 @@ def horizontal(program: Program) -> Program:
         for candidates in by_kernel.values():
             _gather(graph, candidates)
     return program.with_instructions(graph.instructions())
-
-
-def _after_the_last_product(program: Program) -> set[int]:
-    """The positions that wait for it. Kept apart from those, most of an update can run beside it."""
-    late = set([at for at, each in enumerate(program.instructions) if getattr(each, "operations", 0)][-1:])
-    for at, earlier in enumerate(dependencies(program.instructions)):
-        if not late.isdisjoint(earlier):
-            late.add(at)
-    return late
 
 
 def _for_a_batch(group: Any) -> Group:

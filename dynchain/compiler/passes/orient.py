@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from dynchain.backends.ir.program import Instruction, Map, Matmul, Program, Reduce
-from dynchain.backends.ir.views import Buffer, View, new_view
-from dynchain.backends.layout import dense_strides
+from dynchain.backends.ir.views import Buffer, View
+from dynchain.backends.layout import dense_view
 from dynchain.compiler.analysis.placement import Users
 
 
@@ -90,5 +90,5 @@ def _next_turn(users: Users, at: int, leader: Buffer, settled: set[Buffer]) -> t
         if is_across and view.buffer not in settled and view.is_whole and _is_free(users, view.buffer):
             order = tuple(sorted(range(len(view.shape)), key=lambda axis: -abs(model.strides[axis])))
             lengths = tuple([n if step else 1 for n, step in zip(view.shape, view.strides)])
-            return view, new_view(lengths, dense_strides(lengths, order), view.dtype)._replace(shape=view.shape)
+            return view, dense_view(lengths, view.dtype, order)._replace(shape=view.shape)
     return None

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from dynchain.backends.ir.program import Call, Program
+from dynchain.backends.ir.program import Batch, Call, Program
 from dynchain.compiler.analysis.costs import LAUNCH, cost
 from dynchain.compiler.analysis.order import dependencies
+from dynchain.compiler.passes.overlap import last_product
 
 LANES = 2
-"""For computing; a third gained nothing. One more is for sums between ranks."""
+"""For computing; a third gained nothing. One more is for sums between ranks, and for a large update beside backward."""
 _FILLS_THE_CARD = 24 * LAUNCH
 _PATIENCE = 4
 """A launch that can wait takes another lane even if it starts so many times its own length later there."""
@@ -43,9 +44,10 @@ def plan_lanes(program: Program, waits: list[set[int]], lanes: int = LANES) -> l
     knows: list[list[int]] = []
     needs = [earlier | waits[at] for at, earlier in enumerate(dependencies(program.instructions))]
     durations = list(map(cost, program.instructions))
-    slack = _slack(needs, durations)
+    slack, awaited, last = _slack(needs, durations), set[int]().union(*needs), last_product(program)
     for at, (each, earlier, duration) in enumerate(zip(program.instructions, needs, durations)):
-        if isinstance(each, Call) and each.communicates:
+        is_background = type(each) is Batch and duration > _FILLS_THE_CARD and at < last and at not in awaited
+        if is_background or (isinstance(each, Call) and each.communicates):
             options = [lanes]
         else:
             options = [0] if duration > _FILLS_THE_CARD else list(range(lanes))

@@ -9,8 +9,8 @@ from dynchain.backends.cuda.codegen import small_product
 from dynchain.backends.formulas import Formula
 from dynchain.backends.ir import scalar
 from dynchain.backends.ir.program import Instruction, Map, Matmul, Program, Reduce
-from dynchain.backends.ir.views import View, new_view, view_of
-from dynchain.backends.layout import dense_strides
+from dynchain.backends.ir.views import View, view_of
+from dynchain.backends.layout import dense_view
 from dynchain.utils._dtypes import accumulator
 
 _SHORT = 4
@@ -69,8 +69,8 @@ def _spelled_out(product: Any) -> list[Instruction]:
     instructions: list[Instruction] = []
     for i in range(shape[short]):
         x, y, part, *others = (view.narrowed(short, i, i + 1) for view in (a, b, result, *added))
-        terms = new_view(x.shape, dense_strides(x.shape, order), wide)
-        total = new_view(part.shape, dense_strides(part.shape, order), wide)
+        terms = dense_view(x.shape, wide, order)
+        total = dense_view(part.shape, wide, order)
         finishing = sum_of_products(0, 1 + len(others)) if others else COPY
         instructions += [
             Map(multiply, (x, y), (terms,), line),

@@ -206,10 +206,8 @@ def generate(instruction: FusedMatmul) -> Generated:
     sizes = product.a.shape[1], product.b.shape[1] // pieces, writer.run, down, tiling.tiles
 
     def arguments(address: Callable[[View], int]) -> bytes:
-        maps = [
-            *[hopper.tensor_map(address(x), *a) for x in [*_sources(instruction), *[product.a] * bool(prologue)]],
-            hopper.tensor_map(address(product.b), *b),
-        ]
+        matrices = [(x, a) for x in [*_sources(instruction), *[product.a] * bool(prologue)]] + [(product.b, b)]
+        maps = [hopper.tensor_map(address(x), sides[:2], sides[2:]) for x, sides in matrices]
         rest = struct.pack("Q5q16x", address(product.bias) if product.bias else 0, *sizes)
         return b"".join([*maps, rest, job(address), prologue_job(address)])
 

@@ -20,7 +20,7 @@ from dynchain.backends.cuda.runtime.kernel import (
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ir.scalar import maximum
-from dynchain.backends.ir.views import CACHE_BYTES, row_chunks
+from dynchain.backends.ir.views import row_chunks
 from dynchain.backends.layout import axis_order, empty
 from dynchain.backends.specs import spelled_out
 from dynchain.utils._dtypes import Array, Shape, accumulator
@@ -28,7 +28,6 @@ from dynchain.utils._dtypes import Array, Shape, accumulator
 _INT32, _INT64 = numpy.dtype("int32"), numpy.dtype("int64")
 # One block sums this many losses faster than a second launch would.
 _ONE_BLOCK_LIMIT = 1 << 16
-_LONG_LINE, _AT_ONCE_THREADS = 24_000, 384
 _FEW_CLASSES = 1024
 """With more, the tuned kernels are as quick as formulas that are fused with their neighbours."""
 _LABELS = "softmax_cross_entropy", "label"
@@ -137,14 +136,8 @@ def cross_entropy_forward(
     ):
         return _by_formulas(x, t, ignore, divisor, dtype)
     loss, saved = _whole(x, order, t, weights, ignore, divisor, dtype, normalized)
-    is_large_mean = (
-        x.nbytes > CACHE_BYTES
-        and x.shape[1] >= _LONG_LINE
-        and order[-1] == 1
-        and divisor is not None
-        and not normalized
-    )
-    joinable: Any = (weights, ignore, divisor) if is_large_mean and scope.fusing is not None else None
+    is_mean_of_rows = x.size and x.shape[1] > _FEW_CLASSES and order[-1] == 1 and divisor is not None and not normalized
+    joinable: Any = (weights, ignore, divisor) if is_mean_of_rows and scope.fusing is not None else None
     return loss, saved._replace(joinable=joinable)
 
 
@@ -229,12 +222,20 @@ def cross_entropy_backward(saved: Any, gy: Array) -> Array:
         if scope.recorder is not None and x.size:  # A language model's scores are its largest array by far.
             scope.recorder.allow_overwriting(scores, result)
     if recorder:
-        module = load("layers/cross_entropy_at_once.cu", T=x.dtype, VEC=parts[0][1].width, Label=t.dtype)
+        threads, kept = _at_once_block(x.shape[1] // (width := parts[0][1].width))
+        module = load(
+            "layers/cross_entropy_at_once.cu", T=x.dtype, VEC=width, Label=t.dtype, THREADS=threads, KEPT=kept
+        )
         arguments = x, t, weights, gy, scale, rows, gx, ignore, faults.mailbox(*_LABELS)
-        module.cross_entropy_at_once(t.size, _AT_ONCE_THREADS, *arguments, x.shape[1])
+        module.cross_entropy_at_once(t.size, threads, *arguments, x.shape[1])
         recorder.allow_overwriting(x, gx)
         recorder.offer_as_joined(rows)
     return gx
+
+
+def _at_once_block(vectors: int) -> tuple[int, int]:
+    """The threads for a row, and the vectors that each keeps. The largest holds 52,224 scores in half precision."""
+    return next((x for x in ((64, 4), (128, 4), (128, 8), (256, 8), (384, 8)) if math.prod(x) >= vectors), (384, 17))
 
 
 @formula

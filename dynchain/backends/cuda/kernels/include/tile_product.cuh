@@ -7,14 +7,11 @@
 // Parameters: H, the type; WIDTH; PIECES, the equal parts of a row of which a tile has the same columns; STAGES, for
 // operands; A_ALONG_K and B_ALONG_K, whether each is dense along the inner axis; HAS_BIAS; HAS_PROLOGUE; SOURCES;
 // THREADS; and WGMMA.
+#include "hopper.cuh"
 
-constexpr int ROWS = 128, BOX = 64, BOXES = WIDTH / BOX, PAIR = 2, ALL_THREADS = THREADS + 2 * 128;
+constexpr int ROWS = 128, BOXES = WIDTH / BOX, PAIR = 2, ALL_THREADS = THREADS + 2 * 128;
 constexpr int AT_ONCE = WIDTH == 256 ? 2 : 4;  // The rows of a prologue that a thread has registers for.
 constexpr int BAND = 8;  // So many pairs' rows go across together, which keeps both operands in the L2 cache.
-
-#ifdef __CUDACC__
-struct alignas(64) TensorMap { Index cells[16]; };
-#endif
 
 struct Matrices {
     TensorMap a[SOURCES + HAS_PROLOGUE], b;  // Of square boxes. After the sources comes what is made of them.
@@ -69,7 +66,7 @@ struct Tile {
 };
 
 // The operands' stages, as addresses in shared memory, and one thread's way round them.
-constexpr int BOX_BYTES = BOX * BOX * 2, OF_B = 2 * SOURCES, STAGE_BYTES = (OF_B + BOXES) * BOX_BYTES, TILE_BYTES = ROWS * WIDTH * 2;
+constexpr int OF_B = 2 * SOURCES, STAGE_BYTES = (OF_B + BOXES) * BOX_BYTES, TILE_BYTES = ROWS * WIDTH * 2;
 struct Ring {
     unsigned start;
     int stage = 0, lap = 0;
@@ -81,11 +78,6 @@ struct Ring {
         if (++stage == STAGES) stage = 0, lap ^= 1;
     }
 };
-
-__device__ inline void wait_for(unsigned barrier, int lap) {
-    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
-                 ::"r"(barrier), "r"(lap) : "memory");
-}
 
 __device__ inline bool is_elected() {
     int elected;
@@ -127,27 +119,11 @@ struct Fetcher {
     }
 };
 
-// For wgmma: 16 steps of the inner axis, in boxes that TMA has swizzled by 128 bytes.
-template <bool ALONG_K> __device__ inline unsigned long long operand(unsigned box, int step) {
-    unsigned low = ((box & 0x3ffff) >> 4) + (step * (ALONG_K ? 32 : 16 * 128) >> 4) + ((ALONG_K ? 1 : BOX_BYTES >> 4) << 16);
-    return 1ull << 62 | (1024ull >> 4) << 32 | low;
-}
-
 __device__ inline void free_in_both_blocks(unsigned barrier) {
     if (threadIdx.x % 32 < PAIR)
         asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }"
                      ::"r"(barrier), "r"(threadIdx.x % 32) : "memory");
 }
-
-__device__ inline unsigned rounded_pair(float low, float high) {
-    unsigned pair;
-    if constexpr (IS_BFLOAT16<H>) return bfloat16_pair(low, high);
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
-extern __shared__ char memory[];
-__device__ inline char* in_memory(unsigned address) { return memory + (address - unsigned(__cvta_generic_to_shared(memory))); }
 
 // Once the stage is full, a warpgroup turns its sources into its box of a, and has TMA store that. The threads' own
 // stores would hold up the fence. Columns beyond the matrix stay zeros.
@@ -229,7 +205,7 @@ template <class Begin> __device__ __forceinline__ void multiply_tiles(const Matr
 // The first THREADS threads call `finish(Tile, chunk, tile)` for each of the block's jobs. `begin(column, run)` is a
 // prologue's `work`, as codegen/slots.py writes it.
 template <class Begin, class Finish> __device__ __forceinline__ void tile_product(const Matrices& m, Begin begin, Finish finish) {
-    Ring ring{unsigned(__cvta_generic_to_shared(memory)) + 1023 & ~1023u};
+    Ring ring{first_box()};
     if (Ring own{ring.start, int(threadIdx.x)}; own.stage < STAGES) {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%1], %2;"
                      "fence.mbarrier_init.release.cluster;" ::"r"(own.full()), "r"(own.empty()), "n"(8 * PAIR) : "memory");

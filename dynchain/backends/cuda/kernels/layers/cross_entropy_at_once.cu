@@ -1,9 +1,9 @@
-// `cross_entropy_rows` and `cross_entropy_backward` in one, for the mean over long rows, of which a block takes one.
-// A thread keeps its first vectors in shared memory and the next in registers: 52,224 scores to a block, in half
-// precision. Any others it reads again, from the cache.
+// `cross_entropy_rows` and `cross_entropy_backward` in one, for the mean over rows, of which a block takes one.
+// Each of its THREADS keeps KEPT vectors: the first in shared memory, and the last HELD in registers. Any others
+// it reads again, from the cache.
 #include "layers/softmax.cu"
 
-constexpr int THREADS = 384, STAGED = 7, KEPT = STAGED + 10, STEP = THREADS * VEC;
+constexpr int HELD = KEPT > 8 ? 10 : 4, STAGED = KEPT - HELD, STEP = THREADS * VEC;
 using Raw = decltype(PackBits<T, VEC>::word);
 
 // Widens anew each time. The compiler would rather keep the widened values, for which there is no room.
@@ -31,14 +31,14 @@ __device__ inline void start_copy(Raw& to, const Raw* from) {
 }
 
 // gx may be x.
-KERNEL __launch_bounds__(THREADS, 2) cross_entropy_at_once(const T* x, const Label* t, const T* weights, const A* gy, const A* scale, A* rows, T* gx, Index ignore, Index* fault, Index length) {
+KERNEL __launch_bounds__(THREADS, (HELD > 4 ? 768 : 1152) / THREADS) cross_entropy_at_once(const T* x, const Label* t, const T* weights, const A* gy, const A* scale, A* rows, T* gx, Index ignore, Index* fault, Index length) {
     Line rest(gridDim.x, length, 1, THREADS);
     rest.lane += KEPT * THREADS;
     Exponentials sum;
     rest.read({x}, [&](Index, Index, Values* in) { sum.add(in[0]); });
 
-    __shared__ Raw staged[STAGED][THREADS];
-    Raw held[KEPT - STAGED];
+    __shared__ Raw staged[STAGED ? STAGED : 1][THREADS];
+    Raw held[HELD];
     Index own = rest.first + threadIdx.x * VEC;
     int left = min(length, Index(KEPT * STEP)) - threadIdx.x * VEC;
     auto kept = [&](int k) -> Raw& { return k < STAGED ? staged[k][threadIdx.x] : held[k - STAGED]; };

@@ -1,0 +1,113 @@
+"""dynchain's attention kernels, against float64 with the mask that an eager call draws."""
+
+import numpy
+import pytest
+
+import dynchain
+import dynchain.functions as F
+from dynchain.backends import array_ops
+from dynchain.backends.cuda.runtime import hopper
+from dynchain.backends.ir.program import Call
+from dynchain.compiler.executable import Executable
+from tests.places import KERNEL_PLACES
+
+SCALE = 0.2
+KERNELS = ["own_attention", "own_attention_gq", "own_attention_gk_gv"]
+
+
+@pytest.fixture(params=KERNEL_PLACES[:2])
+def place(request):
+    with request.param.active() as active:
+        if not hopper.is_present():
+            pytest.skip("the kernels are for Hopper")
+        yield active
+
+
+def bias_of(kind, batch, heads, queries, keys):
+    ahead = numpy.arange(keys) - numpy.arange(queries)[:, None]
+    lengths = numpy.linspace(5, keys, batch)[:, None, None, None]
+    return {
+        None: lambda: None,
+        "causal": lambda: numpy.where(ahead <= 0, 0, -numpy.inf),
+        "window": lambda: numpy.where(abs(ahead) < 20, 0, -1e9),
+        "padding": lambda: numpy.where(numpy.arange(keys) < lengths, 0, -numpy.inf),
+        "slopes": lambda: -abs(ahead) / 2.0 ** numpy.arange(3, 3 + heads)[:, None, None],
+    }[kind]()
+
+
+def compiled(place, arrays, bias, ratio, dtype, attend=None):
+    """y and the gradients; the mask; and the names of the calls."""
+    q, k, v, gy = (F.cast(place.send(x.astype("f")), dtype).array for x in arrays)
+    bias = None if bias is None else place.send(bias.astype("f"))
+    executable = Executable(keeps_bits=False)
+
+    def step():
+        inputs = list(map(dynchain.Variable, (q, k, v)))
+        s = F.cast(F.matmul(*inputs[:2], transb=True), "f") * SCALE
+        y = F.matmul(F.cast(F.dropout(F.softmax(s if bias is None else s + bias, -1), ratio), dtype), inputs[2])
+        return [F.cast(x, "f").array for x in (y, *dynchain.grad([y], inputs, [gy]))]
+
+    dynchain.seed(3)
+    mask = place.fetch(F.dropout(array_ops.full(q, (*q.shape[:3], k.shape[2]), 1, numpy.dtype("f")), ratio).array)
+    with executable.recording():
+        executable.keep(step())
+    results = executable.build()
+    dynchain.seed(3)
+    executable.launch()
+    calls = [each.name for each in executable.emitted.program.instructions if isinstance(each, Call)]
+    return list(map(place.fetch, results)), mask, [name for name in calls if "attention" in name]
+
+
+def reference(q, k, v, gy, bias, mask):
+    s = q @ k.swapaxes(2, 3) * SCALE + (0 if bias is None else bias)
+    p = numpy.exp(s - s.max(3, keepdims=True))
+    p /= p.sum(3, keepdims=True)
+    g = gy @ v.swapaxes(2, 3) * mask
+    gs = p * (g - (p * g).sum(3, keepdims=True)) * SCALE
+    return p * mask @ v, gs @ k, gs.swapaxes(2, 3) @ q, (p * mask).swapaxes(2, 3) @ gy
+
+
+def drawn(batch, heads, queries, keys, size, value_size):
+    """In sixteenths, which both dtypes hold."""
+    rng, sides = numpy.random.RandomState(0), [(queries, size), (keys, size), (keys, value_size), (queries, value_size)]
+    return [numpy.round(rng.randn(batch, heads, *each) * 16) / 16 for each in sides]
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind", "ratio", "dtype"),
+    [
+        ((2, 2, 70, 132, 24, 24), None, 0.3, "bfloat16"),
+        ((1, 2, 200, 200, 16, 16), "causal", 0.1, "float16"),
+        ((1, 2, 197, 197, 8, 8), "window", 0.5, "float16"),
+        ((3, 2, 9, 130, 8, 16), "padding", 0.1, "bfloat16"),
+        ((2, 3, 20, 13, 64, 64), "slopes", 0, "float16"),
+        ((1, 2, 65, 66, 128, 128), "causal", 0.2, "bfloat16"),
+        ((2, 1, 64, 64, 80, 40), None, 0, "float16"),
+        ((1, 2, 7, 6, 32, 72), None, 0.2, "float16"),
+    ],
+)
+def test_values_and_gradients(place, shape, kind, ratio, dtype):
+    arrays, bias = drawn(*shape), bias_of(kind, *shape[:4])
+    results, mask, calls = compiled(place, arrays, bias, ratio, dtype)
+    assert calls == KERNELS
+    for actual, expected in zip(results, reference(*arrays, bias, mask), strict=True):
+        numpy.testing.assert_allclose(actual, expected, 0, abs(expected).max() * (2e-3 if dtype == "float16" else 2e-2))
+
+
+@pytest.mark.parametrize("value", [numpy.nan, numpy.inf])
+@pytest.mark.parametrize("spoiled", range(4))
+@numpy.errstate(all="ignore")
+def test_what_is_not_finite_shows_in_its_own_head(place, spoiled, value):
+    arrays = drawn(2, 2, 70, 132, 24, 24)
+    arrays[spoiled][1, 0, 66, 3] = value
+    results, mask, _ = compiled(place, arrays, None, 0.3, "bfloat16")
+    for actual, expected in zip(results, reference(*arrays, None, mask), strict=True):
+        numpy.testing.assert_array_equal(numpy.isfinite(actual).all((2, 3)), numpy.isfinite(expected).all((2, 3)))
+
+
+def test_scores_far_below_zero_leave_the_keys_beyond_the_last_alone(place):
+    q, k, v, gy = drawn(2, 2, 70, 132, 24, 24)
+    q[..., 0], k[..., 0] = 32, -32
+    results, mask, _ = compiled(place, (q, k, v, gy), None, 0.3, "float16")
+    for actual, expected in zip(results, reference(q, k, v, gy, None, mask), strict=True):
+        numpy.testing.assert_allclose(actual, expected, 0, abs(expected).max() * 2e-2)
