@@ -15,6 +15,7 @@ from dynchain.compiler.passes.joins import joins
 from dynchain.compiler.passes.layout import layout
 from dynchain.compiler.passes.orient import orient
 from dynchain.compiler.passes.overlap import overlap
+from dynchain.compiler.passes.own_attention import own_attention
 from dynchain.compiler.passes.pieces import pieces
 from dynchain.compiler.passes.products import products
 from dynchain.compiler.passes.prologues import prologues
@@ -77,7 +78,16 @@ def passes(
     return (
         *[centres] * bool(judge),
         _given(thin_products, has_epilogues=bool(judge)),
-        *(runs, version, shared_heads, simplify, _given(attention, refuse=note_attention), orient, layout),
+        *(
+            runs,
+            version,
+            shared_heads,
+            own_attention,
+            simplify,
+            _given(attention, refuse=note_attention),
+            orient,
+            layout,
+        ),
         _given(products, saves_memory=in_chunks),
         *([_given(totals, spent=spent)] if spent else []),
         *(rolls, shifts, pieces),

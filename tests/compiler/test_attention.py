@@ -229,11 +229,12 @@ def test_written_out_attention(place, attend):
         pytest.skip("some of these are for Hopper")
     calls, reasons = compiled(place, attend)
     assert [REASONS.get(attend, "?") in why for why in reasons] == [True] * (attend in REASONS)
-    has_no_bias = attend in (plain, scaled_first, with_constant_values)
-    assert calls == ([] if attend in REASONS else ["attention", "attention_backward"] if has_no_bias else KERNELS)
+    assert calls == KERNELS * (attend not in REASONS)
 
 
-@pytest.mark.parametrize("attend", [stacked, padded, chosen, WITH_DROPOUT[0]])
+@pytest.mark.parametrize(
+    "attend", [plain, scaled_first, with_constant_values, stacked, padded, chosen, WITH_DROPOUT[0]]
+)
 def test_other_cards_have_cudnn(place, attend, mocker):
     mocker.patch.object(OwnAttention, "declines", return_value="this is another card")
     calls, reasons = compiled(place, attend)
@@ -284,7 +285,9 @@ def tiled(x, count):
 
 
 @pytest.mark.parametrize(("spread", "key_heads"), [(repeated, 2), (repeated, 1), (broadcast, 2), (tiled, 2)])
-def test_repeated_keys_are_read_once(place, spread, key_heads):
+def test_repeated_keys_are_read_once(place, spread, key_heads, mocker):
+    if not place.on_gpu:
+        mocker.patch.object(OwnAttention, "is_faster", return_value=False)
     rng, heads = numpy.random.RandomState(0), 6 * key_heads
     arrays = [F.cast(rng.randn(BATCH, LENGTH, n, SIZE), "bfloat16").array for n in (heads, key_heads, key_heads, heads)]
 
@@ -303,4 +306,4 @@ def test_repeated_keys_are_read_once(place, spread, key_heads):
     executable.launch()
     assert_close([place.fetch(x).astype(float) for x in results], expected, 3e-2, "result")
     calls = [each for each in executable.emitted.program.instructions if isinstance(each, Call)]
-    assert [each.inputs[1].shape[1] for each in calls] == [heads if spread is tiled else key_heads] * 2
+    assert [each.inputs[1].shape[1] for each in calls] == [heads if spread is tiled else key_heads] * len(calls) != []

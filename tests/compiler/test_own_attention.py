@@ -7,8 +7,10 @@ import dynchain
 import dynchain.functions as F
 from dynchain.backends import array_ops
 from dynchain.backends.cuda.runtime import hopper
+from dynchain.backends.cudnn import _attention
 from dynchain.backends.ir.program import Call
 from dynchain.compiler.executable import Executable
+from dynchain.compiler.passes.own_attention import own_attention
 from tests.places import KERNEL_PLACES
 
 SCALE = 0.2
@@ -16,10 +18,12 @@ KERNELS = ["own_attention", "own_attention_gq", "own_attention_gk_gv"]
 
 
 @pytest.fixture(params=KERNEL_PLACES[:2])
-def place(request):
+def place(request, monkeypatch):
     with request.param.active() as active:
         if not hopper.is_present():
             pytest.skip("the kernels are for Hopper")
+        if not active.on_gpu:
+            monkeypatch.setattr(_attention, "prepared", lambda array: array)
         yield active
 
 
@@ -35,7 +39,7 @@ def bias_of(kind, batch, heads, queries, keys):
     }[kind]()
 
 
-def compiled(place, arrays, bias, ratio, dtype, attend=None):
+def compiled(place, arrays, bias, ratio, dtype):
     """y and the gradients; the mask; and the names of the calls."""
     q, k, v, gy = (F.cast(place.send(x.astype("f")), dtype).array for x in arrays)
     bias = None if bias is None else place.send(bias.astype("f"))
@@ -54,8 +58,16 @@ def compiled(place, arrays, bias, ratio, dtype, attend=None):
     results = executable.build()
     dynchain.seed(3)
     executable.launch()
-    calls = [each.name for each in executable.emitted.program.instructions if isinstance(each, Call)]
-    return list(map(place.fetch, results)), mask, [name for name in calls if "attention" in name]
+    return list(map(place.fetch, results)), mask, attention_calls(executable.emitted.program)
+
+
+def attention_calls(program):
+    return [each.name for each in program.instructions if isinstance(each, Call) and "attention" in each.name]
+
+
+def assert_near(results, expected, share):
+    for actual, wanted in zip(results, expected, strict=True):
+        numpy.testing.assert_allclose(actual, wanted, 0, abs(wanted).max() * share)
 
 
 def reference(q, k, v, gy, bias, mask):
@@ -90,8 +102,7 @@ def test_values_and_gradients(place, shape, kind, ratio, dtype):
     arrays, bias = drawn(*shape), bias_of(kind, *shape[:4])
     results, mask, calls = compiled(place, arrays, bias, ratio, dtype)
     assert calls == KERNELS
-    for actual, expected in zip(results, reference(*arrays, bias, mask), strict=True):
-        numpy.testing.assert_allclose(actual, expected, 0, abs(expected).max() * (2e-3 if dtype == "float16" else 2e-2))
+    assert_near(results, reference(*arrays, bias, mask), 2e-3 if dtype == "float16" else 2e-2)
 
 
 @pytest.mark.parametrize("value", [numpy.nan, numpy.inf])
@@ -109,5 +120,59 @@ def test_scores_far_below_zero_leave_the_keys_beyond_the_last_alone(place):
     q, k, v, gy = drawn(2, 2, 70, 132, 24, 24)
     q[..., 0], k[..., 0] = 32, -32
     results, mask, _ = compiled(place, (q, k, v, gy), None, 0.3, "float16")
-    for actual, expected in zip(results, reference(q, k, v, gy, None, mask), strict=True):
-        numpy.testing.assert_allclose(actual, expected, 0, abs(expected).max() * 2e-2)
+    assert_near(results, reference(q, k, v, gy, None, mask), 2e-2)
+
+
+def test_scores_that_grow_from_tile_to_tile(place):
+    q, k, v, gy = drawn(2, 2, 70, 260, 24, 24)
+    q[..., 0], k[..., 0] = numpy.arange(70) % 5, numpy.arange(260) // 16 * 2
+    results, mask, _ = compiled(place, (q, k, v, gy), None, 0.3, "float16")
+    assert_near(results, reference(q, k, v, gy, None, mask), 1e-2)
+
+
+def recorded_for_cudnn(place, arrays, bias=None, causal=False, ratio=0, window=None, use_cudnn="auto"):
+    """The calls of cuDNN that `F.scaled_dot_product_attention` would make. Recording them needs no cuDNN."""
+    q, k, v, gy = (place.send(x.astype("e")) for x in arrays)
+    bias = None if bias is None else place.send(numpy.maximum(bias, -60000).astype("e"))
+    options, executable = (SCALE, causal, ratio, place.send(numpy.zeros(2, int)), window), Executable(keeps_bits=False)
+    with executable.recording(), dynchain.using_config("use_cudnn", use_cudnn):
+        y, statistics = _attention.attention_forward(q, k, v, bias, *options)
+        executable.keep([y, *_attention.attention_backward(q, k, v, bias, y, statistics, gy, *options)])
+        del y, statistics
+    return executable
+
+
+@pytest.mark.parametrize(
+    ("shape", "key_heads", "causal", "kind"),
+    [
+        ((1, 2, 200, 200, 24, 24), 2, True, None),
+        ((1, 4, 70, 135, 24, 24), 2, "end", None),
+        ((2, 2, 135, 70, 24, 24), 1, True, None),
+        ((1, 2, 70, 200, 24, 24), 2, True, None),
+        ((7, 6, 3, 5, 24, 24), 1, False, None),
+        ((2, 2, 70, 135, 24, 24), 2, False, "padding"),
+    ],
+)
+def test_in_place_of_cudnn(place, shape, key_heads, causal, kind):
+    (q, k, v, gy), group, (batch, _, queries, keys, *_) = drawn(*shape), shape[1] // key_heads, shape
+    k, v, bias = k[:, :key_heads], v[:, :key_heads], bias_of(kind, *shape[:4])
+    bias = None if bias is None else bias.repeat(queries, 2)
+    executable = recorded_for_cudnn(place, (q, k, v, gy), bias, causal)
+    results = executable.build()
+    executable.launch()
+    assert attention_calls(executable.emitted.program) == KERNELS
+    if causal:
+        bias = numpy.where(numpy.tri(queries, keys, (keys - queries) * (causal == "end")), 0, -numpy.inf)
+    y, gq, *others = reference(q, k.repeat(group, 1), v.repeat(group, 1), gy, bias, 1)
+    summed = [x.reshape(batch, key_heads, group, keys, -1).sum(2) for x in others]
+    assert_near(map(place.fetch, results), [y, gq, *summed], 2e-3)
+
+
+@pytest.mark.parametrize("options", [{"ratio": 0.1}, {"causal": True, "window": 5}, {"use_cudnn": "always"}, {}])
+@pytest.mark.parametrize(("size", "keeps_statistics"), [(8, False), (8, True), (256, False)])
+def test_what_stays_with_cudnn(place, options, size, keeps_statistics):
+    recorder = recorded_for_cudnn(place, drawn(1, 2, 16, 16, size, size), **options)._recorder
+    statistics = [each.outputs[1] for each in recorder._instructions if each.name == "attention"]
+    program = recorder.finish(statistics * keeps_statistics)[0]
+    stays = options or keeps_statistics or size > 128
+    assert attention_calls(own_attention(program)) == (["attention", "attention_backward"] if stays else KERNELS)

@@ -1,6 +1,7 @@
 // Stands for hopper.cuh, with plain loops. Boxes are not swizzled, and a tensor map is the address, four sizes and three steps.
 alignas(16) static char memory[200 << 10];
 inline unsigned first_box() { return 0; }
+inline char* in_memory(unsigned address) { return memory + address; }
 inline H& cell_of(unsigned box, int row, int column) { return reinterpret_cast<H*>(memory + box)[row * BOX + column]; }
 
 inline unsigned rounded_pair(float low, float high) { return bits_as<unsigned>(Pack<H, 2>{{H(low), H(high)}}); }

@@ -139,6 +139,9 @@ def _execute(
     if scope.recorder is not None:
         views = {name: scope.recorder.view(array) for name, array in arrays.items()}
         scope.recorder.add(_call(problem, views))
+        if config.use_cudnn == "auto" and not ("gy" in views or problem.dropout_ratio or problem.window or lengths):
+            lead = problem.shapes[1][2] - problem.shapes[0][2] if problem.causal == "end" else 0
+            scope.recorder.amend(attends=(problem.scale, lead if problem.causal else None))
         return
     plan, size = _plan(problem)
     if is_capturing():

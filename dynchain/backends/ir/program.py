@@ -323,6 +323,8 @@ class Call(Instruction):
     """If set, it gives the product that does the same, from the inputs and outputs."""
     with_key_heads: Callable[..., Call] | None = None
     """For attention: gives the call for other inputs and outputs, in which keys and values may have fewer heads."""
+    attends: tuple[float, int | None] | None = None
+    """For a forward attention that other kernels may do: its scale; and if it is causal, the first query's last key."""
     joining: Joining | None = None
     slots: Any = None
     """If set, the `Slots` in which its kernel takes generated code."""

@@ -100,17 +100,18 @@ class _Rewrite:
         return edits
 
     def _calls(self, q: View, k: View, v: View, bias: View | None) -> AttentionCalls | OwnAttention:
-        """The faster kind that takes it. Ours gains where a bias hides tiles."""
+        """The faster kind that takes it."""
         scale, dropout, reasons = self.found.chain.scale, self.found.dropout, []
-        options: list[AttentionCalls | OwnAttention] = [OwnAttention(q, k, v, bias, scale, dropout)]
+        is_training = self.found.backward is not None
+        options: list[AttentionCalls | OwnAttention] = [own := OwnAttention(q, k, v, bias, scale, dropout)]
         if dropout:
             reasons.append("cuDNN would drop other weights than an eager call")
         elif reason := cudnn.unavailable_reason() if self.mixing.may_go_to_cudnn else "use_cudnn is not 'auto'":
             reasons.append(reason)
         else:
-            options.insert(bool(bias), AttentionCalls(q, k, v, bias, scale))
+            options.insert(own.is_faster(is_training), AttentionCalls(q, k, v, bias, scale))
         for calls in options:
-            if not (reason := calls.declines(self.found.backward is not None)):
+            if not (reason := calls.declines(is_training)):
                 return calls
             reasons.append(reason)
         raise NoMatch(", and ".join(reasons))

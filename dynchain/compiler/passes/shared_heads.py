@@ -45,7 +45,7 @@ def shared_heads(program: Program) -> Program:
             results[number] = dense_view(total.shape, results[number].dtype, (0, 2, 1, 3))
             instructions[user] = Map(COPY, (results[number],), (total,), instructions[user].line)
         call = each.with_key_heads(each.inputs[0], *keys_and_values, *each.inputs[3:], *results)
-        instructions[at] = dataclasses.replace(call, line=each.line)
+        instructions[at] = dataclasses.replace(call, line=each.line, attends=each.attends)
     return program.with_instructions(instructions)
 
 

@@ -1,16 +1,16 @@
-"""Instructions for an attention that the compiler has found in a program, on the kernels of `attention.cuh`.
+"""A program's instructions for attention on the kernels of `attention.cuh`.
 
-Unlike cuDNN's, they drop the weights that an eager call would, and leave out the tiles that a bias hides.
+Unlike cuDNN's, those can drop the weights that `F.dropout` would, and leave out the tiles that a bias hides.
 """
 
 import functools
-import math
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
 
-from dynchain.backends.array_ops import COPY, multiply
+from dynchain.backends.array_ops import COPY
 from dynchain.backends.cuda.runtime import hopper
 from dynchain.backends.cuda.runtime.hopper import BOX
 from dynchain.backends.cuda.runtime.kernel import blocks, c_type, generated
@@ -23,19 +23,18 @@ from dynchain.backends.specs.spelled_out import Dropout
 from dynchain.utils._dtypes import float32
 
 _THREADS, _STAGES, _LARGEST_HEAD = 128, 2, 128
-_BOX_BYTES, _BARRIERS_AND_ALIGNMENT = 2 * BOX * BOX, 1056
-_MAPPED = "q", "k", "v", "bias", "gy", "first_result", "second_result"
-_POINTED_TO = "log_totals", "kept", "dots", "after", "from_the_end", "seed", "counter"
+_BOX_BYTES, _SPARE_BYTES = 2 * BOX * BOX, 1024
+_MAPPED = "q", "k", "v", "bias", "y", "gy", "first_result", "second_result"
+_POINTED_TO = "log_totals", "dots", "kept", "after", "from_the_end", "seed", "counter"
 _HIDDEN = -5e4
 _HEADS_INSIDE = 0, 2, 1, 3
 """Merging the heads afterwards is then a reshape and no copy."""
 _HEADER = """using H = {type};
 constexpr int STEPS = {steps[0]}, VALUE_STEPS = {steps[1]};
 constexpr int FORWARD_BLOCKS = {blocks[0]}, QUERY_BLOCKS = {blocks[1]}, KEY_BLOCKS = {blocks[2]};
-constexpr bool HAS_BIAS = {has_bias:d}, DROPS = {drops:d}, IN_FOURS = {in_fours:d};
+constexpr bool HAS_BIAS = {has_bias:d}, IS_CAUSAL = {is_causal:d}, DROPS = {drops:d}, IN_FOURS = {in_fours:d};
 #include "attention.cuh"
 """
-BLOCKS = {2: (4, 4, 3), 3: (2, 2, 2), 4: (2, 2, 2)}
 
 
 @formula
@@ -45,24 +44,44 @@ def _reach(bias: Any, position: Any, count: Any) -> Any:
 
 
 class OwnAttention:
-    """The views have four axes, and but for the bias aligned rows. That is at least -60,000, and 0 at most."""
+    """The views have four axes, and all but the bias have aligned rows. That is finite, and each row's largest is 0.
 
-    def __init__(self, q: View, k: View, v: View, bias: View | None, scale: float, dropout: Dropout | None) -> None:
-        (*self._lead, self._queries, _), self._keys = q.shape, k.shape[2]
-        self._sizes, self._bias, self._scale, self._dropout = (q.shape[3], v.shape[3]), bias, scale, dropout
+    With a `lead`, query i sees the keys up to i + lead. Keys and values may have fewer heads than the queries.
+    """
+
+    def __init__(
+        self,
+        q: View,
+        k: View,
+        v: View,
+        bias: View | None,
+        scale: float,
+        dropout: Dropout | None = None,
+        lead: int | None = None,
+        y: View | None = None,
+    ) -> None:
+        (samples, self._heads, self._queries, _), (_, self._key_heads, self._keys, _) = q.shape, k.shape
+        self._matrices, self._sizes = samples * self._heads, (q.shape[3], v.shape[3])
+        self._bias, self._scale, self._dropout, self._lead = bias, scale, dropout, lead
         self._inputs = {"q": q, "k": k, "v": v} | ({"bias": bias} if bias else {})
-        self._y = dense_view((*q.shape[:3], v.shape[3]), q.dtype, _HEADS_INSIDE)
-        rows = math.prod(self._lead) * blocks(self._queries, BOX) * BOX
-        self._saved = {"log_totals": dense_view((rows,), float32)}
+        self._y = y or dense_view((*q.shape[:3], v.shape[3]), q.dtype, _HEADS_INSIDE)
+        self._rows = self._matrices * blocks(self._queries, BOX) * BOX
+        self._saved = {"log_totals": dense_view((self._rows,), float32)}
         if dropout:
-            self._saved["kept"] = dense_view((rows * 2 * blocks(self._keys, BOX),), numpy.dtype("uint32"))
+            self._saved["kept"] = dense_view((self._rows * 2 * blocks(self._keys, BOX),), numpy.dtype("uint32"))
+
+    def is_faster(self, is_training: bool) -> bool:
+        """Than cuDNN's. Backward needs no second pass, but takes seven products for five, which tells on many keys."""
+        seen = self._keys if self._lead is None else (self._keys + self._lead) // 2
+        return bool(self._bias) or (is_training and seen <= (4096 if max(self._sizes) <= BOX else 512))
 
     def declines(self, is_training: bool) -> str | None:
         if not hopper.is_present():
-            return "dynchain's kernel is for Hopper"
+            return "dynchain's kernels are for Hopper"
         if any(size % 8 or size > _LARGEST_HEAD for size in self._sizes):
-            return f"dynchain's kernel takes head sizes that are multiples of 8, up to {_LARGEST_HEAD}"
-        return "there are too many queries or keys" if max(self._queries, self._keys) >= 1 << 24 else None
+            return f"dynchain's kernels take head sizes that are multiples of 8, up to {_LARGEST_HEAD}"
+        is_usual = self._scale > 0 and (self._lead or 0) >= 0 and max(self._queries, self._keys) < 1 << 24
+        return None if is_usual else "its scale or its lengths are out of range"
 
     def forward(self, instructions: list[Instruction]) -> View:
         if (bias := self._bias) and not bias.has_aligned_rows:
@@ -75,19 +94,23 @@ class OwnAttention:
         instructions.append(self._call("own_attention", self._of_queries | key, outputs, self._queries, 4))
         return self._y
 
-    def backward(self, gy: View, instructions: list[Instruction]) -> tuple[View, ...]:
+    def backward(self, gy: View, instructions: list[Instruction], out: Sequence[View] = ()) -> Sequence[View]:
         """The gradients of q, k and v."""
-        terms, dots = dense_view(gy.shape, float32, _HEADS_INSIDE), dense_view((*gy.shape[:3], 1), float32)
-        instructions += Map(multiply, (gy, self._y), (terms,)), Reduce("sum", terms, dots._replace(shape=gy.shape))
-        gq, gk, gv = (dense_view(self._inputs[name].shape, gy.dtype, _HEADS_INSIDE) for name in "qkv")
-        given, of_keys = self._saved | {"gy": gy, "dots": dots}, self._visible(2, instructions)
+        gq, *wanted = out or [dense_view(self._inputs[name].shape, gy.dtype, _HEADS_INSIDE) for name in "qkv"]
+        gk, gv = (x if self._key_heads == self._heads else self._for_each_head(x) for x in wanted)
+        given, dots = self._saved | {"gy": gy}, {"dots": dense_view((self._rows,), float32)}
+        of_queries, of_keys = self._of_queries | {"y": self._y}, self._visible(2, instructions) | dots
         instructions += (
-            self._call("own_attention_gq", given | self._of_queries, {"first_result": gq}, self._queries, 6),
+            self._call("own_attention_gq", given | of_queries, {"first_result": gq} | dots, self._queries, 6),
             self._call(
                 "own_attention_gk_gv", given | of_keys, {"first_result": gk, "second_result": gv}, self._keys, 8
             ),
         )
-        return gq, gk, gv
+        instructions += [_sum_of_groups(terms, total) for terms, total in zip((gk, gv), wanted) if terms is not total]
+        return gq, *wanted
+
+    def _for_each_head(self, x: View) -> View:
+        return dense_view((x.shape[0], self._heads, *x.shape[2:]), x.dtype, _HEADS_INSIDE)
 
     def _visible(self, axis: int, instructions: list[Instruction]) -> dict[str, View]:
         """Where each of the bias's lines along `axis` stops showing anything, counted from either end."""
@@ -102,27 +125,26 @@ class OwnAttention:
 
     def _kernel(self, name: str) -> Any:
         key_boxes, value_boxes = (blocks(size, BOX) for size in self._sizes)
-        boxes = (
-            key_boxes + value_boxes * (name != "own_attention") + _STAGES * (key_boxes + value_boxes + bool(self._bias))
-        )
+        own, staged = key_boxes + value_boxes * (name != "own_attention"), key_boxes + value_boxes + bool(self._bias)
         source = _HEADER.format(
             type=c_type(self._y.dtype),
             steps=[blocks(size, 16) for size in self._sizes],
-            blocks=BLOCKS[key_boxes + value_boxes],
+            blocks=(2, 2, 2) if max(self._sizes) > BOX else (3, 3, 3) if self._bias else (4, 4, 3),
             has_bias=bool(self._bias),
+            is_causal=self._lead is not None,
             drops=bool(self._dropout),
             in_fours=not (self._dropout and self._keys % 4),
         )
-        return getattr(generated(source, boxes * _BOX_BYTES + _BARRIERS_AND_ALIGNMENT), name)
+        return getattr(generated(source, (own + _STAGES * staged) * _BOX_BYTES + _SPARE_BYTES), name)
 
     def _call(self, name: str, given: dict[str, View], outputs: dict[str, View], rows: int, work: int) -> Call:
         """Its blocks share out so many `rows` of each head. It takes `work` operations for each term of a score."""
-        inputs, count = self._inputs | given, math.prod(self._lead)
+        inputs = self._inputs | given
         names = [*inputs, *outputs]
 
         def prepare(views: tuple[View, ...]) -> Launcher:
             kernel, placed = self._kernel(name), dict(zip(names, views))
-            launch = functools.partial(kernel, count * blocks(rows, BOX), _THREADS)
+            launch = functools.partial(kernel, self._matrices * blocks(rows, BOX), _THREADS)
             return Launcher(lambda *addresses: launch(self._argument(placed, dict(zip(names, addresses)))), 0, kernel)
 
         return Call(
@@ -131,17 +153,29 @@ class OwnAttention:
             tuple(inputs.values()),
             tuple(outputs.values()),
             any_rows=tuple([i for i, each in enumerate(names) if each in _MAPPED]),
-            operations=work * count * self._queries * self._keys * max(self._sizes),
+            operations=work * self._matrices * self._queries * self._keys * max(self._sizes),
             is_repeatable=True,
         )
 
     def _argument(self, views: dict[str, View], addresses: dict[str, int]) -> bytes:
         def mapped(name: str) -> bytes:
-            view = views[name]
-            return hopper.tensor_map(addresses[name], view.shape[::-1], view.strides[2::-1])
+            return hopper.tensor_map(addresses[name], views[name].shape[::-1], views[name].strides[2::-1])
 
-        samples, heads = self._bias.shape[:2] if self._bias else (1, 1)
+        sizes = self._matrices, self._heads, self._heads // self._key_heads, self._queries, self._keys
+        sizes += (*(self._bias.shape[1::-1] if self._bias else (1, 1)), self._lead or 0)  # type: ignore[assignment]
         threshold, factor = (self._dropout.threshold, self._dropout.factor) if self._dropout else (0, 1)
-        numbers = self._lead[1], self._queries, self._keys, heads, samples, threshold, self._scale, factor
-        rest = struct.pack("7Q5iI2f40x", *[addresses.get(name, 0) for name in _POINTED_TO], *numbers)
+        pointers = [addresses.get(name, 0) for name in _POINTED_TO]
+        rest = struct.pack("7Q8iI2f28x", *pointers, *sizes, threshold, self._scale, factor)
         return b"".join([mapped(name) if name in views else bytes(128) for name in _MAPPED]) + rest
+
+
+def _sum_of_groups(terms: View, total: View) -> Reduce:
+    (samples, heads, *rest), group = total.shape, terms.shape[1] // total.shape[1]
+
+    def grouped(x: View, steps: tuple[int, int]) -> View:
+        strides = x.strides[0], *steps, *x.strides[2:]
+        return view_of(x.buffer, x.offset, (samples, heads, group, *rest), strides, x.dtype)
+
+    return Reduce(
+        "sum", grouped(terms, (group * terms.strides[1], terms.strides[1])), grouped(total, (total.strides[1], 0))
+    )

@@ -1,26 +1,27 @@
 // Attention that stores no scores, for Hopper. A block of one warpgroup owns 64 queries or keys of one head, and goes through
 // the others in tiles of 64, of which the next is fetched meanwhile. Blocks that share a multiprocessor hide each other's waits.
 // Dropout has the mask of layers/dropout.cu. Forward keeps it as bits, since to draw it takes longer than all the rest.
-// Parameters: H, the type; STEPS and VALUE_STEPS, the sizes of a key and a value in sixteens; HAS_BIAS; DROPS; and
-// IN_FOURS, whether the number of keys is a multiple of 4.
+// Parameters: H, the type; STEPS and VALUE_STEPS, the sizes of a key and a value in sixteens; HAS_BIAS; IS_CAUSAL; DROPS;
+// IN_FOURS, whether the number of keys is a multiple of 4; and for each kernel, the blocks that a multiprocessor is to hold.
 #include "hopper.cuh"
 #include "philox.cuh"
 
 constexpr int THREADS = 128, KEY_BOXES = (STEPS + 3) / 4, VALUE_BOXES = (VALUE_STEPS + 3) / 4, STAGES = 2;
 constexpr int STAGE_BYTES = (KEY_BOXES + VALUE_BOXES + HAS_BIAS) * BOX_BYTES;
-constexpr float LOG2_E = 1.44269504f;
+constexpr int TOGETHER = 32;  // So many heads take their long walks first, and still have their arrays in the L2 cache.
+constexpr float LOG2_E = 1.44269504f, LEEWAY = 8;  // A row's peak is raised only once a power of two passes it by this.
 
 struct Attention {
-    TensorMap q, k, v, bias, gy, results[2];
-    float* log_totals;  // To base 2, for whole tiles of queries.
+    TensorMap q, k, v, bias, y, gy, results[2];
+    float *log_totals, *dots;  // For whole tiles of queries: to base 2; and of y and gy, divided by `factor`.
     unsigned* kept;  // For each tile, a word for each query and the first 32 keys; and then for the others.
-    const float* dots;  // Of each query's y and gy.
     const float *after, *from_the_end;  // For each own row, where the others that the bias does not hide end and begin.
     const Index *seed, *counter;
-    int heads, queries, keys, bias_heads, bias_samples;
+    int matrices, heads, group, queries, keys, bias_heads, bias_samples;  // A group of heads shares keys and values.
+    int lead;  // If IS_CAUSAL, query i sees the keys up to i + lead.
     unsigned threshold;
     float scale, factor;
-    Index padding[5];
+    int padding[7];
 };
 
 template <class T> __device__ inline T across(int lanes, T x, T (*combine)(T, T)) {
@@ -30,6 +31,12 @@ template <class T> __device__ inline T across(int lanes, T x, T (*combine)(T, T)
 __device__ inline float larger(float a, float b) { return fmax(a, b); }
 __device__ inline float added(float a, float b) { return a + b; }
 __device__ inline int tiles_in(int count) { return (count + BOX - 1) / BOX; }
+__device__ inline int own_row(int second) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * second; }
+__device__ inline float cell_in(const Pairs& pairs, int i) {
+    PackBits<H, 2> pair;
+    pair.word = pairs[i / 2];
+    return pair.pack[i % 2];
+}
 
 // A block's own rows, and its way through the tiles.
 template <bool OWNS_KEYS, bool IS_BACKWARD> struct Walk {
@@ -37,41 +44,52 @@ template <bool OWNS_KEYS, bool IS_BACKWARD> struct Walk {
     const Attention& a;
     unsigned own = first_box();
     int own_count = OWNS_KEYS ? a.keys : a.queries, other_count = OWNS_KEYS ? a.queries : a.keys;
-    int own_tile = blockIdx.x % tiles_in(own_count), matrix = blockIdx.x / tiles_in(own_count);
-    int head = matrix % a.heads, sample = matrix / a.heads, first = 0, end = tiles_in(other_count);
+    int own_tile, matrix, head, sample, first = 0, end = tiles_in(other_count);
+
+    __device__ Walk(const Attention& a) : a(a) {
+        int tiles = tiles_in(own_count), before = blockIdx.x / (TOGETHER * tiles) * TOGETHER;
+        int number = blockIdx.x - before * tiles, count = min(TOGETHER, a.matrices - before);
+        own_tile = OWNS_KEYS ? number / count : tiles - 1 - number / count;
+        matrix = before + number % count, head = matrix % a.heads, sample = matrix / a.heads;
+        if (IS_CAUSAL && OWNS_KEYS) first = max(own_tile * BOX - a.lead, 0) / BOX;
+        if (IS_CAUSAL && !OWNS_KEYS) end = min(end, tiles_in((own_tile + 1) * BOX + a.lead));
+    }
 
     __device__ unsigned own_values() const { return own + KEY_BOXES * BOX_BYTES; }
     __device__ unsigned others(int tile) const { return own + OWN_BYTES + unsigned(tile - first) % STAGES * STAGE_BYTES; }
     __device__ unsigned other_values(int tile) const { return others(tile) + KEY_BOXES * BOX_BYTES; }
     __device__ unsigned bias(int tile) const { return other_values(tile) + VALUE_BOXES * BOX_BYTES; }
     __device__ unsigned barrier(int stage) const { return own + OWN_BYTES + STAGES * STAGE_BYTES + 8 * stage; }
+    __device__ unsigned spare() const { return barrier(4); }
     __device__ Index first_query(int tile) const { return (Index(matrix) * tiles_in(a.queries) + tile) * BOX; }
     __device__ unsigned* word(int tile) const {
         return a.kept + 2 * (first_query(OWNS_KEYS ? tile : own_tile) * tiles_in(a.keys) + (OWNS_KEYS ? own_tile : tile) * BOX);
     }
-    __device__ float dot(int query) const { return query < a.queries ? a.dots[Index(matrix) * a.queries + query] / a.factor : 0; }
 
-    __device__ void fetch(unsigned to, int boxes, const TensorMap& map, int tile, unsigned full) const {
-        UNROLL for (int i = 0; i < boxes; i++) fetch_box(to + i * BOX_BYTES, map, {i * BOX, tile * BOX, head, sample}, full);
+    __device__ void fetch(unsigned to, int boxes, const TensorMap& map, int tile, bool of_keys, unsigned full) const {
+        int own_head = of_keys ? head / a.group : head;
+        UNROLL for (int i = 0; i < boxes; i++) fetch_box(to + i * BOX_BYTES, map, {i * BOX, tile * BOX, own_head, sample}, full);
     }
     __device__ void send_for(int tile) const {
         if (threadIdx.x || tile >= end) return;
         unsigned full = barrier(unsigned(tile - first) % STAGES);
         announce(full, STAGE_BYTES);
-        fetch(others(tile), KEY_BOXES, OWNS_KEYS ? a.q : a.k, tile, full);
-        fetch(other_values(tile), VALUE_BOXES, OWNS_KEYS ? a.gy : a.v, tile, full);
+        fetch(others(tile), KEY_BOXES, OWNS_KEYS ? a.q : a.k, tile, !OWNS_KEYS, full);
+        fetch(other_values(tile), VALUE_BOXES, OWNS_KEYS ? a.gy : a.v, tile, !OWNS_KEYS, full);
         int key = (OWNS_KEYS ? own_tile : tile) * BOX, query = (OWNS_KEYS ? tile : own_tile) * BOX;
         if (HAS_BIAS) fetch_box(bias(tile), a.bias, {key, query, min(head, a.bias_heads - 1), min(sample, a.bias_samples - 1)}, full);
     }
 
-    __device__ void start() {
+    // With y, that lies in the second stage, and the second tile has yet to be sent for.
+    __device__ void start(bool with_y = false) {
         if (threadIdx.x <= STAGES) make_barrier(barrier(threadIdx.x));
         __syncthreads();
         wait_for_the_kernel_before();
         if (threadIdx.x == 0) {
-            announce(barrier(STAGES), OWN_BYTES);
-            fetch(own, KEY_BOXES, OWNS_KEYS ? a.k : a.q, own_tile, barrier(STAGES));
-            fetch(own_values(), IS_BACKWARD * VALUE_BOXES, OWNS_KEYS ? a.v : a.gy, own_tile, barrier(STAGES));
+            announce(barrier(STAGES), OWN_BYTES + with_y * VALUE_BOXES * BOX_BYTES);
+            fetch(others(first + 1), with_y * VALUE_BOXES, a.y, own_tile, false, barrier(STAGES));
+            fetch(own, KEY_BOXES, OWNS_KEYS ? a.k : a.q, own_tile, OWNS_KEYS, barrier(STAGES));
+            fetch(own_values(), IS_BACKWARD * VALUE_BOXES, OWNS_KEYS ? a.v : a.gy, own_tile, OWNS_KEYS, barrier(STAGES));
         }
         if constexpr (HAS_BIAS) {
             Index before = Index(min(sample, a.bias_samples - 1) * a.bias_heads + min(head, a.bias_heads - 1)) * own_count;
@@ -81,26 +99,29 @@ template <bool OWNS_KEYS, bool IS_BACKWARD> struct Walk {
             };
             first = (other_count - most(a.from_the_end)) / BOX, end = tiles_in(most(a.after));
         }
-        UNROLL for (int i = 0; i < STAGES; i++) send_for(first + i);
+        UNROLL for (int i = 0; i < STAGES - with_y; i++) send_for(first + i);
     }
     __device__ void wait_for_own() const { wait_for(barrier(STAGES), 0); }
     __device__ void enter(int tile) const { wait_for(barrier(unsigned(tile - first) % STAGES), unsigned(tile - first) / STAGES % 2); }
     __device__ void leave(int tile) const { __syncthreads(), send_for(tile + STAGES); }
 
-    // Adds the bias, and hides what lies beyond the last key. The scores still have to be multiplied by `to_base_two`.
+    // Adds the bias, and hides what lies beyond a query's last key. The scores still have to be multiplied by `to_base_two`.
     __device__ float to_base_two() const { return HAS_BIAS ? LOG2_E : a.scale * LOG2_E; }
     __device__ void complete(Cells& scores, int tile) const {
         if constexpr (HAS_BIAS) {
             Pairs biases;
             load_pairs<OWNS_KEYS>(biases, bias(tile));
-            UNROLL for (int i = 0; i < 32; i++) {
-                PackBits<H, 2> pair;
-                pair.word = biases[i / 2];
-                scores[i] = fmaf(scores[i], a.scale, pair.pack[i % 2]);
-            }
+            UNROLL for (int i = 0; i < 32; i++) scores[i] = fmaf(scores[i], a.scale, cell_in(biases, i));
         }
-        if (int left = a.keys - tile * BOX; !OWNS_KEYS && left < BOX) {
-            UNROLL for (int i = 0; i < 32; i++) scores[i] = i / 4 * 8 + i % 2 < left - int(threadIdx.x % 4 * 2) ? scores[i] : -INF;
+        int left = OWNS_KEYS ? BOX : a.keys - tile * BOX;
+        int ahead = IS_CAUSAL ? (OWNS_KEYS ? tile - own_tile : own_tile - tile) * BOX + a.lead : BOX;
+        if (left >= BOX && ahead >= BOX - 1) return;
+        UNROLL for (int row = 0; row < 2; row++) {
+            int edge = (OWNS_KEYS ? own_row(row) - ahead : min(left, own_row(row) + ahead + 1)) - int(threadIdx.x % 4 * 2);
+            UNROLL for (int i = 0; i < 16; i++) {
+                float& score = scores[i / 2 * 4 + 2 * row + i % 2];
+                score = (i / 2 * 8 + i % 2 < edge) != OWNS_KEYS ? score : -INF;
+            }
         }
     }
 
@@ -135,7 +156,6 @@ template <int BOXES> __device__ inline void finish_all(Cells (&sums)[BOXES]) {
 
 // Where queries are owned, a thread draws or loads one of its warp's words, and gets those of its two rows from the others.
 __device__ inline int own_word() { return threadIdx.x % 32 / 16 * BOX + threadIdx.x / 32 * 16 + threadIdx.x % 16; }
-__device__ inline int own_row(int second) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * second; }
 
 struct Kept {
     unsigned words[4];
@@ -174,6 +194,7 @@ KERNEL __launch_bounds__(THREADS, FORWARD_BLOCKS) own_attention(const __grid_con
             float peak = peaks[row];
             UNROLL for (int i = 0; i < 16; i++) peak = larger(peak, s[i / 2 * 4 + 2 * row + i % 2]);
             peak = across(4, peak, larger);
+            if (!((peak - peaks[row]) * rate > LEEWAY)) continue;
             float fading = power_of_two((peaks[row] - peak) * rate);
             peaks[row] = peak, totals[row] *= fading;
             UNROLL for (int i = 0; i < 16 * VALUE_BOXES; i++) y[i / 16][i % 16 / 2 * 4 + 2 * row + i % 2] *= fading;
@@ -200,14 +221,23 @@ KERNEL __launch_bounds__(THREADS, FORWARD_BLOCKS) own_attention(const __grid_con
 // Here and below, the gradients of the scores lack `factor * scale` until the end.
 KERNEL __launch_bounds__(THREADS, QUERY_BLOCKS) own_attention_gq(const __grid_constant__ Attention a) {
     Walk<false, true> walk{a};
-    walk.start();
-    float log_totals[2], dots[2], rate = walk.to_base_two();
-    UNROLL for (int row = 0; row < 2; row++)
-        log_totals[row] = a.log_totals[walk.first_query(walk.own_tile) + own_row(row)], dots[row] = walk.dot(walk.own_tile * BOX + own_row(row));
+    walk.start(true);
+    Index query = walk.first_query(walk.own_tile) + own_row(0);
+    float log_totals[] = {a.log_totals[query], a.log_totals[query + 8]}, dots[] = {0, 0}, rate = walk.to_base_two();
     auto word_of = [&](int tile) { return DROPS && tile < walk.end ? walk.word(tile)[own_word()] : 0; };
     unsigned word = word_of(walk.first);
-    Cells gq[KEY_BOXES] = {};
     walk.wait_for_own();
+    UNROLL for (int box = 0; box < VALUE_BOXES; box++) {
+        Pairs y, gy;
+        load_pairs<false>(y, walk.others(walk.first + 1) + box * BOX_BYTES), load_pairs<false>(gy, walk.own_values() + box * BOX_BYTES);
+        UNROLL for (int i = 0; i < 32; i++) dots[i / 2 % 2] += cell_in(y, i) * cell_in(gy, i);
+    }
+    UNROLL for (int row = 0; row < 2; row++) {
+        dots[row] = across(4, dots[row], added) / a.factor;
+        if (threadIdx.x % 4 == 0) a.dots[query + 8 * row] = dots[row];
+    }
+    walk.leave(walk.first - 1);
+    Cells gq[KEY_BOXES] = {};
     _Pragma("unroll 1") for (int tile = walk.first; tile < walk.end; tile++) {
         Cells s, g;
         walk.enter(tile);
@@ -229,45 +259,44 @@ KERNEL __launch_bounds__(THREADS, QUERY_BLOCKS) own_attention_gq(const __grid_co
     walk.store(gq, {a.factor * a.scale, a.factor * a.scale}, walk.own, a.results[0]);
 }
 
-// Its tiles are transposed, so what belongs to a query goes through shared memory, a tile ahead.
+// Its tiles are transposed. What belongs to their queries is loaded a tile ahead, and then shared out.
 KERNEL __launch_bounds__(THREADS, KEY_BLOCKS) own_attention_gk_gv(const __grid_constant__ Attention a) {
-    __shared__ Pack<float, 4> numbers[2][BOX / 2];  // For two queries: the logarithm of the total, and the dot.
-    __shared__ Pack<unsigned, 2> words[2][BOX];
     Walk<true, true> walk{a};
     walk.start();
+    auto numbers = reinterpret_cast<Pack<float, 2>*>(in_memory(walk.spare()));  // The tile's log_totals, and then its dots.
     float number = 0, rate = walk.to_base_two();
-    unsigned word = 0, bit = 1u << own_row(0) % 32;
+    Pack<unsigned, 2> words = {};
     auto send_for_numbers = [&](int tile) {
         if (tile >= walk.end) return;
-        number = threadIdx.x % 2 ? walk.dot(tile * BOX + threadIdx.x / 2) : a.log_totals[walk.first_query(tile) + threadIdx.x / 2];
-        if (DROPS) word = walk.word(tile)[threadIdx.x];
+        number = *((threadIdx.x < BOX ? a.log_totals : a.dots) + walk.first_query(tile) + threadIdx.x % BOX);
+        if (DROPS) words = reinterpret_cast<Pack<unsigned, 2>*>(walk.word(tile))[threadIdx.x / 64 * 32 + threadIdx.x % 32];
     };
-    auto share_numbers = [&](int tile) {
-        numbers[tile % 2][threadIdx.x / 4][threadIdx.x % 4] = number;
-        if (DROPS) words[tile % 2][threadIdx.x / 2][threadIdx.x % 2] = word;
-    };
-    send_for_numbers(walk.first), share_numbers(walk.first), __syncthreads();
+    send_for_numbers(walk.first);
     Cells gk[KEY_BOXES] = {}, gv[VALUE_BOXES] = {};
     walk.wait_for_own();
     _Pragma("unroll 1") for (int tile = walk.first; tile < walk.end; tile++) {
         Cells s, g;
-        send_for_numbers(tile + 1);
         walk.enter(tile);
         begin_products(), multiply_rows<STEPS>(s, walk.own, walk.others(tile)), send_products();
         multiply_rows<VALUE_STEPS>(g, walk.own_values(), walk.other_values(tile)), send_products();
+        numbers[threadIdx.x / 2][threadIdx.x % 2] = number;
+        int upper = threadIdx.x / 32 % 2 * 16;
+        unsigned of_two = (words[0] >> upper & 0xffff) | words[1] >> upper << 16;  // Two queries' bits for the warp's keys.
+        send_for_numbers(tile + 1), __syncthreads();
         finish_products<1>(s);
         walk.complete(s, tile);
-        auto number_of = [&](int cell, int which) { return numbers[tile % 2][cell / 4 * 4 + threadIdx.x % 4][cell % 2 * 2 + which]; };
-        UNROLL for (int i = 0; i < 32; i++) s[i] = power_of_two(fmaf(s[i], rate, -number_of(i, 0)));
+        UNROLL for (int i = 0; i < 32; i++) s[i] = power_of_two(fmaf(s[i], rate, -numbers[i / 4 * 4 + threadIdx.x % 4][i % 2]));
         finish_products(g);
-        UNROLL for (int i = 0; i < 32; i++) {
-            bool is_kept = !DROPS || words[tile % 2][threadIdx.x / 64 * 32 + i / 4 * 4 + threadIdx.x % 4][i % 2] & bit << i / 2 % 2 * 8;
-            g[i] = s[i] * ((is_kept ? g[i] : 0) - number_of(i, 1)), s[i] = is_kept ? s[i] : 0;
+        UNROLL for (int first = 0; first < 32; first += 4) {
+            unsigned kept = DROPS ? __shfl_sync(~0u, of_two, first + threadIdx.x % 4) >> threadIdx.x % 32 / 4 : ~0u;
+            UNROLL for (int i = first; i < first + 4; i++) {
+                bool is_kept = kept & 1u << i % 2 * 16 + i / 2 % 2 * 8;
+                g[i] = s[i] * ((is_kept ? g[i] : 0) - numbers[32 + first + threadIdx.x % 4][i % 2]), s[i] = is_kept ? s[i] : 0;
+            }
         }
         Pairs weights, gs;
         round_cells(weights, s), round_cells(gs, g);
         add_products(gv, weights, walk.other_values(tile)), add_products(gk, gs, walk.others(tile));
-        share_numbers(tile + 1);
         finish_all(gv), finish_all(gk);
         walk.leave(tile);
     }

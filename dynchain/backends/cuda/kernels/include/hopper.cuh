@@ -5,7 +5,7 @@ constexpr int BOX = 64, BOX_BYTES = BOX * BOX * 2;
 #ifdef __CUDACC__
 struct alignas(64) TensorMap { Index cells[16]; };
 
-extern __shared__ char memory[];
+extern __shared__ __align__(1024) char memory[];
 __device__ inline unsigned first_box() { return unsigned(__cvta_generic_to_shared(memory)) + 1023 & ~1023u; }
 __device__ inline char* in_memory(unsigned address) { return memory + (address - unsigned(__cvta_generic_to_shared(memory))); }
 
