@@ -215,6 +215,19 @@ def test_gradients_accumulate_whatever_was_done_to_the_earlier_ones(place):
     assert replays(place, program) == 9
 
 
+def test_debug_mode_around_a_backward_finds_no_nan_between_the_gradients(place):
+    def program(run):
+        model, _ = run.trained()
+        forward = run.compile(model)
+        for _, x in run.batches(4):
+            loss = F.sum(forward(x))
+            with dynchain.using_config("debug", True):
+                loss.backward()
+            yield from (model.W.grad, model.b.grad)
+
+    assert replays(place, program) == 3
+
+
 def test_recurrent_state_keeps_its_graph(place):
     def program(run):
         model, optimizer = run.trained(L.LSTM(8, 8))

@@ -19,6 +19,7 @@ from dynchain.compiler.recording import Step
 from dynchain.compiler.replay import Replay
 from dynchain.compiler.trees import has_creator
 from dynchain.compiler.versions import How, Versions
+from dynchain.configuration import config
 from dynchain.core.backprop import grad
 from dynchain.core.clock import clock
 from dynchain.core.function_node import Gradients
@@ -145,6 +146,8 @@ class Part:
 
 def _packed(packing: nodes.Packing, gradients: Gradients) -> Array:
     flat = runtime.empty(packing.size, packing.dtype)
+    if config.debug:  # It looks for NaN in the gaps too.
+        array_ops.fill(flat, 0)
     ends = [*packing.starts[1:], packing.size]
     for start, end, shape, gradient in zip(packing.starts, ends, packing.shapes, gradients):
         if gradient is None:
