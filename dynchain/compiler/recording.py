@@ -1,9 +1,10 @@
 """Runs a step's Python once with no effect at all, to get its program, its guards and its outputs."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -33,8 +34,8 @@ from dynchain.compiler.inputs import Inputs, private_bytes
 from dynchain.compiler.memory import Memory, Placement
 from dynchain.compiler.outputs import Outputs
 from dynchain.compiler.positions import Positions
-from dynchain.compiler.replay import Replay, Severed
-from dynchain.compiler.stand_ins import StandIns
+from dynchain.compiler.replay import CHANGES_A_SHARED_CONTAINER, Replay, Severed
+from dynchain.compiler.stand_ins import StandIns, holds, items_of
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import (
     NUMBER_TYPES,
@@ -57,11 +58,15 @@ LOOKS_INTO_A_GRAPH = "it may look into a graph from before the step"
 
 
 class Call(NamedTuple):
-    """The arguments `(args, kwargs)`, taken apart by `flatten`."""
+    """The arguments, which were `given` as `(args, kwargs)`, taken apart by `flatten`."""
 
     description: Any
     leaves: list[Any]
     holes: list[Any]
+    given: Any
+
+    def container_ids(self) -> list[int]:
+        return list(map(id, containers_in(self.given)))
 
 
 @dataclasses.dataclass
@@ -323,6 +328,27 @@ class _Pass:
             if is_alike:
                 witness.spare(self._reach, stand_ins.ids())
 
+    @contextlib.contextmanager
+    def _sharing_containers(self, stand_ins: StandIns) -> Iterator[None]:
+        """The step has a copy of each that it is given. If it has another way to one, neither may change at all."""
+        reach = self._reach
+        given = list(containers_in((self._call.given, *[slot.value for slot in reach.inputs])))
+        ways = collections.Counter(map(id, given))
+        ways.update({*reach.seen, *[id(x) for slot in reach.slots for x in (slot.container, slot.value)]})
+        pairs = [(x, copy) for x, (copy, _) in zip(given, stand_ins.containers, strict=True) if ways[id(x)] > 1]
+        shared = [(x, items_of(x)) for pair in pairs for x in pair]
+
+        def check() -> None:
+            if not all(holds(*each) for each in shared):
+                self._watch.end(NotReplayable(CHANGES_A_SHARED_CONTAINER))
+
+        self._watch.at_each_line = check if shared else None
+        try:
+            yield
+        finally:
+            self._watch.at_each_line = None
+        check()
+
     def _run(self, replay: Replay, stand_ins: StandIns, work: CupyWork, is_new: Callable[[Any], bool]) -> None:
         reach, tape, watch, inputs = self._reach, self._tape, self._watch, replay.inputs
         holes = self._holes(replay)
@@ -340,6 +366,7 @@ class _Pass:
         ):
             with (
                 lifted(reach) if self._arithmetic.values else contextlib.nullcontext(),
+                self._sharing_containers(stand_ins),
                 self._positions.recording(),
                 work.recording(supplied, self._call.holes, watch),
                 tape.running(),

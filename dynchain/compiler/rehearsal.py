@@ -29,7 +29,7 @@ class Rehearsal:
         self.is_over = False
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        roots = self._step.roots_of(Call(flatten((args, kwargs), [], []), [], []))
+        roots = self._step.roots_of(Call(flatten((args, kwargs), [], []), [], [], (args, kwargs)))
         connected = [x for _, x in roots if type(x) is Variable and has_creator(x)]  # On a GPU, they have stand-ins.
         roots = [(path, x) for path, x in roots if not any(x is each for each in connected)]
         (before, of_rules), problem = self._reaches(roots), None

@@ -32,6 +32,7 @@ from dynchain.utils._dtypes import Array
 
 Fit = tuple[list[Any], list[Array], list[int]]
 """All of a call's inputs, the arguments first: their leaves, their arrays, and those ones' addresses."""
+CHANGES_A_SHARED_CONTAINER = "it changes a list or a dict that it is given, and also reaches in another way"
 _LAUNCHES_APART, _SHORT_PROGRAM = 8, 512
 """After so many, a graph of up to so many instructions is worth a copy with the intake in it."""
 
@@ -196,7 +197,7 @@ class Replay:
     def _lend_gradients(self) -> None:
         self._gradients = [(x, borrowed(g), scale) for (x, scale), g in zip(self._owners, self.executable.outputs())]
 
-    def run_plainly(self, leaves: list[Any]) -> tuple[Any] | None:
+    def run_plainly(self, leaves: list[Any], containers: list[int]) -> tuple[Any] | None:
         """`fit` and `launch` in two thirds of the time, for one that `is_plain`. None leaves the call to those two."""
         guards, tape, executable, pointer = self.guards, self.tape, self.executable, runtime.pointer
         arrays, addresses = [], []
@@ -206,6 +207,7 @@ class Replay:
             arrays.append(array := x._data[0] if type(x) is Variable else x)
             addresses.append(pointer(array))
         is_ready = self.memory.lender is self and executable.emitted.launch is not None
+        is_ready &= guards.stores_into.isdisjoint(containers)
         if not (is_ready and tuple(addresses) in self.inputs.harmless and guards.fixed_ones_hold()):
             return None
         blocks = self.outputs.allocate()
@@ -238,7 +240,7 @@ class Replay:
         is_one_graph = not (self.large or self.tape.bookkeeping or self.tape.communicators)
         return is_one_graph and len(self.executable.emitted.program.instructions) <= _SHORT_PROGRAM
 
-    def fit(self, leaves: list[Any], holes: list[Any]) -> Fit | str | None:
+    def fit(self, leaves: list[Any], holes: list[Any], containers: list[int]) -> Fit | str | None:
         """None if it does not stand for this call; a reason if no recording would."""
         for i, contents in self.guarded_holes:
             if contents_of(holes[i]) != contents:
@@ -251,7 +253,9 @@ class Replay:
         if (found := guards.check()) is None:
             return None
         if lender is not self and lender is not None and lender.recall(self._owner_ids):
-            return self.fit(leaves, holes)
+            return self.fit(leaves, holes, containers)
+        if not guards.stores_into.isdisjoint(containers + found[2]):
+            return CHANGES_A_SHARED_CONTAINER
         if found[0]:
             leaves = leaves + found[0]
             if repeats_in(leaves) != self.repeats:

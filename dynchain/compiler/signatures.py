@@ -31,7 +31,7 @@ class Surroundings:
 
     def settings(self) -> tuple[Any, ...]:
         own = config.__dict__
-        values = [*global_config.__dict__.values(), *own.values()]
+        values = [*global_config.__dict__, *global_config.__dict__.values(), *own.values()]
         if len(values) != len(self._values) or any(map(operator.is_not, values, self._values)):
             # A frozenset remembers its hash.
             self._values, self._settings = values, frozenset(enumerate(map(fingerprint, values)))
@@ -52,7 +52,7 @@ class Surroundings:
 
 
 def shortcut(call: Call) -> Callable[[Any, Any], Any]:
-    """From `args` and `kwargs` to their leaves and holes, if they and the settings are as now, and else to None."""
+    """From `args` and `kwargs` to what `Source.test` gives, if they and the settings are as now, and else to None."""
     source, examples = Source(), iter(call.leaves)
     source.match("args", call.description[2], examples)
     source.match("kwargs", call.description[3], examples)

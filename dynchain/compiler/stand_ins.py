@@ -29,6 +29,10 @@ def items_of(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
+def holds(container: Any, items: list[Any]) -> bool:
+    return len(now := items_of(container)) == len(items) and all(map(operator.is_, now, items))
+
+
 class StandIns:
     """`descriptions` have the Tensors of `leaves`, for which `arrays` are to stand."""
 
@@ -70,7 +74,7 @@ class StandIns:
         """Gives the numbers of the inputs whose graphs the step has cut, each with the method that did it."""
         leaving = set(map(id, containers_in(outputs)))
         for container, items in self.containers:
-            if len(now := items_of(container)) != len(items) or not all(map(operator.is_, now, items)):
+            if not holds(container, items):
                 raise NotReplayable(
                     "it changes an argument's items, or a stored list's; return or store a new one instead"
                 )

@@ -20,7 +20,7 @@ from dynchain.compiler.recording import Call, Step, record
 from dynchain.compiler.replay import Fit, Replay
 from dynchain.compiler.signatures import Sightings, Surroundings, shortcut
 from dynchain.compiler.tape import Tape
-from dynchain.compiler.trees import NUMBER_TYPES, containers_in, contents_of, flatten
+from dynchain.compiler.trees import NUMBER_TYPES, contents_of, flatten
 from dynchain.compiler.user_code import signals_deferred
 from dynchain.compiler.watching import Watched
 from dynchain.configuration import config
@@ -125,7 +125,8 @@ class Versions:
                 found = signature.shortcut(args, kwargs)  # type: ignore[misc]
                 if found is not None and signature.place == self._surroundings.place():
                     for replay in signature.replays[:1]:
-                        if replay.is_plain and not self.before_launch and (outcome := replay.run_plainly(found[0])):
+                        is_plain = replay.is_plain and not self.before_launch
+                        if is_plain and (outcome := replay.run_plainly(found[0], found[2])):
                             signature.paid += 1
                             return outcome
                     if (outcome := self._replay(signature, *found)) is not None:
@@ -133,9 +134,9 @@ class Versions:
                     break
             return self._dispatch(_taken_apart(args, kwargs))
 
-    def _replay(self, signature: _Signature, leaves: list[Any], holes: list[Any]) -> Any:
+    def _replay(self, signature: _Signature, leaves: list[Any], holes: list[Any], containers: list[int]) -> Any:
         for replay in signature.replays:
-            if (fit := replay.fit(leaves, holes)) is None:
+            if (fit := replay.fit(leaves, holes, containers)) is None:
                 continue
             if type(fit) is str:
                 return Miss(How.PLAIN, fit, True)
@@ -182,9 +183,9 @@ class Versions:
         else:
             self.signatures.move_to_end(key)
             self.sightings.note_known()
-        outcome = self._replay(signature, call.leaves, call.holes)
+        outcome = self._replay(signature, call.leaves, call.holes, containers := call.container_ids())
         if outcome is None and self.holdings.follow(signature.replays):
-            outcome = self._replay(signature, call.leaves, call.holes)
+            outcome = self._replay(signature, call.leaves, call.holes, containers)
         if outcome is not None:
             if signature.paid > 2 and signature not in self._usual:
                 signature.shortcut = signature.shortcut or shortcut(call)
@@ -208,7 +209,7 @@ class Versions:
         if self._surroundings.key(call, self.step.firm) != key:  # Some argument has turned out to be no data.
             self.signatures[self._surroundings.key(call, self.step.firm)] = self.signatures.pop(key)
         replay = signature.replays[0]
-        if type(fit := replay.fit(call.leaves, call.holes)) is tuple:
+        if type(fit := replay.fit(call.leaves, call.holes, call.container_ids())) is tuple:
             return self._launch(signature, replay, fit, call.holes)
         return Miss(How.PLAIN, fit or "what it reads changed while it was recorded", bool(fit))  # type: ignore[arg-type]
 
@@ -380,7 +381,7 @@ class Versions:
         if miss.how is How.WARM:
             with self._overflowing(), as_in_a_graph(shapes_vary=self._met > 0):
                 return self.call_python(args, kwargs)
-        watched = Watched(self.step, _taken_apart(args, kwargs), containers_in((args, kwargs)), self._longest)
+        watched = Watched(self.step, _taken_apart(args, kwargs), self._longest)
         tape = watched.tape
         if watched.has_arrays:
             head_start.begin()
@@ -406,4 +407,4 @@ class Versions:
 def _taken_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     leaves: list[Any] = []
     holes: list[Any] = []
-    return Call(flatten((args, kwargs), leaves, holes), leaves, holes)
+    return Call(flatten((args, kwargs), leaves, holes), leaves, holes, (args, kwargs))

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from dynchain.backends.ir.recorder import scope
@@ -17,19 +17,20 @@ from dynchain.compiler.guards.vocabulary import Vocabulary
 from dynchain.compiler.guards.witness import Witness
 from dynchain.compiler.recording import Call, Step
 from dynchain.compiler.tape import Tape
+from dynchain.compiler.trees import containers_in
 from dynchain.core.thread_state import state
 
 
 class Watched:
     """The call is to run under `tape.running()`. After `longest` operations it is no longer watched."""
 
-    def __init__(self, step: Step, call: Call, containers: Iterable[Any], longest: int) -> None:
+    def __init__(self, step: Step, call: Call, longest: int) -> None:
         self._step, self._roots, self.has_arrays = step, step.roots_of(call), bool(call.leaves)
         self._trace = Trace()
         self._watch = Watch(self._trace)
         self.tape = tape = Tape(self._watch)
         tape.limit, tape.at_limit = longest, _leaving_off(sys.gettrace(), gc.isenabled())
-        tape.refusal = READS_REPORTS if has_the_observation(containers) else None
+        tape.refusal = READS_REPORTS if has_the_observation(containers_in(call.given)) else None
         self.witness: Witness | None = None
         if step.trace.functions and bystanders.are_at_work():
             with contextlib.suppress(NotReplayable):

@@ -130,6 +130,8 @@ class Guards:
         self._unfixed: Container[Place] = ()
         self._note_held()
         self.written = [slot._replace(value=None) for slot in self.written]
+        self.stores_into = {id(slot.container) for slot in self.written}
+        """A recording has copies of the lists and dicts that it is given, so those must be none of these."""
         self._counts = [slot for slot in reach.unguarded if slot.key == "t"]
         self._notes = [slot._replace(value=None) for slot in reach.unguarded if slot.key == "_prepared_for"]
         self._alive = reach.seen
@@ -192,8 +194,8 @@ class Guards:
         self._note_held()
         self._test_fixed_ones()
 
-    def check(self) -> tuple[list[Any], list[Any]] | None:
-        """The leaves of the inputs and the values of the numbers, or None if the recording does not stand."""
+    def check(self) -> tuple[list[Any], list[Any], list[int]] | None:
+        """The inputs' leaves, the numbers and the ids of the inputs' containers; None if it does not stand."""
         try:
             return self._test() if self.fixed_ones_hold() else None
         except Exception:  # Something has been deleted.

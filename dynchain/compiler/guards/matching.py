@@ -29,6 +29,7 @@ class Source:
         self.lines: list[str] = []
         self.leaves: list[str] = []
         self.holes: list[str] = []
+        self.containers: list[str] = []
         self._scope: dict[str, Any] = {"__name__": __name__}
         self._names: dict[int, str] = {}
 
@@ -97,6 +98,7 @@ class Source:
         else:
             kind, keys, *parts = description
             self.require(f"type({x}) is {self.name(kind)} and len({x}) == {len(parts)}")
+            self.containers += [f"id({x})"] * (not issubclass(kind, tuple))
             if keys:
                 names = self.local(f"tuple({x})")
                 for i, key in enumerate(keys):
@@ -144,8 +146,9 @@ class Source:
         return self._scope.pop("run")
 
     def test(self, parameters: str) -> Callable[..., Any]:
-        """A function that gives the leaves and the holes that were matched."""
-        return self.function(parameters, f"[{', '.join(self.leaves)}], [{', '.join(self.holes)}]")
+        """A function that gives the leaves and the holes that were matched, and the ids of the lists and dicts."""
+        found = [f"[{', '.join(each)}]" for each in (self.leaves, self.holes, self.containers)]
+        return self.function(parameters, ", ".join(found))
 
 
 _METHOD = type(Source().name)

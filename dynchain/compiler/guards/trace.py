@@ -173,6 +173,7 @@ class Watch:
         self.host_draw: str | None = None
         self.lines_run = 0
         """Of the step's own, and not its rules'."""
+        self.at_each_line: Callable[[], None] | None = None
         self._stops = 0
         self._is_paused = self.is_in_a_rule = self.met_a_type_error = False
         self._tracers: dict[tuple[int, int, bool], tuple[Ran, Tracer, bool]] = {}
@@ -258,6 +259,8 @@ class Watch:
 
         def before_line(frame: types.FrameType) -> None:
             self.lines_run += not key[2]
+            if self.at_each_line is not None and self.stop is None:
+                self.at_each_line()
             if typed:
                 require_values(map(frame.f_locals.get, typed.get(frame.f_lineno, ())))
             is_new = frame.f_lineno in identified and IDENTIFIES not in self._trace.habits
