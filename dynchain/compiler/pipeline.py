@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dynchain.backends.ir.program import Instruction, Matmul, Program
+from dynchain.compiler.passes.additions import additions
 from dynchain.compiler.passes.attention import attention
 from dynchain.compiler.passes.centres import centres
 from dynchain.compiler.passes.chunks import chunks
@@ -13,6 +14,7 @@ from dynchain.compiler.passes.fuse import Refusals, fuse, group
 from dynchain.compiler.passes.horizontal import horizontal
 from dynchain.compiler.passes.joins import joins
 from dynchain.compiler.passes.layout import layout
+from dynchain.compiler.passes.linearity import linearity
 from dynchain.compiler.passes.orient import orient
 from dynchain.compiler.passes.overlap import overlap
 from dynchain.compiler.passes.own_attention import own_attention
@@ -27,6 +29,7 @@ from dynchain.compiler.passes.shared_heads import shared_heads
 from dynchain.compiler.passes.shifts import shifts
 from dynchain.compiler.passes.simplify import simplify
 from dynchain.compiler.passes.slots import endings, openings
+from dynchain.compiler.passes.stages import stages
 from dynchain.compiler.passes.tail import tail
 from dynchain.compiler.passes.thin_products import thin_products
 from dynchain.compiler.passes.tile import split_reductions, tile
@@ -91,10 +94,13 @@ def passes(
         _given(products, saves_memory=in_chunks),
         *([_given(totals, spent=spent)] if spent else []),
         *(rolls, shifts, pieces),
-        *(chunks if in_chunks else joins, scatters, group),
+        *(chunks if in_chunks else joins, scatters, linearity),
+        *[centres] * bool(judge),  # Again, for the sums that `linearity` has made.
+        group,
         # Each of these makes room for the other.
-        *(fusing, recompute, fusing, recompute, fusing, vector_norms, note_obstacles),
+        *(fusing, recompute, fusing, _given(stages, refused=refused), recompute, fusing, vector_norms, note_obstacles),
         *([_given(epilogues, judge=judge), openings, endings, _given(prologues, judge=judge)] if judge else []),
+        additions,
         # A reduction's second kernel is joined with what follows it.
         *(split_reductions, fusing, tile, horizontal, overlap, tail),
     )

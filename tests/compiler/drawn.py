@@ -111,6 +111,23 @@ class Drawn:
         axes = self.pick([(x.ndim - 1,), tuple(range(max(x.ndim - 1, 1)))])
         return array_ops.add(x, array_ops.reduce(x, "sum", axes, True, scale=-1 / math.prod(x.shape[i] for i in axes)))
 
+    def step_sum_that_waits_for_a_sum(self, x):
+        axes = self.pick([(x.ndim - 1,), tuple(range(max(x.ndim - 1, 1))), tuple(range(x.ndim))])
+        first = _squash(array_ops.reduce(x, self.pick(["sum", "max"]), axes, True))
+        terms = self.pick([array_ops.add(x, first), _both(x, first)[1], _both(first, x)[1]])
+        if self.rng.rand() < 0.5:
+            terms = array_ops.add(array_ops.multiply(first, self.pick([x, terms])), self.like(x))
+        self.pick([self.step_fill, self.opaque, self.arrays.append, *[len] * 5])(self.pick([x, first, terms]))
+        terms = array_ops.multiply(terms, self.pick([terms, terms, first, -1.25]))
+        return _squash(array_ops.reduce(terms, "sum", axes, True, scale=self.pick([1, 0.125])))
+
+    def step_sums_with_an_axis_in_common(self, x):
+        common = self.axis(x)
+        for terms in (x, _squash(x)):
+            axes = tuple(sorted({common, self.axis(x)}))
+            self.arrays.append(array_ops.reduce(terms, self.pick(["sum", "max"]), axes, True, scale=0.5))
+        return array_ops.add(*self.arrays[-2:])
+
     def step_product_of_a_normalized_vector(self, x):
         matrix = self.pick([*self.inputs[3:5], self.inputs[5].T])
         vector = self.pick([x, self.inputs[0]])
@@ -221,6 +238,18 @@ class Drawn:
             return array_ops.add(first, second).reshape(x.shape)
         rows = array_ops.dense(other).reshape(first.shape)
         return array_ops.add(array_ops.matmul(first.T, rows), array_ops.matmul(second.T, _squash(rows)))
+
+    def step_product_added_to_formulas(self, x):
+        if x.shape[-1] != len(self.inputs[3]):
+            return None
+        operand = _squash(array_ops.dense(x))
+        terms = [_squash(operand), self.product(operand, 3).reshape(x.shape), operand][: self.pick([2, 2, 3])]
+        self.arrays += [self.product(self.pick(terms), 4)] * (self.rng.rand() < 0.5)
+        self.pick([self.step_fill, self.opaque, self.arrays.append, *[len] * 4])(self.pick([operand, self.inputs[3]]))
+        total = terms.pop(self.rng.randint(2))
+        for term in terms:
+            total = array_ops.add(total, term)
+        return self.product(total, 4)
 
     def rows(self, x):
         count = min(self.inputs[0].shape)

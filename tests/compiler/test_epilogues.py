@@ -20,6 +20,7 @@ from dynchain.compiler.executable import Executable
 from dynchain.compiler.passes import epilogues, thin_products
 from dynchain.utils._dtypes import accumulator
 from tests.compiler.drawn import DrawnEpilogue
+from tests.compiler.norms import SPELLINGS
 from tests.compiler.test_passes import Recorded, assert_same, expected_of
 from tests.compiler.test_tilings import replayed
 from tests.functions.test_attention import uniform
@@ -132,15 +133,20 @@ def test_nan_and_infinities_pass_as_they_do_eagerly(at, activation):
     numpy.testing.assert_array_equal(y, expected)
 
 
+def written_out(x, gamma, beta):
+    return F.cast(SPELLINGS["rsqrt"](F.cast(x, gamma.dtype), (0,)) * gamma + beta, x.dtype)
+
+
 @pytest.mark.parametrize("at", PLACES)
-def test_a_batch_norms_sums_in_both_directions(at):
+@pytest.mark.parametrize("norm", [F.batch_normalization, written_out], ids=["built in", "written out"])
+def test_a_batch_norms_sums_in_both_directions(at, norm):
     arrays = [uniform(*shape, dtype="bfloat16") for shape in ((4200, 16), (72, 16), (24, 72), (4200, 24))]
     arrays[0] += 1
 
     def function(x, W, V, gy):
         with dynchain.force_backprop_mode():
             gamma, beta = (dynchain.Variable(x.xp.full(72, value, accumulator(x.dtype))) for value in (1.5, 0.25))
-            y = F.linear(F.tanh(F.batch_normalization(F.linear(x, W), gamma, beta)), V)
+            y = F.linear(F.tanh(norm(F.linear(x, W), gamma, beta)), V)
             return y, *dynchain.grad([y], [gamma, beta, x], [gy])
 
     expected = [each.array for each in function(*[dynchain.Variable(x.astype(float)) for x in arrays])]

@@ -17,6 +17,7 @@ from dynchain.compiler import pipeline
 from dynchain.compiler.analysis.costs import traffic
 from dynchain.compiler.executable import Executable
 from dynchain.compiler.passes.memory import plan_memory
+from tests.compiler.norms import SPELLINGS, mean
 from tests.host.runner import kernels_on_host
 
 ROWS, WIDTH = 4096, 256
@@ -82,6 +83,65 @@ def test_what_is_written_out_costs_what_the_built_in_does(built_in, written_out)
     programs = [compiled(each, (ROWS, WIDTH), (WIDTH,)) for each in (built_in, written_out)]
     assert passes_over_memory(programs[1]) <= passes_over_memory(programs[0]) <= 5
     assert len(programs[1].instructions) <= 3
+
+
+def between_products(norm, shape, channels):
+    """The norm, with its channels on that axis, where neither its input nor its gradient fuses with it."""
+
+    def function(x, gamma, beta, W):
+        h = norm(F.moveaxis(F.linear(x, W, None, 3), channels, 1), gamma, beta)
+        return F.tanh(F.linear(F.moveaxis(h, 1, channels), W, None, 3))
+
+    return compiled(function, shape, *[(shape[channels],)] * 2, (shape[3],) * 2)
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize(("shape", "channels"), [((4, 32, 256, 256), 1), ((4, 256, 256, 32), 3)], ids=["NCHW", "NHWC"])
+@pytest.mark.parametrize("groups", [None, 32, 8], ids=["batch", "instance", "group"])
+def test_a_norm_that_no_block_can_hold_costs_what_the_built_in_does(spelling, shape, channels, groups):
+    def built_in(x, gamma, beta):
+        return F.group_normalization(x, groups, gamma, beta) if groups else F.batch_normalization(x, gamma, beta)
+
+    def written_out(x, gamma, beta):
+        cells, axes = (x.reshape(4, groups, -1, 256, 256), (2, 3, 4)) if groups else (x, (0, 2, 3))
+        return SPELLINGS[spelling](cells, axes).reshape(x.shape) * gamma[:, None, None] + beta[:, None, None]
+
+    programs = [between_products(each, shape, channels) for each in (built_in, written_out)]
+    assert len({round(passes_over_memory(each) / 8) for each in programs}) == 1
+
+
+def test_a_short_instance_norms_gradients_share_a_kernel():
+    def norm(x, gamma):
+        return SPELLINGS["rsqrt"](x, (2,)) * gamma
+
+    assert passes_over_memory(compiled(norm, (32, 64, 1024), (64, 1))) == 2 * 4
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: SPELLINGS["rsqrt"](x, (1,)), (ROWS, 4096)),
+        (lambda x: F.linear(d := x - mean(x.array, 0), x[:16].array) * F.sum(mean(d * d, 0)).array, (16 * ROWS, WIDTH)),
+        (lambda x: F.sum(x * mean(numpy.zeros(x.shape, "f"), 0), 0), (16 * ROWS, WIDTH)),
+    ],
+    ids=["fits a block", "stored anyway", "of another array"],
+)
+def test_a_sum_is_left_as_it_is_where_no_pass_would_be_saved(function, shape):
+    assert not any("recombine" in each.name for each in compiled(function, shape).instructions)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, W, V: F.linear(x, W) * F.tanh(x),
+        lambda x, W, V: (t := F.sigmoid(F.linear(x, W))) * F.linear(x, V) + (1 - t) * x,
+        lambda x, W, V: F.linear(F.linear(x, W) * x, V) * x,
+    ],
+    ids=["gate", "highway", "three terms"],
+)
+def test_a_product_adds_its_gradient_to_a_formulas(function):
+    program = compiled(function, (ROWS, WIDTH), *[(WIDTH, WIDTH)] * 2)
+    assert not any(each.name == "add" for each in program.instructions)
 
 
 def test_slices_and_concatenations_cost_no_copy():

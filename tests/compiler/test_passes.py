@@ -16,7 +16,7 @@ from dynchain.compiler import pipeline
 from dynchain.compiler.analysis.order import dependencies
 from dynchain.compiler.analysis.recipes import recipes
 from dynchain.compiler.executable import Executable
-from dynchain.compiler.passes import epilogues, memory, remake
+from dynchain.compiler.passes import epilogues, linearity, memory, remake, stages
 from dynchain.compiler.passes.streams import plan_lanes
 from dynchain.compiler.passes.version import version
 from tests.compiler.drawn import Drawn, DrawnEpilogue
@@ -112,6 +112,16 @@ def test_every_pass_keeps_the_results_of_epilogues(seed, steps):
 @hypothesis.given(st.integers(0, 2**31), st.integers(2, 12))
 def test_every_pass_keeps_the_results_of_small_products(seed, steps):
     check_every_pass(seed, steps, DrawnEpilogue, _most)
+
+
+@hypothesis.settings(max_examples=3 * hypothesis.settings().max_examples)
+@hypothesis.given(st.integers(0, 2**31), st.integers(3, 30))
+def test_every_pass_keeps_the_results_where_all_sums_count_as_long(seed, steps):
+    with (
+        mock.patch.multiple(linearity, _FEWEST_TERMS=1, _fits_a_block=lambda *layouts: False),
+        mock.patch.multiple(stages, _FEWEST_TERMS=1, LAUNCH=0),
+    ):
+        check_every_pass(seed, steps)
 
 
 def _most(choices, program):

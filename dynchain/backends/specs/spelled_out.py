@@ -120,6 +120,10 @@ def _group_mean(x: Array) -> Array:
     return _mean(x, (1, 3, 4)) if x.shape[3] == 1 or x.shape[4] > 1 else _mean(_mean(x, (1,)), (3,))
 
 
+TYPICAL_PLACES = 0.173, 0.519, 0.853
+"""How far along each axis the cells lie whose median is taken."""
+
+
 @formula
 def median_cell(a: Any, b: Any, c: Any) -> Any:
     return maximum(minimum(a, b), minimum(maximum(a, b), c))
@@ -127,7 +131,7 @@ def median_cell(a: Any, b: Any, c: Any) -> Any:
 
 def _typical(cells: Array) -> Array:
     """The median of three of each group's cells. Sums about that keep their digits, even beside an outlier."""
-    picks = [[int(n * share) for n in cells.shape] for share in (0.173, 0.519, 0.853)]
+    picks = [[int(n * share) for n in cells.shape] for share in TYPICAL_PLACES]
     return median_cell(*[cells[:, i : i + 1, :, j : j + 1, k : k + 1] for _, i, _, j, k in picks])
 
 

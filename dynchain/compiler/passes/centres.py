@@ -13,6 +13,7 @@ from dynchain.backends.specs.spelled_out import median_cell
 from dynchain.compiler.analysis.order import Writes
 from dynchain.compiler.passes import slots
 from dynchain.compiler.passes.epilogues import large_product
+from dynchain.compiler.passes.thin_products import spelled_out
 from dynchain.utils._dtypes import accumulator
 
 
@@ -46,7 +47,7 @@ def _beforehand(maker: Any, view: View, buffer: Buffer) -> list[Instruction]:
         return []
     own = View(buffer, 0, (1, width), (0, 1), result.dtype)
     if product:
-        return [dataclasses.replace(product, a=product.a.narrowed(0, row, row + 1), result=own)]
+        return spelled_out(dataclasses.replace(product, a=product.a.narrowed(0, row, row + 1), result=own))
     if (factors := maker.slots.terms(*maker.inputs, row)) is None:
         return []
     shape = factors[0].shape

@@ -1,7 +1,7 @@
 """Merges formulas and reductions into groups, one kernel each, greedily by the bytes that this saves."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from dynchain.backends.cuda.codegen import tiling
 from dynchain.backends.cuda.codegen.tiling import Unfit
@@ -16,6 +16,7 @@ _RECENT = 4
 
 Refusals = dict[tuple[Instruction, Instruction], str]
 """Why two groups stayed apart."""
+Check = Callable[[Group], Group]
 
 
 def group(program: Program) -> Program:
@@ -25,8 +26,8 @@ def group(program: Program) -> Program:
     )
 
 
-def fuse(program: Program, refused: Refusals | None = None) -> Program:
-    """Pairs that are `refused` are not tried, and more are added."""
+def fuse(program: Program, refused: Refusals | None = None, check: Check | None = None) -> Program:
+    """Pairs that are `refused` are not tried, and more are added. `check` takes the place of `checked`."""
     graph = Graph(program.instructions, program.outputs)
     pending = sorted(_candidates(program), key=lambda candidate: -candidate[0])
     refused = {} if refused is None else refused
@@ -40,7 +41,7 @@ def fuse(program: Program, refused: Refusals | None = None) -> Program:
                     refused[pair] = plan
                     continue
                 try:
-                    graph.merge(first, second, merged(*pair), plan)  # type: ignore[arg-type]
+                    graph.merge(first, second, merged(*pair, check or checked), plan)  # type: ignore[arg-type]
                     has_merged = True
                 except Unfit as reason:
                     refused[pair] = str(reason)
@@ -64,7 +65,7 @@ def _candidates(program: Program) -> Iterator[tuple[int, int, int]]:
             writers[view.buffer].append((at, view))
 
 
-def merged(first: Group, second: Group) -> Group:
+def merged(first: Group, second: Group, check: Check) -> Group:
     """Raises `Unfit` if there is no such group."""
     reason = Unfit("one reads other elements than the other has at hand")
     for a, b in _links(first, second):
@@ -72,7 +73,7 @@ def merged(first: Group, second: Group) -> Group:
             earlier, later = (moved(each.members, each.shape, own) for each, own in zip((first, second), axes))
             if _agree(earlier, later):
                 try:
-                    return checked(simplest(earlier + later))
+                    return check(simplest(earlier + later))
                 except Unfit as error:
                     reason = error
     raise reason

@@ -24,7 +24,7 @@ def thin_products(program: Program, has_epilogues: bool = False) -> Program:
     # Many are the steps of a recurrence, and gain more from being joined.
     chosen = {each for each in products if min(_sides(each)) <= _SHORT}.union(narrow * (len(narrow) <= _FEW))
     return program.with_instructions(
-        new for each in program.instructions for new in (_spelled_out(each) if each in chosen else [each])
+        new for each in program.instructions for new in (spelled_out(each) if each in chosen else [each])
     )
 
 
@@ -47,7 +47,7 @@ def sum_of_products(pairs: int, others: int) -> Formula:
     )
 
 
-def _spelled_out(product: Any) -> list[Instruction]:
+def spelled_out(product: Any) -> list[Instruction]:
     """In the space (batch, rows, columns, inner)."""
     *batch, rows, columns = product.result.shape
     shape, line = (math.prod(batch), rows, columns, product.a.shape[-1]), product.line

@@ -67,6 +67,9 @@ class Unfit(Exception):
     """Says why a group cannot be one kernel."""
 
 
+DIFFERENT_AXES = "the reductions are along different axes"
+
+
 class _Needs:
     """What a group asks of each thread."""
 
@@ -215,7 +218,7 @@ def _choose(needs: _Needs, batched: bool) -> Tiling:
     across = next((axes for axes in reduced if needs.fastest in axes), None)
     down = next((axes for axes in reduced if needs.fastest not in axes), None)
     if len(reduced) > (across is not None) + (down is not None) or (across and down and across & down):
-        raise Unfit("the reductions are along different axes")
+        raise Unfit(DIFFERENT_AXES)
     used = {each.axes for each in group.reductions if each.result in needs.used}
     if across is None:
         assert down is not None
