@@ -1,10 +1,9 @@
 """Runs a step's Python once with no effect at all, to get its program, its guards and its outputs."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -34,8 +33,9 @@ from dynchain.compiler.inputs import Inputs, private_bytes
 from dynchain.compiler.memory import Memory, Placement
 from dynchain.compiler.outputs import Outputs
 from dynchain.compiler.positions import Positions
-from dynchain.compiler.replay import CHANGES_A_SHARED_CONTAINER, Replay, Severed
-from dynchain.compiler.stand_ins import StandIns, holds, items_of
+from dynchain.compiler.replay import Replay, Severed
+from dynchain.compiler.sharing import Sharing, watching_shared
+from dynchain.compiler.stand_ins import StandIns
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import (
     NUMBER_TYPES,
@@ -328,32 +328,12 @@ class _Pass:
             if is_alike:
                 witness.spare(self._reach, stand_ins.ids())
 
-    @contextlib.contextmanager
-    def _sharing_containers(self, stand_ins: StandIns) -> Iterator[None]:
-        """The step has a copy of each that it is given. If it has another way to one, neither may change at all."""
-        reach = self._reach
-        given = list(containers_in((self._call.given, *[slot.value for slot in reach.inputs])))
-        ways = collections.Counter(map(id, given))
-        ways.update({*reach.seen, *[id(x) for slot in reach.slots for x in (slot.container, slot.value)]})
-        pairs = [(x, copy) for x, (copy, _) in zip(given, stand_ins.containers, strict=True) if ways[id(x)] > 1]
-        shared = [(x, items_of(x)) for pair in pairs for x in pair]
-
-        def check() -> None:
-            if not all(holds(*each) for each in shared):
-                self._watch.end(NotReplayable(CHANGES_A_SHARED_CONTAINER))
-
-        self._watch.at_each_line = check if shared else None
-        try:
-            yield
-        finally:
-            self._watch.at_each_line = None
-        check()
-
     def _run(self, replay: Replay, stand_ins: StandIns, work: CupyWork, is_new: Callable[[Any], bool]) -> None:
         reach, tape, watch, inputs = self._reach, self._tape, self._watch, replay.inputs
         holes = self._holes(replay)
         numbers = self._numbers()
         (args, kwargs), *carried = stand_ins.build(holes, watch)
+        containers = list(containers_in((self._call.given, *[slot.value for slot in reach.inputs])))
         tape.given = set(map(id, stand_ins.leaves))
         for slot, value in zip(reach.inputs, carried):
             slot.assign(value)
@@ -366,7 +346,7 @@ class _Pass:
         ):
             with (
                 lifted(reach) if self._arithmetic.values else contextlib.nullcontext(),
-                self._sharing_containers(stand_ins),
+                watching_shared(containers, stand_ins, reach, watch),
                 self._positions.recording(),
                 work.recording(supplied, self._call.holes, watch),
                 tape.running(),
@@ -384,7 +364,7 @@ class _Pass:
         ambient.require_known_weights(reports, stand_ins.leaves)
         replay.guards = guards = Guards(reach, reads.used, numbers, carried)
         replay.cuts = stand_ins.require_unchanged([result, reports, [slot.current() for slot in guards.written]])
-        replay.repeats = stand_ins.repeats
+        replay.repeats, replay.sharing = stand_ins.repeats, Sharing(containers, reach, guards.written)
         if any(contents_of(holes[i]) != contents for i, contents in replay.guarded_holes):
             raise NotReplayable("it changes an argument on the host")
         if tape.ran_backward and tape.extension:

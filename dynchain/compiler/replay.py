@@ -21,6 +21,7 @@ from dynchain.compiler.lending import borrowed
 from dynchain.compiler.marks import Marker
 from dynchain.compiler.memory import Memory, Placement
 from dynchain.compiler.outputs import Outputs
+from dynchain.compiler.sharing import CHANGES_A_SHARED_CONTAINER, Sharing
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import contents_of, repeats_in
 from dynchain.core.clock import clock
@@ -32,7 +33,6 @@ from dynchain.utils._dtypes import Array
 
 Fit = tuple[list[Any], list[Array], list[int]]
 """All of a call's inputs, the arguments first: their leaves, their arrays, and those ones' addresses."""
-CHANGES_A_SHARED_CONTAINER = "it changes a list or a dict that it is given, and also reaches in another way"
 _LAUNCHES_APART, _SHORT_PROGRAM = 8, 512
 """After so many, a graph of up to so many instructions is worth a copy with the intake in it."""
 
@@ -84,6 +84,7 @@ class Replay:
     """The owners of the gradients that it is given, and returns or stores."""
     cuts: list[tuple[int, Callable[[Variable], None]]]
     repeats: tuple[int, ...]
+    sharing: Sharing
     first_number: int
     compares_identities: bool
     graph: Any = None
@@ -207,7 +208,7 @@ class Replay:
             arrays.append(array := x._data[0] if type(x) is Variable else x)
             addresses.append(pointer(array))
         is_ready = self.memory.lender is self and executable.emitted.launch is not None
-        is_ready &= guards.stores_into.isdisjoint(containers)
+        is_ready &= self.sharing.is_absent(containers)
         if not (is_ready and tuple(addresses) in self.inputs.harmless and guards.fixed_ones_hold()):
             return None
         blocks = self.outputs.allocate()
@@ -254,8 +255,10 @@ class Replay:
             return None
         if lender is not self and lender is not None and lender.recall(self._owner_ids):
             return self.fit(leaves, holes, containers)
-        if not guards.stores_into.isdisjoint(containers + found[2]):
+        if not self.sharing.stored_into.isdisjoint(containers := containers + found[2]):
             return CHANGES_A_SHARED_CONTAINER
+        if not self.sharing.was_watched(containers):
+            return None
         if found[0]:
             leaves = leaves + found[0]
             if repeats_in(leaves) != self.repeats:

@@ -330,14 +330,16 @@ def test_a_dict_that_is_given_shows_what_is_stored_in_it_by_another_name(place, 
 
 
 @pytest.mark.parametrize("changed, read", [("a", "b"), ("a", "scales"), ("scales", "a")])
-def test_a_list_that_is_changed_for_a_while_shows_that_by_any_name(place, changed, read):
+@pytest.mark.parametrize("first_shared", [0, 12])
+def test_a_list_that_is_changed_for_a_while_shows_that_by_any_name(place, changed, read, first_shared):
     def program(run):
         scope = {"scales": [1.0], "F": F}
         lines = f"{changed}.append(2.0)", f"y = F.relu(x) * {read}[-1]", f"{changed}.pop()", "return y"
         exec("def step(x, a, b):\n " + "\n ".join(lines), scope)
         step = run.compile(scope["step"])
-        for _, x in run.batches(5):
-            yield step(x, scope["scales"], scope["scales"] if read == "b" else None)
+        for i, x in run.batches(first_shared + 5):
+            a, b = [scope["scales"] if i >= first_shared else [1.0] for _ in "ab"]
+            yield step(x, a, b if read == "b" else None)
 
     with pytest.warns(CompileWarning, match="also reaches in another way"):
         replays(place, program)

@@ -130,8 +130,6 @@ class Guards:
         self._unfixed: Container[Place] = ()
         self._note_held()
         self.written = [slot._replace(value=None) for slot in self.written]
-        self.stores_into = {id(slot.container) for slot in self.written}
-        """A recording has copies of the lists and dicts that it is given, so those must be none of these."""
         self._counts = [slot for slot in reach.unguarded if slot.key == "t"]
         self._notes = [slot._replace(value=None) for slot in reach.unguarded if slot.key == "_prepared_for"]
         self._alive = reach.seen

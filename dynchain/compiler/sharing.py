@@ -1,0 +1,57 @@
+"""A recording has copies of the lists and dicts that it is given. So one that it has another way to may not change."""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dynchain.compiler.guards.reach import Reach
+from dynchain.compiler.guards.refusals import NotReplayable
+from dynchain.compiler.guards.slots import Slot
+from dynchain.compiler.guards.trace import Watch
+from dynchain.compiler.stand_ins import StandIns, holds, items_of
+
+CHANGES_A_SHARED_CONTAINER = "it changes a list or a dict that it is given, and also reaches in another way"
+
+
+def _ids_in(reach: Reach, slots: Sequence[Slot]) -> set[int]:
+    return {*reach.seen, *[id(x) for slot in slots for x in (slot.container, slot.value)]}
+
+
+@contextlib.contextmanager
+def watching_shared(given: Sequence[Any], stand_ins: StandIns, reach: Reach, watch: Watch) -> Iterator[None]:
+    """Ends the recording at the first line after such a change, since the step may go on to undo it."""
+    ways = collections.Counter([*map(id, given), *_ids_in(reach, reach.slots)])
+    pairs = [(x, copy) for x, (copy, _) in zip(given, stand_ins.containers, strict=True) if ways[id(x)] > 1]
+    shared = [(x, items_of(x)) for pair in pairs for x in pair]
+
+    def check() -> None:
+        if not all(holds(*each) for each in shared):
+            watch.end(NotReplayable(CHANGES_A_SHARED_CONTAINER))
+
+    watch.at_each_line = check if shared else None
+    try:
+        yield
+    finally:
+        watch.at_each_line = None
+    check()
+
+
+class Sharing:
+    """Which of a call's containers, known by their ids, a recording stands for. It has watched those it was `given`."""
+
+    def __init__(self, given: Sequence[Any], reach: Reach, written: Sequence[Slot]) -> None:
+        self.stored_into = {id(slot.container) for slot in written}
+        replaced = {slot.place for slot in written}  # Their values' ids will be other objects'.
+        self._reached = _ids_in(reach, [slot for slot in reach.slots if slot.place not in replaced]) | self.stored_into
+        self._recorded = self._shared(list(map(id, given)))
+
+    def is_absent(self, ids: list[int]) -> bool:
+        return self._reached.isdisjoint(ids) and (len(ids) < 2 or len(set(ids)) == len(ids))
+
+    def was_watched(self, ids: list[int]) -> bool:
+        return self.is_absent(ids) or self._shared(ids) <= self._recorded
+
+    def _shared(self, ids: list[int]) -> set[int]:
+        counts = collections.Counter(ids)
+        return {number for number, each in enumerate(ids) if each in self._reached or counts[each] > 1}
