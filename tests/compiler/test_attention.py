@@ -5,6 +5,7 @@ import pytest
 
 import dynchain
 import dynchain.functions as F
+import dynchain.links as L
 from dynchain.backends import array_ops
 from dynchain.backends.cuda.ops.attention import OwnAttention
 from dynchain.backends.cuda.runtime import hopper
@@ -14,7 +15,8 @@ from dynchain.compiler.executable import Executable
 from dynchain.compiler.passes.attention import attention
 from dynchain.compiler.passes.layout import layout
 from dynchain.compiler.passes.simplify import simplify
-from tests.compiler.test_own_attention import KERNELS
+from tests.compiler.running import Run
+from tests.compiler.test_own_attention import KERNELS, attention_calls
 from tests.host import runner
 from tests.operations.harness import assert_close
 from tests.places import KERNEL_PLACES
@@ -307,3 +309,48 @@ def test_repeated_keys_are_read_once(place, spread, key_heads, mocker):
     assert_close([place.fetch(x).astype(float) for x in results], expected, 3e-2, "result")
     calls = [each for each in executable.emitted.program.instructions if isinstance(each, Call)]
     assert [each.inputs[1].shape[1] for each in calls] == [heads if spread is tiled else key_heads] * len(calls) != []
+
+
+class Encoder(dynchain.Chain):
+    """A layer of BERT, as its users write it."""
+
+    def __init__(self):
+        super().__init__()
+        with self.init_scope():
+            self.query, self.key, self.value, self.out = (L.Linear(HEADS * SIZE, HEADS * SIZE) for _ in range(4))
+
+    def forward(self, x, mask):
+        def heads(layer):
+            return F.transpose(F.reshape(layer(x, n_batch_axes=2), (len(x), -1, HEADS, SIZE)), (0, 2, 1, 3))
+
+        s = F.matmul(heads(self.query), heads(self.key), transb=True) * (1 / SIZE**0.5)
+        s += F.broadcast_to((1.0 - F.cast(mask, "f")[:, None, None]) * -10000.0, s.shape)
+        y = F.matmul(F.dropout(F.softmax(s, axis=3), 0.3), heads(self.value))
+        return x + self.out(F.reshape(F.transpose(y, (0, 2, 1, 3)), x.shape), n_batch_axes=2)
+
+
+@pytest.mark.parametrize("way", ["plainly", "forgetting", "with many lengths"])
+def test_a_trained_layer_draws_the_masks_of_eager_steps(place, recordings, way):
+    def program(run):
+        layer, optimizer = run.trained(Encoder())
+
+        def step(x, mask):
+            layer.cleargrads()
+            with dynchain.autocast("float16"):
+                y = F.forget(lambda x: layer(x, mask), x) if way == "forgetting" else layer(x, mask)
+                loss = F.mean(F.sum(layer(y, mask) ** 2, 2))
+            loss.backward()
+            optimizer.update()
+            return y.array, layer.query.W.grad
+
+        step = run.compile(step)
+        for i in range(24 if way == "with many lengths" else 5):
+            length = 10 + i // 4 * (way == "with many lengths")
+            x, mask = run.rng.randn(BATCH, length, HEADS * SIZE).astype("f"), numpy.arange(length) < [[7], [99]]
+            yield from step(dynchain.Variable(place.send(x)), place.send(mask.astype("i")))
+
+    runs = Run(place, False), Run(place, True)
+    expected, actual = (run.values(program) for run in runs)
+    assert_close(actual, expected, 1e-2, "result")
+    if hopper.is_present():
+        assert set(attention_calls(recordings[-1].executable.emitted.program)) == set(KERNELS)
