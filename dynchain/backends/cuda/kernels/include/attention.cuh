@@ -9,7 +9,7 @@
 constexpr int THREADS = 128, KEY_BOXES = (STEPS + 3) / 4, VALUE_BOXES = (VALUE_STEPS + 3) / 4, STAGES = 2;
 constexpr int STAGE_BYTES = (KEY_BOXES + VALUE_BOXES + HAS_BIAS) * BOX_BYTES;
 constexpr int TOGETHER = 32;  // So many heads take their long walks first, and still have their arrays in the L2 cache.
-constexpr float LOG2_E = 1.44269504f, LEEWAY = 8;  // A row's peak is raised only once a power of two passes it by this.
+constexpr float LOG2_E = 1.44269504f;
 
 struct Attention {
     TensorMap q, k, v, bias, y, gy, results[2];
@@ -194,7 +194,6 @@ KERNEL __launch_bounds__(THREADS, FORWARD_BLOCKS) own_attention(const __grid_con
             float peak = peaks[row];
             UNROLL for (int i = 0; i < 16; i++) peak = larger(peak, s[i / 2 * 4 + 2 * row + i % 2]);
             peak = across(4, peak, larger);
-            if (!((peak - peaks[row]) * rate > LEEWAY)) continue;
             float fading = power_of_two((peaks[row] - peak) * rate);
             peaks[row] = peak, totals[row] *= fading;
             UNROLL for (int i = 0; i < 16 * VALUE_BOXES; i++) y[i / 16][i % 16 / 2 * 4 + 2 * row + i % 2] *= fading;
