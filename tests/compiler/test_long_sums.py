@@ -150,3 +150,12 @@ def test_moments_about_any_centre_are_what_they_are_eagerly(at, centre):
 def test_what_would_lose_digits_or_range_is_left_as_it_is(at, term):
     _, names = replayed(at, lambda x, w: [F.sum(term(x, w), AXES)], normal(*SHAPE), normal(*SHAPE))
     assert "recombine" not in names
+
+
+@pytest.mark.parametrize("scaled", [lambda x, peak: x / peak, lambda x, peak: (1 / peak) * x], ids=["over", "times"])
+def test_terms_that_their_maximum_keeps_in_range_do_not_overflow(at, scaled):
+    def function(x):
+        return [F.sum(scaled(x, F.max(x, AXES, keepdims=True)), AXES)]
+
+    x = abs(normal(*SHAPE)) * 1e35
+    assert_close(replayed(at, function, x)[0], on_the_cpu(function, x.astype(float)), 1e-5, "sums")

@@ -48,7 +48,7 @@ def linearity(program: Program) -> Program:
             is_shared = any(passing & flow.arrays_behind(view, first) for view in arrays)
             is_one_pass = fits(total.source[2:], total.result[2:], len(arrays) + 1)  # With the terms that they make.
             if is_shared and not is_one_pass and not flow.is_stored_without(summand.makers, at):
-                parted = _Parted(summand)
+                parted = _Parted(summand, awaits_a_sum=awaited.name == "sum")
                 members = _side_by_side(joined.get(first, [awaited]), parted.sums)
                 # They are one group from the start, as `fuse` might put a new sum with work that waits.
                 replaced[first] = [*replaced.get(first, [])[:-1], *parted.before, checked(simplest(members))]
@@ -90,8 +90,8 @@ def _fits_a_block(source: Any, result: Any, arrays: int) -> bool:
 class _Parted:
     """A sum as `sums` that do not wait, with small formulas `before` and `after` them. Raises `Entangled`."""
 
-    def __init__(self, summand: Summand) -> None:
-        self.summand, self.total = summand, summand.total
+    def __init__(self, summand: Summand, awaits_a_sum: bool) -> None:
+        self.summand, self.total, self._awaits_a_sum = summand, summand.total, awaits_a_sum
         dtypes = [accumulator(view.dtype) for view in (*summand.views_in(summand.expression), self.total.result)]
         self.dtype = max(dtypes, key=lambda dtype: dtype.itemsize)
         self.count = self.total.source.size // self.total.result.size
@@ -120,6 +120,8 @@ class _Parted:
             return op(*map(self._mean, expr.args))
         if (op is scalar.multiply and not all(varying)) or (op is scalar.divide and not varying[1]):
             term, factor = expr.args if varying[0] else expr.args[::-1]
+            if self.summand.is_late(factor) and not self._awaits_a_sum:  # A maximum may be what keeps it in range.
+                raise Entangled
             # An infinite factor makes NaN of terms that have both signs, or are 0.
             return op(self._mean(term), factor) + op(0, factor)
         raise Entangled
