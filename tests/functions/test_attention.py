@@ -30,9 +30,10 @@ def test_half_precision_scores_may_exceed_the_dtype(place):
     assert (place.fetch(F.scaled_dot_product_attention(q, q, v)) == 2).all()
 
 
-def test_a_huge_offset_common_to_a_row_changes_nothing(place):
+@pytest.mark.parametrize("offset", [-1e30, 1e30])
+def test_a_huge_offset_common_to_a_row_changes_nothing(place, offset):
     arrays = [uniform(1, 2, 4, 8) for _ in range(4)]
-    assert_close(run(place, arrays, numpy.full((4, 1), -1e30, "f")), run(place, arrays), 1e-5, "array")
+    assert_close(run(place, arrays, numpy.full((4, 1), offset, "f")), run(place, arrays), 1e-5, "array")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

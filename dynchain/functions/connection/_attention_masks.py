@@ -42,7 +42,7 @@ def _hide_outside(key: Any, query: Any, window: Any) -> Any:
 def _lifted(bias: Any, peak: Any) -> Any:
     # Softmax ignores what a row has in common, and a huge common offset would swallow the scores.
     sees = ~(peak <= -math.inf)
-    return where(sees, bias - where(sees & (peak < -1024), peak, 0), 0)
+    return where(sees, bias - where(sees & (abs(peak) > 1024), peak, 0), 0)
 
 
 @formula
