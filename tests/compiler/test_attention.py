@@ -45,6 +45,7 @@ def stand_in_for_cudnn(mocker):
             for uid, at in addresses.items()
             if names[uid] != "stats"
         }
+        assert all(step > 0 for steps in strides.values() for step in steps)
         x = {name: array.astype(float) for name, array in arrays.items()}
         x |= {name: x[name].repeat(q[1] // k[1], 1) for name in "kv"}
         weights = numpy.exp(problem.scale * x["q"] @ x["k"].mT + x.get("bias", 0))
@@ -94,6 +95,18 @@ def chosen(q, k, v, masks):
 
 def with_constant_values(q, k, v, masks):
     return plain(q, k, v.array, masks)
+
+
+def with_reversed_keys(q, k, v, masks):
+    return plain(q, F.flip(k * 0.5, 2), (v * 0.5)[:, :, ::-1], masks)
+
+
+def nearly_hard(q, k, v, masks):
+    return F.matmul(F.softmax(F.cast(scores(q, k), "f") / 1e-6, -1), v)
+
+
+def uniform(q, k, v, masks):
+    return F.matmul(F.softmax(scores(q, k) * 1e-25 * 1e-25, -1), v)
 
 
 def weights_are_used(q, k, v, masks):
@@ -206,6 +219,7 @@ FUSED = [
     padded,
     chosen,
     with_constant_values,
+    with_reversed_keys,
     with_a_long_history,
     *map(with_weights, *zip(*SOFTMAXES.items())),
 ]
@@ -213,6 +227,8 @@ WITH_DROPOUT = list(map(with_weights, *zip(*DROPPED.items())))
 REASONS = {
     weights_are_used: "needed for something else",
     along_the_queries: "more than a softmax along the keys",
+    nearly_hard: "scale is too",
+    uniform: "scale is too",
     capped: "more than scaled",
     mildly_masked: "more than scaled",
     gradient_is_reversed: "gradient is not the usual one",
@@ -235,7 +251,7 @@ def test_written_out_attention(place, attend):
 
 
 @pytest.mark.parametrize(
-    "attend", [plain, scaled_first, with_constant_values, stacked, padded, chosen, WITH_DROPOUT[0]]
+    "attend", [plain, scaled_first, with_constant_values, with_reversed_keys, stacked, padded, chosen, WITH_DROPOUT[0]]
 )
 def test_other_cards_have_cudnn(place, attend, mocker):
     mocker.patch.object(OwnAttention, "declines", return_value="this is another card")

@@ -130,11 +130,11 @@ def test_scores_that_grow_from_tile_to_tile(place):
     assert_near(results, reference(q, k, v, gy, None, mask), 1e-2)
 
 
-def recorded_for_cudnn(place, arrays, bias=None, causal=False, ratio=0, window=None, use_cudnn="auto"):
+def recorded_for_cudnn(place, arrays, bias=None, causal=False, ratio=0, window=None, use_cudnn="auto", scale=SCALE):
     """The calls of cuDNN that `F.scaled_dot_product_attention` would make. Recording them needs no cuDNN."""
     q, k, v, gy = (place.send(x.astype("e")) for x in arrays)
     bias = None if bias is None else place.send(numpy.maximum(bias, -60000).astype("e"))
-    options, executable = (SCALE, causal, ratio, place.send(numpy.zeros(2, int)), window), Executable(keeps_bits=False)
+    options, executable = (scale, causal, ratio, place.send(numpy.zeros(2, int)), window), Executable(keeps_bits=False)
     with executable.recording(), dynchain.using_config("use_cudnn", use_cudnn):
         y, statistics = _attention.attention_forward(q, k, v, bias, *options)
         executable.keep([y, *_attention.attention_backward(q, k, v, bias, y, statistics, gy, *options)])
@@ -168,7 +168,10 @@ def test_in_place_of_cudnn(place, shape, key_heads, causal, kind):
     assert_near(map(place.fetch, results), [y, gq, *summed], 2e-3)
 
 
-@pytest.mark.parametrize("options", [{"ratio": 0.1}, {"causal": True, "window": 5}, {"use_cudnn": "always"}, {}])
+@pytest.mark.parametrize(
+    "options",
+    [{"ratio": 0.1}, {"causal": True, "window": 5}, {"use_cudnn": "always"}, {"scale": 1e6}, {"scale": 1e-50}, {}],
+)
 @pytest.mark.parametrize(("size", "keeps_statistics"), [(8, False), (8, True), (256, False)])
 def test_what_stays_with_cudnn(place, options, size, keeps_statistics):
     recorder = recorded_for_cudnn(place, drawn(1, 2, 16, 16, size, size), **options)._recorder

@@ -318,6 +318,7 @@ class _ScaledProduct(_Product):
 
 def _tensor_map(address, sizes, steps):
     assert not any(number % 16 for number in (address, *[2 * step for step in steps]))
+    assert all(step > 0 for size, step in zip(sizes[1:], steps) if size > 1)
     return kernel.by_value([address, *sizes, *steps], 16)
 
 

@@ -99,6 +99,7 @@ def _accepts(old: Instruction, new: Instruction, may_transpose: bool) -> bool:
             continue
         if isinstance(new, Call):
             is_free = (number if number < len(new.reads) else number - len(new.outputs)) in new.any_rows
+            is_free &= after.has_aligned_rows
         else:
             assert isinstance(new, Matmul)
             is_free = after != new.bias and matrix_layout(after.shape, after.strides, 1) is not None

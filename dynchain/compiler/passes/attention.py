@@ -7,7 +7,7 @@ from typing import Any
 
 from dynchain.backends import cudnn
 from dynchain.backends.array_ops import COPY
-from dynchain.backends.cuda.ops.attention import OwnAttention
+from dynchain.backends.cuda.ops.attention import OwnAttention, is_usual_scale
 from dynchain.backends.cudnn._attention import AttentionCalls
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.program import Instruction, Map, Program, Reduce
@@ -102,6 +102,8 @@ class _Rewrite:
     def _calls(self, q: View, k: View, v: View, bias: View | None) -> AttentionCalls | OwnAttention:
         """The faster kind that takes it."""
         scale, dropout, reasons = self.found.chain.scale, self.found.dropout, []
+        if not is_usual_scale(scale):
+            raise NoMatch("its scale is too large or too small")
         is_training = self.found.backward is not None
         options: list[AttentionCalls | OwnAttention] = [own := OwnAttention(q, k, v, bias, scale, dropout)]
         if dropout:

@@ -43,8 +43,13 @@ def _reach(bias: Any, position: Any, count: Any) -> Any:
     return where(is_hidden, 0, position + 1), where(is_hidden, 0, count - position)
 
 
+def is_usual_scale(scale: float) -> bool:
+    """Under a larger one, a row's saved logarithm has too few digits for backward. A smaller one may vanish."""
+    return 1e-30 <= scale <= 1e3
+
+
 class OwnAttention:
-    """The views have four axes, and all but the bias have aligned rows. That is finite, and each row's largest is 0.
+    """The views have four axes, and all but the bias have aligned rows. That is finite, and no row's largest is huge.
 
     With a `lead`, query i sees the keys up to i + lead. Keys and values may have fewer heads than the queries.
     """
@@ -80,7 +85,7 @@ class OwnAttention:
             return "dynchain's kernels are for Hopper"
         if any(size % 8 or size > _LARGEST_HEAD for size in self._sizes):
             return f"dynchain's kernels take head sizes that are multiples of 8, up to {_LARGEST_HEAD}"
-        is_usual = self._scale > 0 and (self._lead or 0) >= 0 and max(self._queries, self._keys) < 1 << 24
+        is_usual = is_usual_scale(self._scale) and (self._lead or 0) >= 0 and max(self._queries, self._keys) < 1 << 24
         return None if is_usual else "its scale or its lengths are out of range"
 
     def forward(self, instructions: list[Instruction]) -> View:
