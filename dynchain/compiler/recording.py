@@ -364,7 +364,7 @@ class _Pass:
         ambient.require_known_weights(reports, stand_ins.leaves)
         replay.guards = guards = Guards(reach, reads.used, numbers, carried)
         replay.cuts = stand_ins.require_unchanged([result, reports, [slot.current() for slot in guards.written]])
-        replay.repeats, replay.sharing = stand_ins.repeats, Sharing(containers, reach, guards.written)
+        replay.repeats, replay.sharing = stand_ins.repeats, Sharing(containers, reach, guards)
         if any(contents_of(holes[i]) != contents for i, contents in replay.guarded_holes):
             raise NotReplayable("it changes an argument on the host")
         if tape.ran_backward and tape.extension:

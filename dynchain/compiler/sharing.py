@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from dynchain.compiler.guards.checks import Guards
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.slots import Slot
@@ -40,10 +41,9 @@ def watching_shared(given: Sequence[Any], stand_ins: StandIns, reach: Reach, wat
 class Sharing:
     """Which of a call's containers, known by their ids, a recording stands for. It has watched those it was `given`."""
 
-    def __init__(self, given: Sequence[Any], reach: Reach, written: Sequence[Slot]) -> None:
-        self.stored_into = {id(slot.container) for slot in written}
-        replaced = {slot.place for slot in written}  # Their values' ids will be other objects'.
-        self._reached = _ids_in(reach, [slot for slot in reach.slots if slot.place not in replaced]) | self.stored_into
+    def __init__(self, given: Sequence[Any], reach: Reach, guards: Guards) -> None:
+        self.stored_into = {id(slot.container) for slot in guards.written}
+        self._reached = _ids_in(reach, guards.fixed) | self.stored_into  # The guards keep these alive.
         self._recorded = self._shared(list(map(id, given)))
 
     def is_absent(self, ids: list[int]) -> bool:

@@ -130,6 +130,29 @@ def test_scores_that_grow_from_tile_to_tile(place):
     assert_near(results, reference(q, k, v, gy, None, mask), 1e-2)
 
 
+@pytest.mark.parametrize("value", [numpy.nan, numpy.inf, 1e6])
+def test_what_a_hidden_key_holds_does_not_matter(place, value):
+    (q, k, v, gy), is_visible = drawn(2, 2, 70, 132, 24, 24), numpy.arange(132) % 70 > 65
+    expected = reference(q, k, v, gy, numpy.where(is_visible, 0, -numpy.inf), 1)[0]
+    k[:, :, ~is_visible] = value
+    q, k, v = (F.cast(place.send(x.astype("f")), "bfloat16").array for x in (q, k, v))
+    is_visible, executable = place.send(is_visible), Executable(keeps_bits=False)
+    with executable.recording():
+        s = F.where(is_visible, F.matmul(q, k, transb=True) * SCALE, array_ops.full(q, (), -1e4, q.dtype))
+        executable.keep([F.cast(F.matmul(F.softmax(s, -1), v), "f").array])
+        del s
+    results = executable.build()
+    executable.launch()
+    assert attention_calls(executable.emitted.program) == KERNELS[:1]
+    assert_near(map(place.fetch, results), [expected], 2e-2)
+
+
+def test_huge_scores_pick_one_value(place):
+    q, k, v, gy = drawn(2, 2, 70, 132, 24, 24)
+    results, mask, _ = compiled(place, (q * 2**22, k, v, gy), None, 0.3, "bfloat16")
+    assert_near(results[:1], reference(q * 2**22, k, v, gy, None, mask)[:1], 2e-2)
+
+
 def recorded_for_cudnn(place, arrays, bias=None, causal=False, ratio=0, window=None, use_cudnn="auto", scale=SCALE):
     """The calls of cuDNN that `F.scaled_dot_product_attention` would make. Recording them needs no cuDNN."""
     q, k, v, gy = (place.send(x.astype("e")) for x in arrays)

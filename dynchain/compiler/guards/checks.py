@@ -80,7 +80,7 @@ class Guards:
     def __init__(self, reach: Reach, used: Container[int], numbers: dict[int, Any], stand_ins: Sequence[Any]) -> None:
         self.inputs, self.numbers = reach.inputs, list({id(x): reach.slots[i] for i, x in numbers.items()}.values())
         self.written = [slot for slot, value in zip(reach.inputs, stand_ins) if slot.current() is not value]
-        self._fixed: list[Slot] = []
+        self.fixed: list[Slot] = []
         self.replaced_unread: list[Slot] = []
         changed = {number: now for number, _, now in changed_slots(reach)}
         replaced: set[int] = set()
@@ -96,7 +96,7 @@ class Guards:
                     raise NotReplayable(f"it changes {slot.path} on the host")
             elif number not in changed:
                 if number not in reach.loose:
-                    self._fixed.append(slot)
+                    self.fixed.append(slot)
                 elif not (is_unread and slot.is_gradient):
                     moving.append(slot.place)
             elif (
@@ -113,7 +113,7 @@ class Guards:
             elif may_move(slot, before):
                 moving.append(slot.place)
             elif may_move(slot, changed[number]) and not objects_in(flatten(before, [])):
-                self._fixed.append(slot)
+                self.fixed.append(slot)
                 self.written.append(slot)
             else:
                 raise NotReplayable(f"it changes {slot.path} on the host")
@@ -137,7 +137,7 @@ class Guards:
 
     def _note_held(self) -> None:
         self.held = {
-            id(x.value): x for x in self._fixed if may_move(x, x.value) and not isinstance(x.value, list | dict)
+            id(x.value): x for x in self.fixed if may_move(x, x.value) and not isinstance(x.value, list | dict)
         }
         """By their ids, the arrays and Variables that the graph reads where they are."""
 
@@ -162,12 +162,12 @@ class Guards:
 
     def _test_fixed_ones(self) -> None:
         restless = [slot.container for slot in (*self._counts, *self.written, *self.numbers)]
-        slots = {x.place: x for x in self._fixed if x.place not in self._unfixed}
+        slots = {x.place: x for x in self.fixed if x.place not in self._unfixed}
         self.fixed_ones_hold = Fixed([*slots.values(), *self._facts], restless).hold
 
     def slots_of(self, arrays: Sequence[Any]) -> list[list[Slot]]:
         """For each of these `gpu_arrays`, the slots that hold it; none if the step has a way to it besides those."""
-        slots, places = {x.place: x for x in self._fixed}, self._ancestry[1]
+        slots, places = {x.place: x for x in self.fixed}, self._ancestry[1]
         ways: dict[int, list[Any]] = {id(x): [] for x in arrays}
         for each in self.gpu_arrays:
             slot = slots.get(places[each.parent]) if each.parent >= 0 else None
@@ -181,7 +181,7 @@ class Guards:
         def renewed(slot: Slot) -> Slot:
             return slot._replace(value=new[id(slot.value)]) if id(slot.value) in new else slot
 
-        self._fixed = [renewed(slot) if slot.is_read else slot for slot in self._fixed]
+        self.fixed = [renewed(slot) if slot.is_read else slot for slot in self.fixed]
         self.gpu_arrays, self._known = list(map(renewed, self.gpu_arrays)), [new.get(id(x), x) for x in self._known]
         self._facts = [x._replace(subject=new[id(x.subject)]) if id(x.subject) in new else x for x in self._facts]
         self.identities = self.identities and self.identities - new.keys() | set(map(id, new.values()))
@@ -202,7 +202,7 @@ class Guards:
     def failures(self) -> list[Slot | Fact]:
         """What has changed."""
         found: list[Slot | Fact] = [
-            slot for slot in self._fixed if not (same(slot.value, slot.current()) or slot.place in self._unfixed)
+            slot for slot in self.fixed if not (same(slot.value, slot.current()) or slot.place in self._unfixed)
         ]
         found += [
             x for x, description in zip(self.inputs, self.descriptions) if flatten(x.current(), []) != description
@@ -223,4 +223,4 @@ class Guards:
         return [slot.value for slot in self.gpu_arrays if slot.parent in behind]
 
     def __len__(self) -> int:
-        return len(self._fixed) + len(self._facts) + len(self.inputs) + len(self.numbers)
+        return len(self.fixed) + len(self._facts) + len(self.inputs) + len(self.numbers)

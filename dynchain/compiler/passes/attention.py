@@ -11,7 +11,7 @@ from dynchain.backends.cuda.ops.attention import OwnAttention, is_usual_scale
 from dynchain.backends.cudnn._attention import AttentionCalls
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.program import Instruction, Map, Program, Reduce
-from dynchain.backends.ir.scalar import maximum, where
+from dynchain.backends.ir.scalar import where
 from dynchain.backends.ir.views import View, view_of
 from dynchain.backends.layout import dense_view
 from dynchain.compiler.analysis.attention import HIDING, NEEDED, Attention, NoMatch, Search, because, transposed
@@ -19,11 +19,13 @@ from dynchain.compiler.analysis.softmax import is_plain
 from dynchain.compiler.passes.simplify import drop_dead, simplify
 from dynchain.utils._dtypes import Shape, float32
 
+_LOWEST = -60000
+
 
 @formula
-def _lifted(bias: Any, peak: Any) -> Any:
-    # What a row has in common would swallow its saved logarithm, and a tile of -inf would give NaN.
-    return maximum(bias - peak, -60000)
+def _lifted(bias: Any, peak: Any, hiding: Any) -> Any:
+    # What a row has in common would swallow its saved logarithm, and a tile of -inf would give cuDNN NaN.
+    return where(bias - peak <= hiding, _LOWEST, bias - peak)
 
 
 @formula
@@ -177,4 +179,5 @@ class _Rewrite:
             instructions.append(Map(step.formula, tuple(operands), (bias := dense_view(shape, float32),), step.line))
         peak = self._stretched(dense_view((*shape[:3], 1), float32), shape)
         instructions.append(Reduce("max", bias, peak, 1, self.line))
-        return self._map(_lifted, (bias, peak), self.scores.a.dtype, instructions), peak
+        hiding = HIDING / 2 if chain.masks else _LOWEST  # A mask hides any score, however large.
+        return self._map(_lifted, (bias, peak, hiding), self.scores.a.dtype, instructions), peak

@@ -33,6 +33,7 @@ _HEADER = """using H = {type};
 constexpr int STEPS = {steps[0]}, VALUE_STEPS = {steps[1]};
 constexpr int FORWARD_BLOCKS = {blocks[0]}, QUERY_BLOCKS = {blocks[1]}, KEY_BLOCKS = {blocks[2]};
 constexpr bool HAS_BIAS = {has_bias:d}, IS_CAUSAL = {is_causal:d}, DROPS = {drops:d}, IN_FOURS = {in_fours:d};
+constexpr float HIDDEN = {hidden};
 #include "attention.cuh"
 """
 
@@ -138,6 +139,7 @@ class OwnAttention:
             has_bias=bool(self._bias),
             is_causal=self._lead is not None,
             drops=bool(self._dropout),
+            hidden=_HIDDEN,
             in_fours=not (self._dropout and self._keys % 4),
         )
         return getattr(generated(source, (own + _STAGES * staged) * _BOX_BYTES + _SPARE_BYTES), name)

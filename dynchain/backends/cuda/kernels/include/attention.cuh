@@ -2,14 +2,15 @@
 // the others in tiles of 64, of which the next is fetched meanwhile. Blocks that share a multiprocessor hide each other's waits.
 // Dropout has the mask of layers/dropout.cu. Forward keeps it as bits, since to draw it takes longer than all the rest.
 // Parameters: H, the type; STEPS and VALUE_STEPS, the sizes of a key and a value in sixteens; HAS_BIAS; IS_CAUSAL; DROPS;
-// IN_FOURS, whether the number of keys is a multiple of 4; and for each kernel, the blocks that a multiprocessor is to hold.
+// HIDDEN, the bias below which a key does not count; IN_FOURS, whether the number of keys is a multiple of 4; and for
+// each kernel, the blocks that a multiprocessor is to hold.
 #include "hopper.cuh"
 #include "philox.cuh"
 
 constexpr int THREADS = 128, KEY_BOXES = (STEPS + 3) / 4, VALUE_BOXES = (VALUE_STEPS + 3) / 4, STAGES = 2;
 constexpr int STAGE_BYTES = (KEY_BOXES + VALUE_BOXES + HAS_BIAS) * BOX_BYTES;
 constexpr int TOGETHER = 32;  // So many heads take their long walks first, and still have their arrays in the L2 cache.
-constexpr float LOG2_E = 1.44269504f;
+constexpr float LOG2_E = 1.44269504f, LOWEST = -3e38f;
 
 struct Attention {
     TensorMap q, k, v, bias, y, gy, results[2];
@@ -111,7 +112,7 @@ template <bool OWNS_KEYS, bool IS_BACKWARD> struct Walk {
         if constexpr (HAS_BIAS) {
             Pairs biases;
             load_pairs<OWNS_KEYS>(biases, bias(tile));
-            UNROLL for (int i = 0; i < 32; i++) scores[i] = fmaf(scores[i], a.scale, cell_in(biases, i));
+            UNROLL for (int i = 0; i < 32; i++) scores[i] = cell_in(biases, i) < HIDDEN ? -INF : fmaf(scores[i], a.scale, cell_in(biases, i));
         }
         int left = OWNS_KEYS ? BOX : a.keys - tile * BOX;
         int ahead = IS_CAUSAL ? (OWNS_KEYS ? tile - own_tile : own_tile - tile) * BOX + a.lead : BOX;
@@ -181,7 +182,7 @@ KERNEL __launch_bounds__(THREADS, FORWARD_BLOCKS) own_attention(const __grid_con
     Index key[] = {DROPS ? *a.seed : 0, DROPS ? *a.counter : 0};
     Index position = (Index(walk.matrix) * a.queries + walk.own_tile * BOX + own_word() % BOX) * a.keys + own_word() / BOX * 32;
     Cells y[VALUE_BOXES] = {};
-    float peaks[] = {-INF, -INF}, totals[] = {0, 0}, rate = walk.to_base_two();
+    float peaks[] = {LOWEST, LOWEST}, totals[] = {0, 0}, rate = walk.to_base_two();  // The peaks are to base 2.
     walk.wait_for_own();
     _Pragma("unroll 1") for (int tile = walk.first; tile < walk.end; tile++) {
         Cells s;
@@ -191,15 +192,15 @@ KERNEL __launch_bounds__(THREADS, FORWARD_BLOCKS) own_attention(const __grid_con
         finish_products(s);
         walk.complete(s, tile);
         UNROLL for (int row = 0; row < 2; row++) {
-            float peak = peaks[row];
+            float peak = -INF;
             UNROLL for (int i = 0; i < 16; i++) peak = larger(peak, s[i / 2 * 4 + 2 * row + i % 2]);
-            peak = across(4, peak, larger);
-            float fading = power_of_two((peaks[row] - peak) * rate);
+            peak = larger(peaks[row], across(4, peak, larger) * rate);
+            float fading = power_of_two(peaks[row] - peak);
             peaks[row] = peak, totals[row] *= fading;
             UNROLL for (int i = 0; i < 16 * VALUE_BOXES; i++) y[i / 16][i % 16 / 2 * 4 + 2 * row + i % 2] *= fading;
         }
         UNROLL for (int i = 0; i < 32; i++) {
-            float power = power_of_two(fmaf(s[i], rate, -peaks[i / 2 % 2] * rate));
+            float power = power_of_two(fmaf(s[i], rate, -peaks[i / 2 % 2]));
             totals[i / 2 % 2] += power, s[i] = kept.has(i) ? power : 0;
         }
         Pairs weights;
@@ -212,7 +213,7 @@ KERNEL __launch_bounds__(THREADS, FORWARD_BLOCKS) own_attention(const __grid_con
     UNROLL for (int row = 0; row < 2; row++) {
         float total = across(4, totals[row], added);
         factors[row] = a.factor / total;
-        if (threadIdx.x % 4 == 0) a.log_totals[walk.first_query(walk.own_tile) + own_row(row)] = peaks[row] * rate + log2(total);
+        if (threadIdx.x % 4 == 0) a.log_totals[walk.first_query(walk.own_tile) + own_row(row)] = peaks[row] + log2(total);
     }
     walk.store(y, factors, walk.others(walk.first), a.results[0]);
 }
