@@ -346,7 +346,7 @@ class _Pass:
         ):
             with (
                 lifted(reach) if self._arithmetic.values else contextlib.nullcontext(),
-                watching_shared(containers, stand_ins, reach, watch),
+                watching_shared(containers, self._call.holes, stand_ins, reach, watch),
                 self._positions.recording(),
                 work.recording(supplied, self._call.holes, watch),
                 tape.running(),

@@ -1,9 +1,11 @@
-"""A recording has copies of the lists and dicts that it is given. So one that it has another way to may not change."""
+"""A recording gets copies of the containers and host arrays it is given. One that it also reaches may not change."""
 
 import collections
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy
 
 from dynchain.compiler.guards.checks import Guards
 from dynchain.compiler.guards.reach import Reach
@@ -20,21 +22,32 @@ def _ids_in(reach: Reach, slots: Sequence[Slot]) -> set[int]:
 
 
 @contextlib.contextmanager
-def watching_shared(given: Sequence[Any], stand_ins: StandIns, reach: Reach, watch: Watch) -> Iterator[None]:
-    """Ends the recording at the first line after such a change, since the step may go on to undo it."""
+def watching_shared(
+    given: Sequence[Any], holes: Sequence[Any], stand_ins: StandIns, reach: Reach, watch: Watch
+) -> Iterator[None]:
+    """Ends the recording right after such a change, since the step may go on to undo it.
+
+    Any NumPy array that the step reaches may be what a later call gives for one of the `holes`.
+    """
     ways = collections.Counter([*map(id, given), *_ids_in(reach, reach.slots)])
     pairs = [(x, copy) for x, (copy, _) in zip(given, stand_ins.containers, strict=True) if ways[id(x)] > 1]
     shared = [(x, items_of(x)) for pair in pairs for x in pair]
+    arguments = [x for x in holes if type(x) is numpy.ndarray]
+    arrays = [x for x in reach.handed_on.values() if arguments and isinstance(x.subject, numpy.ndarray)]
 
     def check() -> None:
         if not all(holds(*each) for each in shared):
             watch.end(NotReplayable(CHANGES_A_SHARED_CONTAINER))
+        for each in arrays:
+            if not each.holds():
+                watch.end(NotReplayable(f"it changes {each.path} on the host"))
 
-    watch.at_each_line = check if shared else None
+    watch.check = check if shared or arrays else None
+    watch.checks_within_lines = bool(shared) or any(x.subject is y for x in arrays for y in arguments)
     try:
         yield
     finally:
-        watch.at_each_line = None
+        watch.check, watch.checks_within_lines = None, False
     check()
 
 

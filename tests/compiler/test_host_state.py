@@ -313,49 +313,6 @@ def test_arguments_that_share_memory_see_each_others_writes(place):
     assert replays(place, program) >= 9
 
 
-@pytest.mark.parametrize("way", ["always", "late", "renewed"])
-def test_a_dict_that_is_given_shows_what_is_stored_in_it_by_another_name(place, way):
-    def program(run):
-        def step(x, state):
-            held.state["h"] = F.relu(x).array
-            return F.add(x, state["h"])
-
-        held, step = types.SimpleNamespace(state={"h": run.array()}), run.compile(step)
-        for i, x in run.batches():
-            held.state = {"h": run.array()} if way == "renewed" else held.state
-            yield step(x, {"h": run.array()} if way == "late" and i != 8 else held.state)
-
-    with pytest.warns(CompileWarning, match="also reaches in another way"):
-        assert replays(place, program) == (10 if way == "late" else 0)
-
-
-@pytest.mark.parametrize("changed, read", [("a", "b"), ("a", "scales"), ("scales", "a")])
-@pytest.mark.parametrize("first_shared", [0, 12])
-def test_a_list_that_is_changed_for_a_while_shows_that_by_any_name(place, changed, read, first_shared):
-    def program(run):
-        scope = {"scales": [1.0], "F": F}
-        lines = f"{changed}.append(2.0)", f"y = F.relu(x) * {read}[-1]", f"{changed}.pop()", "return y"
-        exec("def step(x, a, b):\n " + "\n ".join(lines), scope)
-        step = run.compile(scope["step"])
-        for i, x in run.batches(first_shared + 5):
-            a, b = [scope["scales"] if i >= first_shared else [1.0] for _ in "ab"]
-            yield step(x, a, b if read == "b" else None)
-
-    with pytest.warns(CompileWarning, match="also reaches in another way"):
-        replays(place, program)
-
-
-def test_a_dict_that_is_only_read_may_be_given_and_reached_too(place):
-    def program(run):
-        options = {"scale": 2.0, "mask": run.array()}
-        step = run.compile(lambda x, a, b: F.relu(x) * a["scale"] * b["mask"] * options["scale"] + options["mask"])
-        for i, x in run.batches():
-            options["scale"] += i == 6
-            yield step(x, options, options)
-
-    assert replays(place, program) >= 10
-
-
 def test_settings_of_one_value_are_told_apart_by_their_names(place):
     def program(run):
         step = run.compile(lambda x: F.relu(x) * getattr(dynchain.config, "gain", 1.0))

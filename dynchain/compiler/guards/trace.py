@@ -173,7 +173,9 @@ class Watch:
         self.host_draw: str | None = None
         self.lines_run = 0
         """Of the step's own, and not its rules'."""
-        self.at_each_line: Callable[[], None] | None = None
+        self.check: Callable[[], None] | None = None
+        self.checks_within_lines = False
+        """`check` is called before each line, or with this before each instruction."""
         self._stops = 0
         self._is_paused = self.is_in_a_rule = self.met_a_type_error = False
         self._tracers: dict[tuple[int, int, bool], tuple[Ran, Tracer, bool]] = {}
@@ -257,10 +259,16 @@ class Watch:
         typed = {line: uses.typed_locals for line, uses in by_line.items() if uses.typed_locals and self._forbids}
         identified = {line: uses.identified for line, uses in by_line.items() if uses.identified}
 
+        def before_instruction(frame: types.FrameType) -> None:
+            if self.check is not None and self.stop is None:
+                self.check()
+
         def before_line(frame: types.FrameType) -> None:
             self.lines_run += not key[2]
-            if self.at_each_line is not None and self.stop is None:
-                self.at_each_line()
+            if self.checks_within_lines:
+                frame.f_trace_opcodes = True
+                sys.settrace(sys.gettrace())  # Python 3.12 takes no notice otherwise.
+            before_instruction(frame)
             if typed:
                 require_values(map(frame.f_locals.get, typed.get(frame.f_lineno, ())))
             is_new = frame.f_lineno in identified and IDENTIFIES not in self._trace.habits
@@ -276,9 +284,9 @@ class Watch:
         def on_line(frame: types.FrameType, event: str, argument: Any) -> Tracer:
             if event == "call":
                 before_line(frame)
-            elif event == "line":
+            elif event == "line" or event == "opcode":
                 try:
-                    before_line(frame)
+                    before_line(frame) if event == "line" else before_instruction(frame)
                 except BaseException:
                     _rearmed(frame)
                     raise
