@@ -52,17 +52,27 @@ inline void begin_products() {}
 inline void send_products() {}
 template <int LEFT = 0> inline void finish_products(Cells&) {}
 
+// Most of a test's time goes here. A table widens the cells, which g++ would do by a call.
+#define QUICKLY __attribute__((optimize("O2"), no_sanitize("address", "undefined")))
+QUICKLY inline float dot(unsigned a, unsigned b, int b_step, int count) {
+    static float widened[1 << 16];
+    if (!widened[0x3c00])
+        for (int bits = 0; bits < 1 << 16; bits++) widened[bits] = bits_as<H>(bits);
+    auto x = reinterpret_cast<const unsigned short*>(memory + a), y = reinterpret_cast<const unsigned short*>(memory + b);
+    float sum = 0;
+    for (int k = 0; k < count; k++) sum += widened[x[k]] * widened[y[k * b_step]];
+    return sum;
+}
+
 template <int STEPS> inline void multiply_rows(Cells& d, unsigned a, unsigned b) {
     for (int i = 0; i < 32; i++) {
         d[i] = 0;
-        for (int k = 0, far = 0, row = row_of(i), column = column_of(i); k < 16 * STEPS; k++, far = k / BOX * BOX_BYTES)
-            d[i] += float(cell_of(a + far, row, k % BOX)) * float(cell_of(b + far, column, k % BOX));
+        for (int k = 0, far = 0; k < 16 * STEPS; k += BOX, far += BOX_BYTES)
+            d[i] += dot(a + far + 2 * BOX * row_of(i), b + far + 2 * BOX * column_of(i), 1, min(16 * STEPS - k, BOX));
     }
 }
 inline void add_product(Cells& d, const Pairs& a, unsigned b) {
     constexpr unsigned SPARE = sizeof(memory) - BOX_BYTES;
     __syncwarp(), store_pairs(SPARE, a), __syncwarp();
-    for (int i = 0; i < 32; i++)
-        for (int k = 0, row = row_of(i), column = column_of(i); k < BOX; k++)
-            d[i] += float(cell_of(SPARE, row, k)) * float(cell_of(b, k, column));
+    for (int i = 0; i < 32; i++) d[i] += dot(SPARE + 2 * BOX * row_of(i), b + 2 * column_of(i), BOX, BOX);
 }
