@@ -43,7 +43,9 @@ def watching_shared(
                 watch.end(NotReplayable(f"it changes {each.path} on the host"))
 
     watch.check = check if shared or arrays else None
-    watch.checks_within_lines = bool(shared) or any(x.subject is y for x in arrays for y in arguments)
+    watch.checks_within_lines = bool(shared) or any(
+        numpy.may_share_memory(x.subject, y) for x in arrays for y in arguments
+    )
     try:
         yield
     finally:

@@ -64,13 +64,11 @@ def test_a_host_array_that_is_changed_for_a_while_ends_the_recording(is_given, f
     """Where kernels run on the CPU no array counts as the host's, so this has the watch alone."""
     weights = numpy.ones(3)
 
-    def step():
-        weights[:] *= factor
-        weights[:] /= factor
+    exec("def step():\n w[:] *= f" + ("; " if is_given else "\n ") + "w[:] /= f", scope := {"w": weights, "f": factor})
 
     known = {id(weights): slots.fact(slots.buffer_contents, weights, "weights")}
     reach, watch = types.SimpleNamespace(seen={}, slots=[], handed_on=known), Watch(Trace())
-    holes, stand_ins = [weights if is_given else numpy.ones(3)], types.SimpleNamespace(containers=[])
+    holes, stand_ins = [weights[1:] if is_given else numpy.ones(3)], types.SimpleNamespace(containers=[])
     ending = pytest.raises(NotReplayable, match="changes weights") if factor > 1 else contextlib.nullcontext()
     with ending, watching_shared([], holes, stand_ins, reach, watch), watch.running():
-        step()
+        scope["step"]()
