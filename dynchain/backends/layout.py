@@ -10,6 +10,9 @@ from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.ir.views import View, new_view
 from dynchain.utils._dtypes import Array, Shape
 
+HEADS_INSIDE = 0, 2, 1, 3
+"""The axis order of attention's results. Merging the heads afterwards is then a reshape and no copy."""
+
 
 def array_module(array: Array) -> Any:
     """`numpy` or `cupy`, whichever owns `array`."""

@@ -183,7 +183,8 @@ class Versions:
         else:
             self.signatures.move_to_end(key)
             self.sightings.note_known()
-        outcome = self._replay(signature, call.leaves, call.holes, containers := call.container_ids())
+        containers = call.container_ids() if signature.replays else []
+        outcome = self._replay(signature, call.leaves, call.holes, containers)
         if outcome is None and self.holdings.follow(signature.replays):
             outcome = self._replay(signature, call.leaves, call.holes, containers)
         if outcome is not None:

@@ -24,12 +24,10 @@ from dynchain.backends.cudnn._tensors import ALIGNMENT, CACHED_PLANS, prepared, 
 from dynchain.backends.ir.program import Call, Instruction, Launcher
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ir.views import View, rows_are_aligned
-from dynchain.backends.layout import dense_strides, dense_view, empty
+from dynchain.backends.layout import HEADS_INSIDE, dense_strides, dense_view, empty
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array, Shape, float32, is_bfloat16, is_half
 
-# With heads inside positions, merging the heads afterwards is a reshape and no copy.
-_OUTPUT_ORDER = (0, 2, 1, 3)
 _LENGTHS = ("seq_len_q", "seq_len_kv")
 _TENSORS = ("q", "k", "v", "bias", "y", "stats", "gy", "gq", "gk", "gv", "seed", "offset", *_LENGTHS)
 _TENSORS_BY_ROWS = ("q", "k", "v", "y", "gy", "gq", "gk", "gv")
@@ -74,7 +72,7 @@ def _graph(problem: _Problem) -> Any:
         steps = packed if strides is None else [s // 2 if n > 1 else p for n, s, p in zip(shape, strides, packed)]
         return graph.tensor(dim=list(shape), stride=list(steps), name=name, uid=_UIDS[name], **options)
 
-    def result(tensor: Any, name: str, shape: Shape, order: Shape = _OUTPUT_ORDER) -> Any:
+    def result(tensor: Any, name: str, shape: Shape, order: Shape = HEADS_INSIDE) -> Any:
         strides = dense_strides(shape, order)
         return tensor.set_output(True).set_dim(list(shape)).set_stride(list(strides)).set_uid(_UIDS[name])
 
@@ -183,7 +181,7 @@ def _call(problem: _Problem, given: dict[str, View]) -> Call:
 
 def _in_bytes(view: View, otherwise: Shape = ()) -> Shape:
     """Its strides. Axes of length 1 take theirs from `otherwise`, so that the eager call's plan is found again."""
-    usual = otherwise or dense_strides(view.shape, _OUTPUT_ORDER, 2)
+    usual = otherwise or dense_strides(view.shape, HEADS_INSIDE, 2)
     return tuple([2 * step or other for step, other in zip(view.strides, usual)])
 
 
@@ -215,7 +213,7 @@ class AttentionCalls:
 
 
 def _new(shape: Shape, dtype: numpy.dtype) -> View:
-    return dense_view(shape, dtype, _OUTPUT_ORDER)
+    return dense_view(shape, dtype, HEADS_INSIDE)
 
 
 def _launch(plan: Any, addresses: dict[int, int], workspace: int) -> None:
@@ -225,7 +223,7 @@ def _launch(plan: Any, addresses: dict[int, int], workspace: int) -> None:
 def _readable(array: Array) -> Array:
     """`array`, or a copy if it breaks the alignment rules. cuDNN does not check them, and returns wrong numbers."""
     fits = rows_are_aligned(array.shape, array.strides, 2) and not runtime.pointer(array) % ALIGNMENT
-    return array if fits else prepared(array, _OUTPUT_ORDER)
+    return array if fits else prepared(array, HEADS_INSIDE)
 
 
 def _problem(
@@ -314,10 +312,10 @@ def _declines(problem: _Problem, is_training: bool) -> str | None:
 def _plan_both_passes(problem: _Problem, is_training: bool) -> None:
     """Compiling takes up to a second, so a backward pass that is unlikely to run is only checked."""
     strides = tuple(
-        steps if rows_are_aligned(shape, steps, 2) else dense_strides(shape, _OUTPUT_ORDER, 2)
+        steps if rows_are_aligned(shape, steps, 2) else dense_strides(shape, HEADS_INSIDE, 2)
         for shape, steps in zip(problem.shapes, problem.strides)
     )
-    of_y = dense_strides((*problem.shapes[0][:3], problem.shapes[2][3]), _OUTPUT_ORDER, 2)
+    of_y = dense_strides((*problem.shapes[0][:3], problem.shapes[2][3]), HEADS_INSIDE, 2)
     (_plan if is_training else _graph)(problem._replace(strides=(*strides, of_y, of_y)))
     _plan(problem._replace(strides=strides, deterministic=False, gradient_strides=()))
 
@@ -337,7 +335,7 @@ def attention_forward(
     """Returns y (batch, heads, q_length, v's size), lying in memory as (batch, length, heads, size), and the float32
     log-sum-exp of each query's scores, (batch, heads, q_length, 1)."""
     q, k, v = inputs = [_readable(q), _readable(k), _readable(v)]
-    y = empty(q, (*q.shape[:3], v.shape[3]), q.dtype, _OUTPUT_ORDER)
+    y = empty(q, (*q.shape[:3], v.shape[3]), q.dtype, HEADS_INSIDE)
     stats = runtime.empty((*q.shape[:3], 1), float32)
     problem = _problem(inputs, bias, scale, causal, dropout_ratio, False, window, lengths is not None)
     _execute(problem, {"q": q, "k": k, "v": v, "y": y, "stats": stats}, bias, key, lengths)
@@ -362,7 +360,7 @@ def attention_backward(
 ) -> tuple[Array, Array, Array]:
     """The gradients of q, k and v: laid out like y, or in `out`, whose rows are aligned. `key` is as in forward."""
     q, k, v, y, gy = inputs = [*map(_readable, (q, k, v, y, gy))]
-    gq, gk, gv = out or [empty(q, array.shape, q.dtype, _OUTPUT_ORDER) for array in (q, k, v)]
+    gq, gk, gv = out or [empty(q, array.shape, q.dtype, HEADS_INSIDE) for array in (q, k, v)]
     arrays = {"q": q, "k": k, "v": v, "y": y, "gy": gy, "stats": prepared(stats), "gq": gq, "gk": gk, "gv": gv}
     problem = _problem(
         inputs, bias, scale, causal, dropout_ratio, config.cudnn_deterministic, window, lengths is not None, out

@@ -196,6 +196,10 @@ class Watch:
         self.stop, self._stops = self.stop or stop, self._stops + 1
         raise self.stop
 
+    def _run_check(self) -> None:
+        if self.check is not None and self.stop is None:
+            self.check()
+
     def _note_new(self, frame: types.FrameType) -> None:
         if self._forbids:
             self.end(Unforeseen(f"it takes another path in each call, such as {_place(frame)}"))
@@ -259,16 +263,12 @@ class Watch:
         typed = {line: uses.typed_locals for line, uses in by_line.items() if uses.typed_locals and self._forbids}
         identified = {line: uses.identified for line, uses in by_line.items() if uses.identified}
 
-        def before_instruction(frame: types.FrameType) -> None:
-            if self.check is not None and self.stop is None:
-                self.check()
-
         def before_line(frame: types.FrameType) -> None:
             self.lines_run += not key[2]
             if self.checks_within_lines:
                 frame.f_trace_opcodes = True
                 sys.settrace(sys.gettrace())  # Python 3.12 takes no notice otherwise.
-            before_instruction(frame)
+            self._run_check()
             if typed:
                 require_values(map(frame.f_locals.get, typed.get(frame.f_lineno, ())))
             is_new = frame.f_lineno in identified and IDENTIFIES not in self._trace.habits
@@ -286,7 +286,10 @@ class Watch:
                 before_line(frame)
             elif event == "line" or event == "opcode":
                 try:
-                    before_line(frame) if event == "line" else before_instruction(frame)
+                    if event == "line":
+                        before_line(frame)
+                    else:
+                        self._run_check()
                 except BaseException:
                     _rearmed(frame)
                     raise

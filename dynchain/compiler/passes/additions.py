@@ -6,12 +6,11 @@
 from typing import Any
 
 from dynchain.backends.array_ops import add
-from dynchain.backends.ir import scalar
 from dynchain.backends.ir.program import Group, Instruction, Map, Program
 from dynchain.backends.ir.views import new_view
 from dynchain.compiler.analysis.order import Writes
 from dynchain.compiler.analysis.placement import Users
-from dynchain.compiler.passes.products import add_in_product, product_behind
+from dynchain.compiler.passes.products import add_in_product, is_addition, product_behind
 from dynchain.compiler.passes.thin_products import sum_of_products
 from dynchain.compiler.passes.tile import keep_in_registers
 
@@ -40,10 +39,6 @@ def additions(program: Program) -> Program:
 
 
 def _only_adds(each: Any) -> bool:
-    def is_addition(x: Any) -> bool:
-        is_binary = type(x) is Map and len(x.reads) == len(x.operands) == 2
-        return is_binary and x.formula.results == (scalar.add(*x.formula.operands),)
-
     return type(each) is Group and each.tiling is None and all(map(is_addition, each.members))
 
 

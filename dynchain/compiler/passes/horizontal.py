@@ -8,11 +8,11 @@ from dynchain.backends.cuda.codegen.fused import generate
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Batch, Group, Instruction, Program
 from dynchain.compiler.analysis.order import Graph
-from dynchain.compiler.passes.overlap import stages
+from dynchain.compiler.passes.overlap import update_stages
 
 
 def horizontal(program: Program) -> Program:
-    alike, stage = collections.defaultdict(list), stages(program)
+    alike, stage = collections.defaultdict(list), update_stages(program)
     for at, each in enumerate(program.instructions):
         if type(each) is Group and not each.chunks:
             steps = [member.formula.results if hasattr(member, "formula") else member.name for member in each.members]

@@ -17,7 +17,7 @@ from dynchain.backends.ir import scalar
 from dynchain.backends.ir.program import Instruction, Map, Member, Program, Reduce
 from dynchain.backends.ir.scalar import Expr, where
 from dynchain.backends.ir.views import View, new_view
-from dynchain.backends.layout import dense_strides
+from dynchain.backends.layout import dense_view
 from dynchain.backends.specs.spelled_out import TYPICAL_PLACES, median_cell
 from dynchain.compiler.analysis.axes import aligned, moved, simplest
 from dynchain.compiler.analysis.waiting import Entangled, Flow, Summand
@@ -60,7 +60,7 @@ def linearity(program: Program) -> Program:
 def _side_by_side(earlier: list[Member], later: list[Member]) -> list[Member]:
     """Both in one space, of which each one's is a reshape."""
     shapes = [members[0].views[0].shape for members in (earlier, later)]
-    spaces = [new_view(shape, dense_strides(shape, tuple(range(len(shape)))), float32) for shape in shapes]
+    spaces = [dense_view(shape, float32) for shape in shapes]
     if (axes := aligned(*spaces)) is None:
         raise Entangled
     members = moved(earlier, shapes[0], axes[0]) + moved(later, shapes[1], axes[1])

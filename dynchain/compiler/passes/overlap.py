@@ -22,7 +22,7 @@ def _readiness(program: Program) -> tuple[int, list[int]]:
     return last, ready
 
 
-def stages(program: Program) -> list[int]:
+def update_stages(program: Program) -> list[int]:
     """For each instruction, a number that all in its batch must share. `LAST` is for those that cannot overlap."""
     (last, ready), total = _readiness(program), 0
     found = [LAST if at >= last >= 0 else 0 for at in ready]
@@ -33,6 +33,8 @@ def stages(program: Program) -> list[int]:
 
 
 def overlap(program: Program) -> Program:
+    if sum(map(traffic, program.instructions[last_product(program) + 1 :])) < 2 * _STAGE_BYTES:
+        return program  # Most updates are small, and need no analysis.
     last, ready = _readiness(program)
     early = [each for at, each in enumerate(program.instructions) if ready[at] < last < at]
     if sum(map(traffic, early)) < 2 * _STAGE_BYTES:

@@ -43,12 +43,14 @@ def _by_position(each: Any) -> bool:
     return all(view.buffer.is_temporary and view.is_whole and view.strides == views[0].strides for view in views)
 
 
+def is_addition(each: Any) -> bool:
+    is_binary = type(each) is Map and len(each.reads) == len(each.operands) == 2
+    return is_binary and each.formula.results == (scalar.add(*each.formula.operands),)
+
+
 def adds_whole_arrays(each: Any) -> bool:
     """Whether it adds two whole buffers, which have the layout and the dtype of its result."""
-    if type(each) is not Map or len(each.reads) != 2 or len(each.operands) != 2:
-        return False
-    are_alike = all(view.is_whole and view[2:] == each.writes[0][2:] for view in each.reads + each.writes)
-    return are_alike and each.formula.results == (scalar.add(*each.formula.operands),)
+    return is_addition(each) and all(x.is_whole and x[2:] == each.writes[0][2:] for x in each.reads + each.writes)
 
 
 def is_sum(each: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from dynchain.backends.array_ops import COPY
 from dynchain.backends.ir.program import Call, Map, Program, Reduce
 from dynchain.backends.ir.views import View, view_of
-from dynchain.backends.layout import dense_view
+from dynchain.backends.layout import HEADS_INSIDE, dense_view
 from dynchain.compiler.analysis.axes import locate
 from dynchain.compiler.analysis.order import Writes, readers
 
@@ -42,7 +42,7 @@ def shared_heads(program: Program) -> Program:
             continue
         results = list(each.outputs)
         for number, (user, total) in enumerate(sums, 1):
-            results[number] = dense_view(total.shape, results[number].dtype, (0, 2, 1, 3))
+            results[number] = dense_view(total.shape, results[number].dtype, HEADS_INSIDE)
             instructions[user] = Map(COPY, (results[number],), (total,), instructions[user].line)
         call = each.with_key_heads(each.inputs[0], *keys_and_values, *each.inputs[3:], *results)
         instructions[at] = dataclasses.replace(call, line=each.line, attends=each.attends)

@@ -10,8 +10,7 @@ from typing import Any
 from dynchain.backends.cuda.codegen.reduction import combined_in
 from dynchain.backends.cuda.codegen.tiling import DIFFERENT_AXES, Unfit
 from dynchain.backends.ir.program import Group, Instruction, Program, Reduce
-from dynchain.backends.ir.views import new_view
-from dynchain.backends.layout import dense_strides
+from dynchain.backends.layout import dense_view
 from dynchain.compiler.analysis.axes import simplest
 from dynchain.compiler.analysis.costs import LAUNCH
 from dynchain.compiler.passes.fuse import Refusals, checked, fuse
@@ -58,7 +57,7 @@ def _in_stages(group: Any) -> list[Group]:
             raise Unfit(DIFFERENT_AXES)
         shape = tuple([n if axis in each.source.axes - common else 1 for axis, n in enumerate(group.shape)])
         order = tuple(sorted(range(len(shape)), key=lambda axis: -abs(each.source.strides[axis])))
-        part = new_view(shape, dense_strides(shape, order), combined_in(each.source.dtype, each.result.dtype))
+        part = dense_view(shape, combined_in(each.source.dtype, each.result.dtype), order)
         if part.size * _FEWEST_TERMS > each.source.size or not each.result.buffer.is_in_memory:
             raise Unfit(DIFFERENT_AXES)
         members[number] = dataclasses.replace(each, result=part._replace(shape=group.shape), scale=1)

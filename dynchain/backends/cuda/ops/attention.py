@@ -18,7 +18,7 @@ from dynchain.backends.formulas import formula
 from dynchain.backends.ir.program import Call, Instruction, Launcher, Map, Reduce
 from dynchain.backends.ir.scalar import where
 from dynchain.backends.ir.views import POSITIONS, View, view_of
-from dynchain.backends.layout import dense_view
+from dynchain.backends.layout import HEADS_INSIDE, dense_view
 from dynchain.backends.specs.spelled_out import Dropout
 from dynchain.utils._dtypes import float32
 
@@ -27,8 +27,6 @@ _BOX_BYTES, _SPARE_BYTES = 2 * BOX * BOX, 1024
 _MAPPED = "q", "k", "v", "bias", "y", "gy", "first_result", "second_result"
 _POINTED_TO = "log_totals", "dots", "kept", "after", "from_the_end", "seed", "counter"
 _HIDDEN = -5e4
-_HEADS_INSIDE = 0, 2, 1, 3
-"""Merging the heads afterwards is then a reshape and no copy."""
 _HEADER = """using H = {type};
 constexpr int STEPS = {steps[0]}, VALUE_STEPS = {steps[1]};
 constexpr int FORWARD_BLOCKS = {blocks[0]}, QUERY_BLOCKS = {blocks[1]}, KEY_BLOCKS = {blocks[2]};
@@ -70,7 +68,7 @@ class OwnAttention:
         self._matrices, self._sizes = samples * self._heads, (q.shape[3], v.shape[3])
         self._bias, self._scale, self._dropout, self._lead = bias, scale, dropout, lead
         self._inputs = {"q": q, "k": k, "v": v} | ({"bias": bias} if bias else {})
-        self._y = y or dense_view((*q.shape[:3], v.shape[3]), q.dtype, _HEADS_INSIDE)
+        self._y = y or dense_view((*q.shape[:3], v.shape[3]), q.dtype, HEADS_INSIDE)
         self._rows = self._matrices * blocks(self._queries, BOX) * BOX
         self._saved = {"log_totals": dense_view((self._rows,), float32)}
         if dropout:
@@ -102,7 +100,7 @@ class OwnAttention:
 
     def backward(self, gy: View, instructions: list[Instruction], out: Sequence[View] = ()) -> Sequence[View]:
         """The gradients of q, k and v."""
-        gq, *wanted = out or [dense_view(self._inputs[name].shape, gy.dtype, _HEADS_INSIDE) for name in "qkv"]
+        gq, *wanted = out or [dense_view(self._inputs[name].shape, gy.dtype, HEADS_INSIDE) for name in "qkv"]
         gk, gv = (x if self._key_heads == self._heads else self._for_each_head(x) for x in wanted)
         given, dots = self._saved | {"gy": gy}, {"dots": dense_view((self._rows,), float32)}
         of_queries, of_keys = self._of_queries | {"y": self._y}, self._visible(2, instructions) | dots
@@ -116,7 +114,7 @@ class OwnAttention:
         return gq, *wanted
 
     def _for_each_head(self, x: View) -> View:
-        return dense_view((x.shape[0], self._heads, *x.shape[2:]), x.dtype, _HEADS_INSIDE)
+        return dense_view((x.shape[0], self._heads, *x.shape[2:]), x.dtype, HEADS_INSIDE)
 
     def _visible(self, axis: int, instructions: list[Instruction]) -> dict[str, View]:
         """Where each of the bias's lines along `axis` stops showing anything, counted from either end."""
