@@ -93,6 +93,48 @@ def chosen(q, k, v, masks):
     return F.matmul(F.softmax(F.where(masks["visible"], scores(q, k) * 0.3, constant(q, -3e4)), -1), v)
 
 
+def with_a_trained_bias(q, k, v, masks):
+    return F.matmul(F.softmax(scores(q, k) * 0.3 + F.tile(q[0], 2) + masks["padding"], -1), v)
+
+
+def with_two_trained_biases(q, k, v, masks):
+    s = (scores(q, k) - F.cast(F.tile(k[0, 0], 2), "f")) * 0.3 + v[:, :1, None, :, 0]
+    return F.matmul(F.dropout(by_hand(s), 0.25), v)
+
+
+def trained_and_chosen(q, k, v, masks):
+    s = F.where(masks["visible"], scores(q, k) * 0.3 + F.tile(q[0], 2), constant(q, -3e38))
+    return F.matmul(F.softmax(s, -1), v)
+
+
+def biased_as_low_as_its_mask(q, k, v, masks):
+    s = F.where(masks["visible"], F.cast(scores(q, k), "f"), F.cast(constant(q, -1e4), "f"))
+    return F.matmul(F.softmax(s - 9984 * F.cast(masks["visible"], "f"), -1), v)
+
+
+def in_windows(q, k, v, masks):
+    """As Swin has it: a trained bias for each head, and a mask for each window of a sample."""
+    bias = q[0, :, :8]
+    q, k, v = (F.swapaxes(x.reshape(BATCH, HEADS, 2, 8, SIZE), 1, 2).reshape(-1, HEADS, 8, SIZE) for x in (q, k, v))
+    s = (scores(q * 0.3, k) + bias).reshape(BATCH, 2, HEADS, 8, 8) - 4 * masks["distance"][:8].reshape(2, 1, 8, 8)
+    return F.matmul(F.softmax(s.reshape(-1, HEADS, 8, 8), -1), v)
+
+
+def chosen_in_groups(q, k, v, masks):
+    s = scores(q, k).reshape(BATCH, HEADS, 1, LENGTH, LENGTH) * 0.3
+    shown = F.stack([masks["visible"], masks["visible"].T, masks["visible"]]).array[:, None]
+    return F.matmul(F.softmax(F.where(shown, s, constant(q, -3e4)), -1)[:, :, 0], v)
+
+
+def with_a_scale_that_is_data(q, k, v, masks):
+    s = scores(q, k) * masks["distance"][0, :1] / -(masks["distance"][1, :1] + 1)
+    return F.matmul(F.softmax(s + masks["padding"], -1), v)
+
+
+def with_a_trained_scale(q, k, v, masks):
+    return F.matmul(F.softmax(scores(q, k) * F.cast(F.mean(v), "f") + masks["padding"], -1), v)
+
+
 def with_constant_values(q, k, v, masks):
     return plain(q, k, v.array, masks)
 
@@ -218,14 +260,21 @@ FUSED = [
     stacked,
     padded,
     chosen,
+    with_a_trained_bias,
+    trained_and_chosen,
+    in_windows,
+    chosen_in_groups,
+    with_a_scale_that_is_data,
     with_constant_values,
     with_reversed_keys,
     with_a_long_history,
     *map(with_weights, *zip(*SOFTMAXES.items())),
 ]
-WITH_DROPOUT = list(map(with_weights, *zip(*DROPPED.items())))
+WITH_DROPOUT = [*map(with_weights, *zip(*DROPPED.items())), with_two_trained_biases]
 REASONS = {
     weights_are_used: "needed for something else",
+    with_a_trained_scale: "needed for something else",
+    biased_as_low_as_its_mask: "more than scaled",
     along_the_queries: "more than a softmax along the keys",
     nearly_hard: "scale is too",
     uniform: "scale is too",
@@ -250,14 +299,31 @@ def test_written_out_attention(place, attend):
     assert calls == KERNELS * (attend not in REASONS)
 
 
+NOT_ON_CUDNN = {
+    WITH_DROPOUT[0]: "other weights than an eager call, and this is another card",
+    chosen: "would not hide NaN",
+    with_a_trained_bias: "needed for something else",
+}
+
+
 @pytest.mark.parametrize(
-    "attend", [plain, scaled_first, with_constant_values, with_reversed_keys, stacked, padded, chosen, WITH_DROPOUT[0]]
+    "attend", [plain, scaled_first, with_constant_values, with_reversed_keys, stacked, padded, *NOT_ON_CUDNN]
 )
 def test_other_cards_have_cudnn(place, attend, mocker):
     mocker.patch.object(OwnAttention, "declines", return_value="this is another card")
     calls, reasons = compiled(place, attend)
-    assert calls == ["attention", "attention_backward"] * (attend in FUSED)
-    assert ["other weights than an eager call, and this is another card" in x for x in reasons] == [True] * (not calls)
+    assert calls == ["attention", "attention_backward"] * (attend not in NOT_ON_CUDNN)
+    assert [NOT_ON_CUDNN.get(attend, "?") in why for why in reasons] == [True] * (not calls)
+
+
+def test_dropout_that_is_repeated_at_once(place):
+    if not hopper.is_present():
+        pytest.skip("this is for Hopper")
+
+    def attend(q, k, v, masks):
+        return F.forget(lambda *x: WITH_DROPOUT[0](*x, masks), q, k, v)
+
+    assert compiled(place, attend) == ([KERNELS[0], *KERNELS], [])
 
 
 def compiled(place, attend):
@@ -286,7 +352,7 @@ def compiled(place, attend):
     assert_close(list(map(place.fetch, results)), expected, 2e-2, "result")
     reasons = [why for _, why in executable.obstacles.values() if "attention" in why]
     calls = [each.name for each in executable.emitted.program.instructions if isinstance(each, Call)]
-    return [name for name in calls if name not in ("dropout", "draw_key")], reasons
+    return [name for name in calls if name not in ("dropout", "draw_key", "require_close")], reasons
 
 
 def repeated(x, count):

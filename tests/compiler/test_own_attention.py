@@ -35,21 +35,23 @@ def bias_of(kind, batch, heads, queries, keys):
         "causal": lambda: numpy.where(ahead <= 0, 0, -numpy.inf),
         "window": lambda: numpy.where(abs(ahead) < 20, 0, -1e9),
         "padding": lambda: numpy.where(numpy.arange(keys) < lengths, 0, -numpy.inf),
+        "wide window": lambda: numpy.where(abs(ahead) < 140, 0, -1e9),
+        "holes": lambda: numpy.where((ahead == -70) | (ahead > 64), -numpy.inf, (ahead == -135) * -2.0),
         "slopes": lambda: -abs(ahead) / 2.0 ** numpy.arange(3, 3 + heads)[:, None, None],
     }[kind]()
 
 
-def compiled(place, arrays, bias, ratio, dtype):
+def compiled(place, arrays, bias, ratio, dtype, trains_bias=False):
     """y and the gradients; the mask; and the names of the calls."""
     q, k, v, gy = (F.cast(place.send(x.astype("f")), dtype).array for x in arrays)
     bias = None if bias is None else place.send(bias.astype("f"))
     executable = Executable(keeps_bits=False)
 
     def step():
-        inputs = list(map(dynchain.Variable, (q, k, v)))
+        inputs = list(map(dynchain.Variable, (q, k, v, bias)))
         s = F.cast(F.matmul(*inputs[:2], transb=True), "f") * SCALE
-        y = F.matmul(F.cast(F.dropout(F.softmax(s if bias is None else s + bias, -1), ratio), dtype), inputs[2])
-        return [F.cast(x, "f").array for x in (y, *dynchain.grad([y], inputs, [gy]))]
+        y = F.matmul(F.cast(F.dropout(F.softmax(s if bias is None else s + inputs[3], -1), ratio), dtype), inputs[2])
+        return [F.cast(x, "f").array for x in (y, *dynchain.grad([y], inputs[: 3 + trains_bias], [gy]))]
 
     dynchain.seed(3)
     mask = place.fetch(F.dropout(array_ops.full(q, (*q.shape[:3], k.shape[2]), 1, numpy.dtype("f")), ratio).array)
@@ -70,13 +72,14 @@ def assert_near(results, expected, share):
         numpy.testing.assert_allclose(actual, wanted, 0, abs(wanted).max() * share)
 
 
-def reference(q, k, v, gy, bias, mask):
+def reference(q, k, v, gy, bias, mask, trains_bias=False):
     s = q @ k.swapaxes(2, 3) * SCALE + (0 if bias is None else bias)
     p = numpy.exp(s - s.max(3, keepdims=True))
     p /= p.sum(3, keepdims=True)
     g = gy @ v.swapaxes(2, 3) * mask
     gs = p * (g - (p * g).sum(3, keepdims=True)) * SCALE
-    return p * mask @ v, gs @ k, gs.swapaxes(2, 3) @ q, (p * mask).swapaxes(2, 3) @ gy
+    of_bias = [F.sum_to(gs / SCALE, bias.shape).array] if trains_bias else []
+    return p * mask @ v, gs @ k, gs.swapaxes(2, 3) @ q, (p * mask).swapaxes(2, 3) @ gy, *of_bias
 
 
 def drawn(batch, heads, queries, keys, size, value_size):
@@ -94,6 +97,8 @@ def drawn(batch, heads, queries, keys, size, value_size):
         ((3, 2, 9, 130, 8, 16), "padding", 0.1, "bfloat16"),
         ((2, 3, 20, 13, 64, 64), "slopes", 0, "float16"),
         ((1, 2, 65, 66, 128, 128), "causal", 0.2, "bfloat16"),
+        ((1, 2, 260, 330, 8, 8), "wide window", 0, "float16"),
+        ((1, 2, 200, 200, 8, 8), "holes", 0, "float16"),
         ((2, 1, 64, 64, 80, 40), None, 0, "float16"),
         ((1, 2, 7, 6, 32, 72), None, 0.2, "float16"),
     ],
@@ -103,6 +108,21 @@ def test_values_and_gradients(place, shape, kind, ratio, dtype):
     results, mask, calls = compiled(place, arrays, bias, ratio, dtype)
     assert calls == KERNELS
     assert_near(results, reference(*arrays, bias, mask), 2e-3 if dtype == "float16" else 2e-2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind", "ratio"),
+    [
+        ((1, 2, 197, 197, 8, 8), "window", 0.5),
+        ((2, 3, 20, 13, 72, 8), "slopes", 0),
+        ((2, 1, 130, 136, 8, 8), "causal", 0),
+    ],
+)
+def test_a_trained_bias(place, shape, kind, ratio):
+    arrays, bias = drawn(*shape), bias_of(kind, *shape[:4])
+    results, mask, calls = compiled(place, arrays, bias, ratio, "float16", True)
+    assert calls == KERNELS
+    assert_near(results, reference(*arrays, bias, mask, True), 2e-3)
 
 
 @pytest.mark.parametrize("value", [numpy.nan, numpy.inf])

@@ -10,7 +10,7 @@ from dynchain.backends.ir import scalar
 from dynchain.backends.ir.program import Map, Matmul, Program, Reduce
 from dynchain.backends.ir.scalar import Expr
 from dynchain.backends.ir.views import View
-from dynchain.backends.specs.spelled_out import Dropout
+from dynchain.backends.specs.spelled_out import Dropout, dropout_in
 from dynchain.compiler.analysis.order import Writes, readers
 from dynchain.compiler.analysis.softmax import Softmax, is_plain
 from dynchain.utils._dtypes import is_floating, is_half
@@ -18,6 +18,8 @@ from dynchain.utils._dtypes import is_floating, is_half
 HIDING = -1e4
 """A score up to this gets no weight beside an ordinary one."""
 NEEDED = "its scores or weights are needed for something else, or their gradient is not the usual one"
+_OUT_OF_REACH = -1e30
+"""No bias is as low as a mask of this, beside which it would have to be told apart."""
 _MOST_STEPS = 96
 """Between the two products."""
 
@@ -40,26 +42,33 @@ def because(reason: str) -> Iterator[None]:
 
 
 class Chain:
-    """Maps that take scores s to `scale * s + bias`, or to a hiding constant wherever one of the `masks` says so.
+    """Maps that take scores s to `scale * s + bias`, or to at most `hiding` wherever one of the `masks` says so.
 
     Each of the `steps` comes with the view by which it reads the scores. A mask is a view, and the value that shows.
+    The `factors` are the part of the scale that is data: each is one cell, with whether it divides.
     """
 
     def __init__(self) -> None:
         self.steps: list[tuple[Map, View]] = []
-        self.scale, self.adds = 1.0, False
+        self.scale, self.adds, self.hiding = 1.0, False, -math.inf
+        self.factors: list[tuple[View, bool]] = []
         self.masks: set[tuple[View, bool]] = set()
+
+    def is_undone_by(self, adjoint: "Chain") -> bool:
+        has_factors = collections.Counter(adjoint.factors) == collections.Counter(self.factors)
+        return has_factors and math.isclose(adjoint.scale, self.scale) and adjoint.masks == self.masks
 
 
 class Backward(NamedTuple):
     """The position of the product of gy and v; and the products that give the gradients of q, k and v, if any do.
 
-    Each of those comes with whether it gives the transpose.
+    Each of those comes with whether it gives the transpose. The `holders` have the gradient of the softmax's input.
     """
 
     first: int
     gy: View
     gradients: tuple[tuple[int, bool] | None, ...]
+    holders: list[View]
 
 
 class Attention(NamedTuple):
@@ -83,7 +92,7 @@ class Search:
 
     def candidates(self) -> Iterator[tuple[int, int, list[View]]]:
         """Two stacked products with a maximum between them, and what each such maximum is taken of."""
-        taken = set()  # Backward's products come from the same maximum.
+        taken = dict[View, set[Dropout | None]]()  # Backward's products come from the same maximum.
         for at, each in enumerate(self.instructions):
             if type(each) is not Matmul or len(each.a.shape) != 3 or each.a.shape[2] < 2:
                 continue
@@ -91,8 +100,12 @@ class Search:
             peaks = [x.source for _, x in behind if type(x) is Reduce and x.name == "max"]
             peaks = [x for x in peaks if x.size == each.a.size]
             firsts = [i for i, x in behind if type(x) is Matmul and x.result.shape == each.a.shape]
-            if peaks and firsts and peaks[-1] not in taken:
-                taken.add(peaks[-1])
+            if not (peaks and firsts):
+                continue
+            # `F.forget` may drop the same weights out a second time.
+            dropouts = {dropout_in(x) for _, x in behind if type(x) is Map}
+            if peaks[-1] not in taken or (len(firsts) == 1 and not dropouts <= taken[peaks[-1]]):
+                taken.setdefault(peaks[-1], set()).update(dropouts)
                 yield firsts[-1], at, peaks
 
     def _behind(self, view: View) -> list[int]:
@@ -154,7 +167,7 @@ class Search:
         _require(self._product(first).result.shape == mixing.a.shape and x.dtype == mixing.a.dtype)
         for step, scores in reversed(steps):
             self._extend(chain, step, scores, True)
-        _require(0 < chain.scale < math.inf and not (chain.adds and chain.masks))
+        _require(0 < chain.scale < math.inf and not (chain.adds and chain.hiding > _OUT_OF_REACH))
         return first, chain
 
     def _scores_among(self, views: tuple[View, ...], size: int) -> View:
@@ -191,14 +204,20 @@ class Search:
             _require(not others)
             visit(expr.args[inner])
             if name == "multiply" or (name == "divide" and inner == 0):
-                factor = constant(expr.args[1 - inner])
-                _require(factor and not (is_forward and chain.masks))
-                chain.scale *= factor if name == "multiply" else 1 / factor
+                _require(not (is_forward and chain.masks))
+                given = values.get(expr.args[1 - inner])
+                if type(given) is View and given.size == 1 and self._constant(given) is None:
+                    chain.factors.append((given._replace(shape=(), strides=()), name == "divide"))
+                else:
+                    _require(factor := constant(expr.args[1 - inner]))
+                    chain.scale *= factor if name == "multiply" else 1 / factor
             elif is_forward and (name == "add" or (name == "subtract" and inner == 0)):
                 chain.adds = True
             else:
                 _require(inner and name == ("select" if is_forward else "keep"))
-                _require(not is_forward or constant(expr.args[3 - inner]) <= HIDING)
+                if is_forward:
+                    _require((hiding := constant(expr.args[3 - inner])) <= HIDING)
+                    chain.hiding = max(chain.hiding, hiding)
                 condition, shows = expr.args[0], inner == 1
                 if condition.op is scalar.logical_not:
                     condition, shows = condition.args[0], not shows
@@ -218,26 +237,37 @@ class Search:
         starts = {i for i, each in others if type(each) is Matmul and each.b == transposed(mixing.b)}
         if not starts or (found := softmax.gradient(starts, self._reading)) is None:
             return None
-        (start, gs), adjoint = found, Chain()
+        start, holders = found
         _require((gy := self._product(start).a).shape == mixing.result.shape)
-        while len(following := self._reading(gs)) == 1 and type(step := self.instructions[following[0]]) is Map:
-            read = self._scores_among(step.reads, gs.size)
-            _require(read.buffer is gs.buffer and len(self.writes.to(gs.buffer)) == 1)
-            self._extend(adjoint, step, read, False)
-            gs = step.writes[0]
-        _require(math.isclose(adjoint.scale, chain.scale) and adjoint.masks == chain.masks)
-        self.source(gs, Map)
-        gs = mixing.a._replace(buffer=gs.buffer, dtype=gs.dtype)
-        gradients = (
-            self._multiplying(gs, transposed(scores.b)),
-            self._multiplying(transposed(gs), scores.a),
-            self._multiplying(transposed(mixing.a), gy),
-        )
+        for gs in (end for holder in reversed(holders) for end in self._ends_of_adjoints(holder, [], chain)):
+            gs = mixing.a._replace(buffer=gs.buffer, dtype=gs.dtype)
+            of_scores = self._multiplying(gs, transposed(scores.b)), self._multiplying(transposed(gs), scores.a)
+            if any(of_scores):
+                break
+        else:
+            raise NoMatch
+        gradients = *of_scores, self._multiplying(transposed(mixing.a), gy)
         positions = [start, *[each[0] for each in gradients if each]]
-        unchanging = [scores.a, scores.b, mixing.b, *[view for view, _ in chain.masks]]
+        unchanging = [scores.a, scores.b, mixing.b, *[view for view, _ in (*chain.masks, *chain.factors)]]
         _require(all(self.writes.is_unchanged(view, at, max(positions)) for view in unchanging))
         _require(at < min(positions) and self.writes.is_unchanged(gy, min(positions), max(positions)))
-        return Backward(min(positions), gy, gradients)
+        return Backward(min(positions), gy, gradients, holders)
+
+    def _ends_of_adjoints(self, gs: View, steps: list[tuple[Map, View]], chain: Chain) -> Iterator[View]:
+        """Where the chain's adjoint leads from `gs`, to which `steps` have led. A trained bias's gradient forks off."""
+        adjoint = Chain()
+        with contextlib.suppress(NoMatch):
+            self.source(gs, Map)
+            for step, read in steps:
+                self._extend(adjoint, step, read, False)
+            if chain.is_undone_by(adjoint):
+                yield gs
+            for step in map(self.instructions.__getitem__, self._reading(gs)):
+                with contextlib.suppress(NoMatch):
+                    _require(
+                        type(step) is Map and (read := self._scores_among(step.reads, gs.size)).buffer is gs.buffer
+                    )
+                    yield from self._ends_of_adjoints(step.writes[0], [*steps, (step, read)], chain)
 
     def _multiplying(self, a: View, b: View) -> tuple[int, bool] | None:
         for at in self._reading(a):

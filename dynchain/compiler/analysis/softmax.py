@@ -77,9 +77,9 @@ class Softmax:
     def _dropped(self, x: Any) -> Any:
         return x if self.dropout is None else numpy.where(self._is_kept, x * self.dropout.factor, 0)
 
-    def gradient(self, starts: Container[int], readers: Callable[[View], list[int]]) -> tuple[int, View] | None:
-        """Which of the instructions `starts` gives the softmax's gradient, and the last view to hold the scores'."""
-        self._possible_starts, found = starts, None
+    def gradient(self, starts: Container[int], readers: Callable[[View], list[int]]) -> tuple[int, list[View]] | None:
+        """Which of the instructions `starts` gives the softmax's gradient, and the views that hold the scores'."""
+        self._possible_starts, found = starts, []
         y, g = self._y[:-2], self._dropped(self._g)[:-2]
         expected, allowed = y * (g - (y * g).sum(1, keepdims=True)), _TOLERANCE * abs(g).max(1, keepdims=True)
         pending = sorted(seen := set(readers(self._scores)))
@@ -89,11 +89,11 @@ class Softmax:
                     continue
                 gx = self._whole(view)
                 if gx is not None and (abs(gx[:-2] - expected) <= allowed).all():
-                    found = view
+                    found.append(view)
                 for at in set(readers(view)) - seen:
                     seen.add(at)
                     heapq.heappush(pending, at)
-        return None if found is None or self._start is None else (self._start, found)
+        return (self._start, found) if found and self._start is not None else None
 
     def _whole(self, view: View) -> Any:
         return self._read(view) if view.size == self._scores.size else None

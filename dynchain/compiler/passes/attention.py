@@ -1,12 +1,13 @@
 """Gives attention that was written out to kernels that never store the scores: cuDNN's, or our own."""
 
 import collections
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 from dynchain.backends import cudnn
-from dynchain.backends.array_ops import COPY
+from dynchain.backends.array_ops import COPY, multiply
 from dynchain.backends.cuda.ops.attention import OwnAttention, is_usual_scale
 from dynchain.backends.cudnn._attention import AttentionCalls
 from dynchain.backends.formulas import formula
@@ -14,12 +15,23 @@ from dynchain.backends.ir.program import Instruction, Map, Program, Reduce
 from dynchain.backends.ir.scalar import where
 from dynchain.backends.ir.views import View, view_of
 from dynchain.backends.layout import dense_view
-from dynchain.compiler.analysis.attention import HIDING, NEEDED, Attention, NoMatch, Search, because, transposed
+from dynchain.compiler.analysis.attention import (
+    HIDING,
+    NEEDED,
+    Attention,
+    Backward,
+    NoMatch,
+    Search,
+    because,
+    transposed,
+)
 from dynchain.compiler.analysis.softmax import is_plain
 from dynchain.compiler.passes.simplify import drop_dead, simplify
-from dynchain.utils._dtypes import Shape, float32
+from dynchain.utils._dtypes import Shape, float32, is_bfloat16
 
 _LOWEST = -60000
+Edits = dict[int, list[Instruction]]
+"""What is to stand at some of the program's positions."""
 
 
 @formula
@@ -29,34 +41,41 @@ def _lifted(bias: Any, peak: Any, hiding: Any) -> Any:
 
 
 @formula
-def _unless_blind(x: Any, peak: Any) -> Any:
-    return where(peak <= HIDING / 2, 0, x)
+def _unless_blind(x: Any, peak: Any, hiding: Any) -> Any:
+    return where(peak <= hiding, 0, x)
+
+
+@formula
+def _divided(x: Any, divisor: Any) -> Any:
+    return x / divisor
 
 
 def attention(program: Program, refuse: Callable[[Any, Any, str], None] = lambda *products_and_reason: None) -> Program:
     """`refuse` is told of each one that stays as it is: its two products, and why."""
-    search, edits, products = Search(program), {}, {}
+    search, edits = Search(program), dict[_Rewrite, Edits]()
     for first, last, peaks in search.candidates():
-        pair = search.instructions[first], search.instructions[last]
         try:
-            found = search.ending_at(last, peaks)
-            scores = search.instructions[found.scores].result.buffer
+            rewrite = _Rewrite(search, search.ending_at(last, peaks))
             with because("its bias has another shape, or an operand is written to meanwhile"):
-                edits[scores], products[scores] = _Rewrite(search, found).edits(), pair
+                edits[rewrite] = rewrite.edits()
         except NoMatch as error:
-            refuse(*pair, str(error))
+            refuse(search.instructions[first], search.instructions[last], str(error))
     while edits:
-        replaced: dict[int, list[Instruction]] = collections.defaultdict(list)
+        replaced: Edits = collections.defaultdict(list)
         for at, instructions in (item for each in edits.values() for item in each.items()):
             replaced[at] += instructions
         lists = [replaced.get(at, [each]) for at, each in enumerate(program.instructions)]
         rewritten = drop_dead(program.with_instructions(each for instructions in lists for each in instructions))
         # Scores that are still computed, because the step looks at the weights, say, would be computed twice.
-        if not (remaining := edits.keys() & {view.buffer for each in rewritten.instructions for view in each.writes}):
+        written = {view.buffer for each in rewritten.instructions for view in each.writes}
+        if not (remaining := [rewrite for rewrite in edits if rewrite.scores.result.buffer in written]):
             return simplify(rewritten)
-        for scores in remaining:
-            refuse(*products[scores], NEEDED)
-        edits = {scores: each for scores, each in edits.items() if scores not in remaining}
+        for rewrite in remaining:
+            try:
+                edits[rewrite] = rewrite.edits_that_train_the_bias()
+            except NoMatch:
+                refuse(rewrite.scores, rewrite.mixing, NEEDED)
+                del edits[rewrite]
     return program
 
 
@@ -64,42 +83,62 @@ class _Rewrite:
     """Works in four axes: batch, heads, and a matrix's two. The products have the first two as one."""
 
     def __init__(self, search: Search, found: Attention) -> None:
-        self.search, self.found = search, found
+        self.search, self.found, self._trains_bias = search, found, False
         self.scores, self.mixing = search.instructions[found.scores], search.instructions[found.mixing]
         self.line, (count, *self.sides) = self.mixing.line, self.scores.result.shape
         self.last = found.backward.first if found.backward else found.mixing
         shapes = [step.writes[0].shape for step, _ in found.chain.steps if len(step.reads) > 1]
-        shapes += [copy.writes[0].shape for copy in map(self._copy_behind, self.scores.reads) if copy]
-        self.lead = next(
-            (shape[:2] for shape in shapes if len(shape) == 4 and math.prod(shape[:2]) == count), (count, 1)
-        )
+        copies = filter(None, map(self._copy_behind, self.scores.reads))
+        shapes += [shape for copy in copies if len(shape := copy.writes[0].shape) == 4]
+        self.finest = max([*[x[:-2] for x in shapes if math.prod(x[:-2]) == count], (count, 1)], key=len)
+        """The leading axes as the step has them, of which the batch may be several."""
+        self.lead = count // self.finest[-1], self.finest[-1]
 
-    def edits(self) -> dict[int, list[Instruction]]:
-        """What is to stand at some of the program's positions."""
+    def edits_that_train_the_bias(self) -> Edits:
+        """With the scores' gradient stored, in case that is all that they were needed for."""
+        if self._trains_bias or not (self.found.backward and self.found.chain.adds):
+            raise NoMatch
+        self._trains_bias = True
+        return self.edits()
+
+    def edits(self) -> Edits:
         found, before = self.found, list[Instruction]()
         operands = self.scores.a, transposed(self.scores.b), self.mixing.b
         if not all(self.search.writes.is_unchanged(view, found.scores, found.mixing) for view in operands[:2]):
             raise NoMatch
+        if found.chain.factors and not is_bfloat16(operands[0].dtype):
+            raise NoMatch("its scale is data, with which the queries could overflow float16")
         q, k, v = (self._readable(view, before) for view in operands)
         bias, peak = self._bias(before)
-        if found.chain.masks:  # A query that sees no key has equal scores, and no gradient.
-            q = self._map(_unless_blind, (q, self._stretched(peak, q.shape)), q.dtype, before)
-        calls = self._calls(q, k, v, bias)
+        calls = self._calls(self._as_scored(q, peak, before), k, v, bias)
         y = calls.forward(before)
         edits = {found.mixing: [*before, self._copy(y, self.mixing.result)]}
-        if found.backward:
-            first, gy, gradients = found.backward
-            instructions = list[Instruction]()
-            gq, *others = calls.backward(self._readable(gy, instructions), instructions)
-            if found.chain.masks:
-                gq = self._map(_unless_blind, (gq, self._stretched(peak, gq.shape)), gq.dtype, instructions)
-            edits[first] = [self.search.instructions[first]]
-            for gradient, product in zip((gq, *others), gradients):
-                if product is not None:
-                    result = self.search.instructions[product[0]].result
-                    edits[product[0]] = [self._copy(gradient, transposed(result) if product[1] else result)]
-            edits[first][:0] = instructions
+        return edits | self._edits_of_backward(found.backward, calls, peak) if found.backward else edits
+
+    def _edits_of_backward(self, backward: Backward, calls: Any, peak: View | None) -> Edits:
+        (first, gy, gradients, holders), instructions = backward, list[Instruction]()
+        edits: Edits = {first: [self.search.instructions[first]]}
+        stored = {"of_bias": dense_view((*self.lead, *self.sides), gy.dtype)} if self._trains_bias else {}
+        gq, *others = calls.backward(self._readable(gy, instructions), instructions, **stored)
+        for gradient, product in zip((self._as_scored(gq, peak, instructions), *others), gradients):
+            if product is not None:
+                result = self.search.instructions[product[0]].result
+                edits[product[0]] = [self._copy(gradient, transposed(result) if product[1] else result)]
+        for gs, holder in itertools.product(stored.values(), holders):
+            at, writer = self.search.source(holder, Map)
+            target = gs._replace(buffer=holder.buffer, dtype=holder.dtype)
+            edits.setdefault(at, [writer]).append(Map(COPY, (gs,), (target,), self.line))
+        edits[first][:0] = instructions
         return edits
+
+    def _as_scored(self, q: View, peak: View | None, instructions: list[Instruction]) -> View:
+        """The queries, or their gradient, with what the chain does to whole rows of the scores."""
+        for factor, divides in self.found.chain.factors:
+            q = self._map(_divided if divides else multiply, (q, factor.broadcast_to(q.shape)), q.dtype, instructions)
+        if self.found.chain.masks:  # A query that sees no key has equal scores, and no gradient.
+            operands = q, self._stretched(peak, q.shape), self.found.chain.hiding / 2
+            q = self._map(_unless_blind, operands, q.dtype, instructions)
+        return q
 
     def _calls(self, q: View, k: View, v: View, bias: View | None) -> AttentionCalls | OwnAttention:
         """The faster kind that takes it."""
@@ -108,9 +147,7 @@ class _Rewrite:
             raise NoMatch("its scale is too large or too small")
         is_training = self.found.backward is not None
         options: list[AttentionCalls | OwnAttention] = [own := OwnAttention(q, k, v, bias, scale, dropout)]
-        if dropout:
-            reasons.append("cuDNN would drop other weights than an eager call")
-        elif reason := cudnn.unavailable_reason() if self.mixing.may_go_to_cudnn else "use_cudnn is not 'auto'":
+        if reason := self._not_for_cudnn():
             reasons.append(reason)
         else:
             options.insert(own.is_faster(is_training), AttentionCalls(q, k, v, bias, scale))
@@ -119,6 +156,15 @@ class _Rewrite:
                 return calls
             reasons.append(reason)
         raise NoMatch(", and ".join(reasons))
+
+    def _not_for_cudnn(self) -> str | None:
+        if self.found.dropout:
+            return "cuDNN would drop other weights than an eager call"
+        if self.found.chain.masks:
+            return "cuDNN can only add a mask, which would not hide NaN as `where` does"
+        if self._trains_bias:
+            return "cuDNN does not train the bias"
+        return cudnn.unavailable_reason() if self.mixing.may_go_to_cudnn else "use_cudnn is not 'auto'"
 
     def _split(self, view: View) -> View:
         strides = view.strides[0] * self.lead[1], *view.strides
@@ -155,29 +201,40 @@ class _Rewrite:
 
     def _bias(self, instructions: list[Instruction]) -> tuple[View | None, View | None]:
         """What the chain makes of scores of 0, less each row's maximum; and that maximum."""
-        chain, full = self.found.chain, (*self.lead, *self.sides)
-        if not (chain.adds or chain.masks):
-            return None, None
-
-        def in_four_axes(view: View) -> View:
-            if view.shape not in (full, self.scores.result.shape):
-                raise NoMatch
-            return view if view.shape == full else self._split(view)
-
+        chain, full = self.found.chain, (*self.finest, *self.sides)
         others = [(step, view) for step, scores in chain.steps for view in step.reads if view != scores]
         for step, view in others:
             if not self.search.writes.is_unchanged(view, self.search.source(step.writes[0], Map)[0], self.found.mixing):
                 raise NoMatch
-        varying = {2, 3}.union(*[in_four_axes(view).axes for _, view in others])
+        if not (chain.adds or chain.masks):
+            return None, None
+        heads = len(self.finest) - 1
+        varying = {heads + 1, heads + 2}.union(*[_refined(view, full).axes for _, view in others])
+        if min(varying) < heads:  # The kernels can repeat some samples' biases in turn, but a formula cannot.
+            varying.update(range(0 if chain.masks else min(varying), heads))
         shape = tuple([n if axis in varying else 1 for axis, n in enumerate(full)])
         bias: Any = 0.0
         for step, scores in chain.steps:
             operands = [
-                bias if x == scores else x if type(x) is not View else self._stretched(in_four_axes(x), shape)
+                bias if x == scores else x if type(x) is not View else self._stretched(_refined(x, full), shape)
                 for x in step.operands
             ]
             instructions.append(Map(step.formula, tuple(operands), (bias := dense_view(shape, float32),), step.line))
+        shape = math.prod(shape[:heads]), *shape[heads:]
+        bias = dense_view(shape, float32).on(bias.buffer)
         peak = self._stretched(dense_view((*shape[:3], 1), float32), shape)
         instructions.append(Reduce("max", bias, peak, 1, self.line))
-        hiding = HIDING / 2 if chain.masks else _LOWEST  # A mask hides any score, however large.
+        hiding = _LOWEST if chain.adds else HIDING / 2  # A mask hides any score, however large.
         return self._map(_lifted, (bias, peak, hiding), self.scores.a.dtype, instructions), peak
+
+
+def _refined(view: View, shape: Shape) -> View:
+    """The view, with its axes split to give that shape."""
+    strides, left = [], [(n, step) for n, step in zip(view.shape, view.strides) if n > 1]
+    for n in reversed(shape):
+        length, step = left.pop() if n > 1 and left else (1, 0)
+        if length % n:
+            raise NoMatch
+        strides.append(step)
+        left += [(length // n, step * n)] * (length > n)
+    return view._replace(shape=shape, strides=tuple(strides[::-1]))

@@ -10,27 +10,29 @@ from typing import Any
 
 import numpy
 
-from dynchain.backends.array_ops import COPY
+from dynchain.backends.array_ops import COPY, multiply
 from dynchain.backends.cuda.runtime import hopper
 from dynchain.backends.cuda.runtime.hopper import BOX
 from dynchain.backends.cuda.runtime.kernel import blocks, c_type, generated
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.program import Call, Instruction, Launcher, Map, Reduce
-from dynchain.backends.ir.scalar import where
+from dynchain.backends.ir.scalar import equal, where
 from dynchain.backends.ir.views import POSITIONS, View, view_of
 from dynchain.backends.layout import HEADS_INSIDE, dense_view
 from dynchain.backends.specs.spelled_out import Dropout
-from dynchain.utils._dtypes import float32
+from dynchain.utils._dtypes import Shape, float32
 
 _THREADS, _STAGES, _LARGEST_HEAD = 128, 2, 128
 _BOX_BYTES, _SPARE_BYTES = 2 * BOX * BOX, 1024
 _MAPPED = "q", "k", "v", "bias", "y", "gy", "first_result", "second_result"
-_POINTED_TO = "log_totals", "dots", "kept", "after", "from_the_end", "seed", "counter"
+_OF_LINES = {"after": "max", "from_the_end": "max", "zeros": "sum"}
+_POINTED_TO = "log_totals", "dots", "kept", *_OF_LINES, "seed", "counter"
 _HIDDEN = -5e4
 _HEADER = """using H = {type};
 constexpr int STEPS = {steps[0]}, VALUE_STEPS = {steps[1]};
 constexpr int FORWARD_BLOCKS = {blocks[0]}, QUERY_BLOCKS = {blocks[1]}, KEY_BLOCKS = {blocks[2]};
 constexpr bool HAS_BIAS = {has_bias:d}, IS_CAUSAL = {is_causal:d}, DROPS = {drops:d}, IN_FOURS = {in_fours:d};
+constexpr bool TRAINS_BIAS = {trains_bias:d};
 constexpr float HIDDEN = {hidden};
 #include "attention.cuh"
 """
@@ -39,7 +41,11 @@ constexpr float HIDDEN = {hidden};
 @formula
 def _reach(bias: Any, position: Any, count: Any) -> Any:
     is_hidden = bias < _HIDDEN
-    return where(is_hidden, 0, position + 1), where(is_hidden, 0, count - position)
+    return where(is_hidden, 0, position + 1), where(is_hidden, 0, count - position), where(equal(bias, 0), 1, 0)
+
+
+def _with_aligned_rows(shape: Shape, dtype: numpy.dtype) -> View:
+    return dense_view((*shape[:3], blocks(shape[3], 8) * 8), dtype).narrowed(3, 0, shape[3])
 
 
 def is_usual_scale(scale: float) -> bool:
@@ -50,7 +56,8 @@ def is_usual_scale(scale: float) -> bool:
 class OwnAttention:
     """The views have four axes, and all but the bias have aligned rows. That is finite, and no row's largest is huge.
 
-    With a `lead`, query i sees the keys up to i + lead. Keys and values may have fewer heads than the queries.
+    With a `lead`, query i sees the keys up to i + lead. Keys and values may have fewer heads than the queries. A bias
+    with fewer samples or heads is tiled.
     """
 
     def __init__(
@@ -89,8 +96,7 @@ class OwnAttention:
 
     def forward(self, instructions: list[Instruction]) -> View:
         if (bias := self._bias) and not bias.has_aligned_rows:
-            wider = dense_view((*bias.shape[:3], blocks(self._keys, 8) * 8), bias.dtype)
-            self._inputs["bias"] = wider.narrowed(3, 0, self._keys)
+            self._inputs["bias"] = _with_aligned_rows(bias.shape, bias.dtype)
             instructions.append(Map(COPY, (bias,), (self._inputs["bias"],)))
         self._of_queries = self._visible(3, instructions)
         key = {"seed": self._dropout.seed, "counter": self._dropout.counter} if self._dropout else {}
@@ -98,36 +104,41 @@ class OwnAttention:
         instructions.append(self._call("own_attention", self._of_queries | key, outputs, self._queries, 4))
         return self._y
 
-    def backward(self, gy: View, instructions: list[Instruction], out: Sequence[View] = ()) -> Sequence[View]:
-        """The gradients of q, k and v."""
+    def backward(
+        self, gy: View, instructions: list[Instruction], out: Sequence[View] = (), of_bias: View | None = None
+    ) -> Sequence[View]:
+        """The gradients of q, k and v. That of the bias, for each sample and head, is left in `of_bias`."""
+        gs = {"second_result": _with_aligned_rows(of_bias.shape, gy.dtype)} if of_bias else {}
         gq, *wanted = out or [dense_view(self._inputs[name].shape, gy.dtype, HEADS_INSIDE) for name in "qkv"]
         gk, gv = (x if self._key_heads == self._heads else self._for_each_head(x) for x in wanted)
         given, dots = self._saved | {"gy": gy}, {"dots": dense_view((self._rows,), float32)}
         of_queries, of_keys = self._of_queries | {"y": self._y}, self._visible(2, instructions) | dots
         instructions += (
-            self._call("own_attention_gq", given | of_queries, {"first_result": gq} | dots, self._queries, 6),
+            self._call("own_attention_gq", given | of_queries, {"first_result": gq} | gs | dots, self._queries, 6),
             self._call(
                 "own_attention_gk_gv", given | of_keys, {"first_result": gk, "second_result": gv}, self._keys, 8
             ),
         )
         instructions += [_sum_of_groups(terms, total) for terms, total in zip((gk, gv), wanted) if terms is not total]
+        if of_bias:
+            instructions.append(Map(multiply, (*gs.values(), self._dropout.factor if self._dropout else 1), (of_bias,)))
         return gq, *wanted
 
     def _for_each_head(self, x: View) -> View:
         return dense_view((x.shape[0], self._heads, *x.shape[2:]), x.dtype, HEADS_INSIDE)
 
     def _visible(self, axis: int, instructions: list[Instruction]) -> dict[str, View]:
-        """Where each of the bias's lines along `axis` stops showing anything, counted from either end."""
+        """Where each of the bias's lines along `axis` stops showing anything, from either end; and its zeros."""
         if (bias := self._bias) is None:
             return {}
         positions = view_of(POSITIONS, 0, bias.shape, tuple([int(i == axis) for i in range(4)]), numpy.dtype("int32"))
-        counts = dense_view(bias.shape, float32), dense_view(bias.shape, float32)
+        counts = tuple([dense_view(bias.shape, float32) for _ in _OF_LINES])
         instructions.append(Map(_reach, (bias, positions, bias.shape[axis]), counts))
         ends = [dense_view(tuple([1 if i == axis else n for i, n in enumerate(bias.shape)]), float32) for _ in counts]
-        instructions += [Reduce("max", count, end._replace(shape=bias.shape)) for count, end in zip(counts, ends)]
-        return dict(zip(("after", "from_the_end"), ends))
+        instructions += map(Reduce, _OF_LINES.values(), counts, [end._replace(shape=bias.shape) for end in ends])
+        return dict(zip(_OF_LINES, ends))
 
-    def _kernel(self, name: str) -> Any:
+    def _kernel(self, name: str, trains_bias: bool) -> Any:
         key_boxes, value_boxes = (blocks(size, BOX) for size in self._sizes)
         own, staged = key_boxes + value_boxes * (name != "own_attention"), key_boxes + value_boxes + bool(self._bias)
         source = _HEADER.format(
@@ -136,6 +147,7 @@ class OwnAttention:
             blocks=(2, 2, 2) if max(self._sizes) > BOX else (3, 3, 3) if self._bias else (4, 4, 3),
             has_bias=bool(self._bias),
             is_causal=self._lead is not None,
+            trains_bias=trains_bias,
             drops=bool(self._dropout),
             hidden=_HIDDEN,
             in_fours=not (self._dropout and self._keys % 4),
@@ -148,7 +160,8 @@ class OwnAttention:
         names = [*inputs, *outputs]
 
         def prepare(views: tuple[View, ...]) -> Launcher:
-            kernel, placed = self._kernel(name), dict(zip(names, views))
+            kernel = self._kernel(name, name == "own_attention_gq" and "second_result" in outputs)
+            placed = dict(zip(names, views))
             launch = functools.partial(kernel, self._matrices * blocks(rows, BOX), _THREADS)
             return Launcher(lambda *addresses: launch(self._argument(placed, dict(zip(names, addresses)))), 0, kernel)
 
@@ -170,7 +183,7 @@ class OwnAttention:
         sizes += (*(self._bias.shape[1::-1] if self._bias else (1, 1)), self._lead or 0)  # type: ignore[assignment]
         threshold, factor = (self._dropout.threshold, self._dropout.factor) if self._dropout else (0, 1)
         pointers = [addresses.get(name, 0) for name in _POINTED_TO]
-        rest = struct.pack("7Q8iI2f28x", *pointers, *sizes, threshold, self._scale, factor)
+        rest = struct.pack("8Q8iI3f16x", *pointers, *sizes, threshold, self._scale, 1 / self._scale, factor)
         return b"".join([mapped(name) if name in views else bytes(128) for name in _MAPPED]) + rest
 
 

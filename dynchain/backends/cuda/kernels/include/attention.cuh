@@ -2,8 +2,8 @@
 // the others in tiles of 64, of which the next is fetched meanwhile. Blocks that share a multiprocessor hide each other's waits.
 // Dropout has the mask of layers/dropout.cu. Forward keeps it as bits, since to draw it takes longer than all the rest.
 // Parameters: H, the type; STEPS and VALUE_STEPS, the sizes of a key and a value in sixteens; HAS_BIAS; IS_CAUSAL; DROPS;
-// HIDDEN, the bias below which a key does not count; IN_FOURS, whether the number of keys is a multiple of 4; and for
-// each kernel, the blocks that a multiprocessor is to hold.
+// TRAINS_BIAS, whether the scores' gradient is stored; HIDDEN, the bias below which a key does not count; IN_FOURS, whether
+// the number of keys is a multiple of 4; and for each kernel, the blocks that a multiprocessor is to hold.
 #include "hopper.cuh"
 #include "philox.cuh"
 
@@ -17,12 +17,13 @@ struct Attention {
     float *log_totals, *dots;  // For whole tiles of queries: to base 2; and of y and gy, divided by `factor`.
     unsigned* kept;  // For each tile, a word for each query and the first 32 keys; and then for the others.
     const float *after, *from_the_end;  // For each own row, where the others that the bias does not hide end and begin.
+    const float* zeros;  // How many of those have a bias of 0.
     const Index *seed, *counter;
     int matrices, heads, group, queries, keys, bias_heads, bias_samples;  // A group of heads shares keys and values.
     int lead;  // If IS_CAUSAL, query i sees the keys up to i + lead.
     unsigned threshold;
-    float scale, factor;
-    int padding[7];
+    float scale, per_scale, factor;
+    int padding[4];
 };
 
 template <class T> __device__ inline T across(int lanes, T x, T (*combine)(T, T)) {
@@ -45,13 +46,15 @@ template <bool OWNS_KEYS, bool IS_BACKWARD> struct Walk {
     const Attention& a;
     unsigned own = first_box();
     int own_count = OWNS_KEYS ? a.keys : a.queries, other_count = OWNS_KEYS ? a.queries : a.keys;
-    int own_tile, matrix, head, sample, first = 0, end = tiles_in(other_count);
+    int own_tile, matrix, head, sample, bias_head, bias_sample, first = 0, end = tiles_in(other_count);
+    int first_unbiased = 0, end_unbiased = 0;  // Between these tiles all of the bias is 0, as most of a mask's is.
 
     __device__ Walk(const Attention& a) : a(a) {
         int tiles = tiles_in(own_count), before = blockIdx.x / (TOGETHER * tiles) * TOGETHER;
         int number = blockIdx.x - before * tiles, count = min(TOGETHER, a.matrices - before);
         own_tile = OWNS_KEYS ? number / count : tiles - 1 - number / count;
         matrix = before + number % count, head = matrix % a.heads, sample = matrix / a.heads;
+        bias_head = head % a.bias_heads, bias_sample = sample % a.bias_samples;
         if (IS_CAUSAL && OWNS_KEYS) first = max(own_tile * BOX - a.lead, 0) / BOX;
         if (IS_CAUSAL && !OWNS_KEYS) end = min(end, tiles_in((own_tile + 1) * BOX + a.lead));
     }
@@ -60,6 +63,7 @@ template <bool OWNS_KEYS, bool IS_BACKWARD> struct Walk {
     __device__ unsigned others(int tile) const { return own + OWN_BYTES + unsigned(tile - first) % STAGES * STAGE_BYTES; }
     __device__ unsigned other_values(int tile) const { return others(tile) + KEY_BOXES * BOX_BYTES; }
     __device__ unsigned bias(int tile) const { return other_values(tile) + VALUE_BOXES * BOX_BYTES; }
+    __device__ bool has_bias(int tile) const { return HAS_BIAS && (tile < first_unbiased || tile >= end_unbiased); }
     __device__ unsigned barrier(int stage) const { return own + OWN_BYTES + STAGES * STAGE_BYTES + 8 * stage; }
     __device__ unsigned spare() const { return barrier(4); }
     __device__ Index first_query(int tile) const { return (Index(matrix) * tiles_in(a.queries) + tile) * BOX; }
@@ -74,11 +78,24 @@ template <bool OWNS_KEYS, bool IS_BACKWARD> struct Walk {
     __device__ void send_for(int tile) const {
         if (threadIdx.x || tile >= end) return;
         unsigned full = barrier(unsigned(tile - first) % STAGES);
-        announce(full, STAGE_BYTES);
+        announce(full, (KEY_BOXES + VALUE_BOXES + has_bias(tile)) * BOX_BYTES);
         fetch(others(tile), KEY_BOXES, OWNS_KEYS ? a.q : a.k, tile, !OWNS_KEYS, full);
         fetch(other_values(tile), VALUE_BOXES, OWNS_KEYS ? a.gy : a.v, tile, !OWNS_KEYS, full);
         int key = (OWNS_KEYS ? own_tile : tile) * BOX, query = (OWNS_KEYS ? tile : own_tile) * BOX;
-        if (HAS_BIAS) fetch_box(bias(tile), a.bias, {key, query, min(head, a.bias_heads - 1), min(sample, a.bias_samples - 1)}, full);
+        if (has_bias(tile)) fetch_box(bias(tile), a.bias, {key, query, bias_head, bias_sample}, full);
+    }
+
+    __device__ void follow_the_bias() {
+        auto most = [&](auto of) {
+            auto line = [&](int row) { return Index(bias_sample * a.bias_heads + bias_head) * own_count + min(own_tile * BOX + row, own_count - 1); };
+            return __shfl_sync(~0u, int(across(32, larger(of(line(threadIdx.x % 32)), of(line(threadIdx.x % 32 + 32))), larger)), 0);
+        };
+        auto begins = [&](Index line) { return other_count - a.from_the_end[line]; };
+        auto ends_unbiased = [&](Index line) { return a.zeros[line] == a.after[line] - begins(line) ? a.after[line] : 0; };
+        first = -most([&](Index line) { return -begins(line); }) / BOX;
+        end = tiles_in(most([&](Index line) { return a.after[line]; }));
+        int unbiased = -most([&](Index line) { return -ends_unbiased(line); });
+        first_unbiased = tiles_in(most(begins)), end_unbiased = unbiased == other_count ? end : unbiased / BOX;
     }
 
     // With y, that lies in the second stage, and the second tile has yet to be sent for.
@@ -92,14 +109,7 @@ template <bool OWNS_KEYS, bool IS_BACKWARD> struct Walk {
             fetch(own, KEY_BOXES, OWNS_KEYS ? a.k : a.q, own_tile, OWNS_KEYS, barrier(STAGES));
             fetch(own_values(), IS_BACKWARD * VALUE_BOXES, OWNS_KEYS ? a.v : a.gy, own_tile, OWNS_KEYS, barrier(STAGES));
         }
-        if constexpr (HAS_BIAS) {
-            Index before = Index(min(sample, a.bias_samples - 1) * a.bias_heads + min(head, a.bias_heads - 1)) * own_count;
-            auto most = [&](const float* counts) {
-                auto of = [&](int row) { return counts[before + min(own_tile * BOX + row, own_count - 1)]; };
-                return __shfl_sync(~0u, int(across(32, larger(of(threadIdx.x % 32), of(threadIdx.x % 32 + 32)), larger)), 0);
-            };
-            first = (other_count - most(a.from_the_end)) / BOX, end = tiles_in(most(a.after));
-        }
+        if constexpr (HAS_BIAS) follow_the_bias();
         UNROLL for (int i = 0; i < STAGES - with_y; i++) send_for(first + i);
     }
     __device__ void wait_for_own() const { wait_for(barrier(STAGES), 0); }
@@ -107,12 +117,12 @@ template <bool OWNS_KEYS, bool IS_BACKWARD> struct Walk {
     __device__ void leave(int tile) const { __syncthreads(), send_for(tile + STAGES); }
 
     // Adds the bias, and hides what lies beyond a query's last key. The scores still have to be multiplied by `to_base_two`.
-    __device__ float to_base_two() const { return HAS_BIAS ? LOG2_E : a.scale * LOG2_E; }
+    __device__ float to_base_two() const { return a.scale * LOG2_E; }
     __device__ void complete(Cells& scores, int tile) const {
-        if constexpr (HAS_BIAS) {
+        if (has_bias(tile)) {
             Pairs biases;
             load_pairs<OWNS_KEYS>(biases, bias(tile));
-            UNROLL for (int i = 0; i < 32; i++) scores[i] = cell_in(biases, i) < HIDDEN ? -INF : fmaf(scores[i], a.scale, cell_in(biases, i));
+            UNROLL for (int i = 0; i < 32; i++) scores[i] = cell_in(biases, i) < HIDDEN ? -INF : fmaf(cell_in(biases, i), a.per_scale, scores[i]);
         }
         int left = OWNS_KEYS ? BOX : a.keys - tile * BOX;
         int ahead = IS_CAUSAL ? (OWNS_KEYS ? tile - own_tile : own_tile - tile) * BOX + a.lead : BOX;
@@ -124,6 +134,14 @@ template <bool OWNS_KEYS, bool IS_BACKWARD> struct Walk {
                 score = (i / 2 * 8 + i % 2 < edge) != OWNS_KEYS ? score : -INF;
             }
         }
+    }
+
+    // The same `gs` for each tile from `begin` to `stop`. It goes through a box of the bias, of which a warp reads its own rows.
+    __device__ void store_bias_gradient(const Pairs& gs, int begin, int stop, unsigned box) const {
+        store_pairs(box, gs);
+        show_stores_to_tma();
+        __syncthreads();
+        for (int tile = begin; tile < stop && !threadIdx.x; tile++) store_box(box, a.results[1], {tile * BOX, own_tile * BOX, head, sample});
     }
 
     // Through `to`, which no product reads any more.
@@ -252,10 +270,14 @@ KERNEL __launch_bounds__(THREADS, QUERY_BLOCKS) own_attention_gq(const __grid_co
         UNROLL for (int i = 0; i < 32; i++) s[i] *= (kept.has(i) ? g[i] : 0) - dots[i / 2 % 2];
         Pairs gs;
         round_cells(gs, s);
+        if (TRAINS_BIAS) walk.store_bias_gradient(gs, tile, tile + 1, walk.bias(tile));
         add_products(gq, gs, walk.others(tile));
         finish_all(gq);
+        if (TRAINS_BIAS && threadIdx.x == 0) finish_storing();
         walk.leave(tile);
     }
+    if (TRAINS_BIAS) walk.store_bias_gradient({}, 0, walk.first, walk.bias(walk.first));
+    if (TRAINS_BIAS) walk.store_bias_gradient({}, walk.end, tiles_in(a.keys), walk.bias(walk.first + 1));
     walk.store(gq, {a.factor * a.scale, a.factor * a.scale}, walk.own, a.results[0]);
 }
 
