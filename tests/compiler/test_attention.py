@@ -135,6 +135,24 @@ def with_a_trained_scale(q, k, v, masks):
     return F.matmul(F.softmax(scores(q, k) * F.cast(F.mean(v), "f") + masks["padding"], -1), v)
 
 
+def widened(q, k, v, masks, weigh=lambda k: k * -0.5, dtype="bfloat16"):
+    with dynchain.using_config("autocast", None):
+        s = scores(F.cast(q, "f") * -3, weigh(F.cast(k, "f"))) * 0.2
+        return F.cast(F.matmul(F.softmax(s, -1), F.cast(v, "f")), dtype)
+
+
+def with_keys_in_float32(q, k, v, masks):
+    return widened(q, k, v, masks, F.tanh)
+
+
+def with_a_result_in_float32(q, k, v, masks):
+    return widened(q, k, v, masks, dtype="f")
+
+
+def built_in_with_a_trained_mask(q, k, v, masks):
+    return F.scaled_dot_product_attention(q, k, v, F.tile(q[0], 2), 0.25, causal=True)
+
+
 def with_constant_values(q, k, v, masks):
     return plain(q, k, v.array, masks)
 
@@ -263,6 +281,8 @@ FUSED = [
     with_a_trained_bias,
     trained_and_chosen,
     in_windows,
+    widened,
+    built_in_with_a_trained_mask,
     chosen_in_groups,
     with_a_scale_that_is_data,
     with_constant_values,
@@ -274,6 +294,8 @@ WITH_DROPOUT = [*map(with_weights, *zip(*DROPPED.items())), with_two_trained_bia
 REASONS = {
     weights_are_used: "needed for something else",
     with_a_trained_scale: "needed for something else",
+    with_keys_in_float32: "not in half precision",
+    with_a_result_in_float32: "not in half precision",
     biased_as_low_as_its_mask: "more than scaled",
     along_the_queries: "more than a softmax along the keys",
     nearly_hard: "scale is too",

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy
+
 from dynchain.backends.ir import scalar
 from dynchain.backends.ir.program import Map, Matmul, Program, Reduce
 from dynchain.backends.ir.scalar import Expr
@@ -17,6 +19,7 @@ from dynchain.utils._dtypes import is_floating, is_half
 
 HIDING = -1e4
 """A score up to this gets no weight beside an ordinary one."""
+NOT_HALF = "it is not in half precision"
 NEEDED = "its scores or weights are needed for something else, or their gradient is not the usual one"
 _OUT_OF_REACH = -1e30
 """No bias is as low as a mask of this, beside which it would have to be told apart."""
@@ -75,6 +78,8 @@ class Attention(NamedTuple):
     scores: int
     mixing: int
     """The positions of the two products."""
+    dtype: numpy.dtype
+    """Of the result, which float32 products may only pass on to a cast."""
     chain: Chain
     dropout: Dropout | None
     backward: Backward | None
@@ -89,6 +94,7 @@ class Search:
     def __init__(self, program: Program) -> None:
         self.instructions: Any = program.instructions
         self.writes, self.readers = Writes(program.instructions), readers(program.instructions)
+        self._outputs = {view.buffer for view in program.outputs}
 
     def candidates(self) -> Iterator[tuple[int, int, list[View]]]:
         """Two stacked products with a maximum between them, and what each such maximum is taken of."""
@@ -143,13 +149,19 @@ class Search:
 
     def ending_at(self, at: int, peaks: list[View]) -> Attention:
         mixing = self.instructions[at]
-        _require(is_half(mixing.a.dtype), "it is not in half precision")
+        _require(is_half(half := self._precision(mixing.result)), NOT_HALF)
         with because("its weights are more than a softmax along the keys and a dropout with no seed or mask given"):
             x, softmax = self._softmax_behind(self._product(at).a, peaks)
         with because("its scores are more than scaled, and then masked or given a bias"):
             first, chain = self._chain_to(x, mixing)
         with because(NEEDED):
-            return Attention(first, at, chain, softmax.dropout, self._backward(first, at, softmax, chain))
+            return Attention(first, at, half, chain, softmax.dropout, self._backward(first, at, softmax, chain))
+
+    def _precision(self, view: View) -> numpy.dtype:
+        uses = [self.instructions[at] for at in self._reading(view)]
+        is_cast = len(uses) == 1 and type(uses[0]) is Map and uses[0].is_copy and not is_half(view.dtype)
+        is_hidden = view.buffer.is_temporary and view.buffer not in self._outputs
+        return uses[0].writes[0].dtype if is_cast and is_hidden else view.dtype
 
     def _softmax_behind(self, weights: View, peaks: list[View]) -> tuple[View, Softmax]:
         for x in map(self._uncast, filter(is_plain, peaks)):

@@ -11,6 +11,7 @@ from dynchain.backends.array_ops import COPY, multiply
 from dynchain.backends.cuda.ops.attention import OwnAttention, is_usual_scale
 from dynchain.backends.cudnn._attention import AttentionCalls
 from dynchain.backends.formulas import formula
+from dynchain.backends.ir import scalar
 from dynchain.backends.ir.program import Instruction, Map, Program, Reduce
 from dynchain.backends.ir.scalar import where
 from dynchain.backends.ir.views import View, view_of
@@ -18,6 +19,7 @@ from dynchain.backends.layout import dense_view
 from dynchain.compiler.analysis.attention import (
     HIDING,
     NEEDED,
+    NOT_HALF,
     Attention,
     Backward,
     NoMatch,
@@ -27,7 +29,7 @@ from dynchain.compiler.analysis.attention import (
 )
 from dynchain.compiler.analysis.softmax import is_plain
 from dynchain.compiler.passes.simplify import drop_dead, simplify
-from dynchain.utils._dtypes import Shape, float32, is_bfloat16
+from dynchain.utils._dtypes import Shape, float32, is_bfloat16, is_floating
 
 _LOWEST = -60000
 Edits = dict[int, list[Instruction]]
@@ -88,8 +90,7 @@ class _Rewrite:
         self.line, (count, *self.sides) = self.mixing.line, self.scores.result.shape
         self.last = found.backward.first if found.backward else found.mixing
         shapes = [step.writes[0].shape for step, _ in found.chain.steps if len(step.reads) > 1]
-        copies = filter(None, map(self._copy_behind, self.scores.reads))
-        shapes += [shape for copy in copies if len(shape := copy.writes[0].shape) == 4]
+        shapes += [x.shape for view in self.scores.reads for _, x in search.writes.to(view.buffer) if len(x.shape) == 4]
         self.finest = max([*[x[:-2] for x in shapes if math.prod(x[:-2]) == count], (count, 1)], key=len)
         """The leading axes as the step has them, of which the batch may be several."""
         self.lead = count // self.finest[-1], self.finest[-1]
@@ -106,9 +107,10 @@ class _Rewrite:
         operands = self.scores.a, transposed(self.scores.b), self.mixing.b
         if not all(self.search.writes.is_unchanged(view, found.scores, found.mixing) for view in operands[:2]):
             raise NoMatch
-        if found.chain.factors and not is_bfloat16(operands[0].dtype):
+        if found.chain.factors and not is_bfloat16(found.dtype):
             raise NoMatch("its scale is data, with which the queries could overflow float16")
-        q, k, v = (self._readable(view, before) for view in operands)
+        halves, self._factors = zip(*map(self._in_half, operands, (True, True, False)))
+        q, k, v = (self._readable(view, before) for view in halves)
         bias, peak = self._bias(before)
         calls = self._calls(self._as_scored(q, peak, before), k, v, bias)
         y = calls.forward(before)
@@ -118,12 +120,15 @@ class _Rewrite:
     def _edits_of_backward(self, backward: Backward, calls: Any, peak: View | None) -> Edits:
         (first, gy, gradients, holders), instructions = backward, list[Instruction]()
         edits: Edits = {first: [self.search.instructions[first]]}
+        gy = self._in_half(gy)[0]
         stored = {"of_bias": dense_view((*self.lead, *self.sides), gy.dtype)} if self._trains_bias else {}
         gq, *others = calls.backward(self._readable(gy, instructions), instructions, **stored)
-        for gradient, product in zip((self._as_scored(gq, peak, instructions), *others), gradients):
+        for gradient, product, factor in zip(
+            (self._as_scored(gq, peak, instructions), *others), gradients, self._factors
+        ):
             if product is not None:
                 result = self.search.instructions[product[0]].result
-                edits[product[0]] = [self._copy(gradient, transposed(result) if product[1] else result)]
+                edits[product[0]] = [self._copy(gradient, transposed(result) if product[1] else result, 1 / factor)]
         for gs, holder in itertools.product(stored.values(), holders):
             at, writer = self.search.source(holder, Map)
             target = gs._replace(buffer=holder.buffer, dtype=holder.dtype)
@@ -142,7 +147,7 @@ class _Rewrite:
 
     def _calls(self, q: View, k: View, v: View, bias: View | None) -> AttentionCalls | OwnAttention:
         """The faster kind that takes it."""
-        scale, dropout, reasons = self.found.chain.scale, self.found.dropout, []
+        scale, dropout, reasons = self.found.chain.scale * math.prod(self._factors), self.found.dropout, []
         if not is_usual_scale(scale):
             raise NoMatch("its scale is too large or too small")
         is_training = self.found.backward is not None
@@ -170,8 +175,31 @@ class _Rewrite:
         strides = view.strides[0] * self.lead[1], *view.strides
         return view_of(view.buffer, view.offset, (*self.lead, *view.shape[1:]), strides, view.dtype)
 
-    def _copy(self, source: View, target: View) -> Map:
-        return Map(COPY, (source,), (self._split(target),), self.line)
+    def _copy(self, source: View, target: View, factor: float = 1) -> Map:
+        function, operands = (COPY, (source,)) if factor == 1 else (multiply, (source, factor))
+        return Map(function, operands, (self._split(target),), self.line)
+
+    def _in_half(self, view: View, may_be_scaled: bool = False) -> tuple[View, float]:
+        """What an operand was widened from, in four axes; and by what it has been multiplied since."""
+        view, factor = self._split(view), 1.0
+        while view.dtype != self.found.dtype:
+            if len(writes := self.search.writes.to(view.buffer)) != 1 or not view.buffer.is_temporary:
+                raise NoMatch(NOT_HALF)
+            step = self.search.instructions[at := writes[0][0]]
+            if (
+                type(step) is not Map
+                or len(step.reads) != 1
+                or [_refined(x, view.shape) for x in step.writes] != [view]
+            ):
+                raise NoMatch(NOT_HALF)
+            result, view = step.formula.results[0], _refined(step.reads[0], view.shape)
+            if may_be_scaled and result.op is scalar.multiply and len({*result.args} & {*step.formula.operands}) == 2:
+                factor *= math.prod([x for x in step.operands if type(x) is not View])
+            elif not step.is_copy:
+                raise NoMatch(NOT_HALF)
+            if not is_floating(view.dtype) or not self.search.writes.is_unchanged(view, at, self.last):
+                raise NoMatch
+        return view, factor
 
     def _map(self, function: Any, operands: tuple[Any, ...], dtype: Any, instructions: list[Instruction]) -> View:
         instructions.append(Map(function, operands, (result := dense_view(operands[0].shape, dtype),), self.line))
@@ -188,7 +216,7 @@ class _Rewrite:
 
     def _readable(self, view: View, instructions: list[Instruction]) -> View:
         """The view, or what it was copied from, or else a copy: whichever has rows as cuDNN needs them."""
-        options = [view := self._split(view)]
+        options = [view]
         if is_plain(view) and (copy := self._copy_behind(view)) and copy.writes[0] == view:
             options.insert(0, copy.reads[0])
         for each in options:
@@ -225,11 +253,13 @@ class _Rewrite:
         peak = self._stretched(dense_view((*shape[:3], 1), float32), shape)
         instructions.append(Reduce("max", bias, peak, 1, self.line))
         hiding = _LOWEST if chain.adds else HIDING / 2  # A mask hides any score, however large.
-        return self._map(_lifted, (bias, peak, hiding), self.scores.a.dtype, instructions), peak
+        return self._map(_lifted, (bias, peak, hiding), self.found.dtype, instructions), peak
 
 
 def _refined(view: View, shape: Shape) -> View:
     """The view, with its axes split to give that shape."""
+    if math.prod(view.shape) != math.prod(shape):
+        raise NoMatch
     strides, left = [], [(n, step) for n, step in zip(view.shape, view.strides) if n > 1]
     for n in reversed(shape):
         length, step = left.pop() if n > 1 and left else (1, 0)
