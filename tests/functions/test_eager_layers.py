@@ -207,14 +207,12 @@ def test_a_normalization_adds_to_the_gradient_that_went_around_it(place, size, w
 @pytest.mark.parametrize("place", KERNEL_PLACES[2:], indirect=True)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("causal", [False, True])
-def test_self_attention_is_one_node(place, causal, way):
+def test_self_attention_on_cudnn(place, causal, way):
     link = L.MultiHeadAttention(32, 2, nobias=True)
 
     def layer(x, W, out):
         link.qkv.W, link.out.W = W, out
-        y = link(x, causal=causal)
-        assert y.dtype == float or y.creator.inputs[0].creator.inputs[0].creator.label == "linear"
-        return y
+        return link(x, causal=causal)
 
     x, W, out = random((2, 128, 32), (96, 32), (32, 32))
     with testing.patch("cupy.cudnn.attention_backward") as entry:

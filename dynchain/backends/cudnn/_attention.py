@@ -10,7 +10,6 @@ is above 0.
 
 import functools
 import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -235,13 +234,12 @@ def _problem(
     deterministic: bool,
     window: int | None,
     is_padded: bool,
-    gradients: Sequence[Array] = (),
 ) -> _Problem:
     shapes, strides = (*map(_shape_of, inputs[:3]),), (*map(_strides_of, inputs),)
     causal = "end" if causal == "end" else bool(causal)
     options = (float(scale), causal, float(dropout_ratio), bool(deterministic), runtime.device_id(), window, is_padded)
     bias_shape = None if bias is None else bias.shape
-    return _Problem(shapes, strides, inputs[0].dtype, bias_shape, *options, (*map(_strides_of, gradients),))
+    return _Problem(shapes, strides, inputs[0].dtype, bias_shape, *options)
 
 
 def rules_decline(
@@ -287,18 +285,14 @@ def attention_declines(
     scale: float | None = None,
     window: int | None = None,
     is_padded: bool = False,
-    is_packed: bool = False,
 ) -> str | None:
-    """Why cuDNN cannot run this attention and its backward pass, or None. It builds the plans that they will need.
-
-    With `is_packed`, the gradients are to have the strides of q, k and v.
-    """
+    """Why cuDNN cannot run this attention and its backward pass, or None. It builds the plans that they will need."""
     if k.dtype != q.dtype or v.dtype != q.dtype or (bias is not None and bias.dtype != q.dtype):
         return "q, k, v and the mask must have one dtype"
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
     # Other dtypes are declined anyway, and a compiled step may be taking their ratio for data.
     options = scale, causal, dropout_ratio if is_half(q.dtype) else 0.0, config.cudnn_deterministic, window, is_padded
-    problem = _problem([q, k, v], bias, *options, (q, k, v) if is_packed else ())
+    problem = _problem([q, k, v], bias, *options)
     return _declines(problem, config.train and config.enable_backprop)
 
 
@@ -317,7 +311,7 @@ def _plan_both_passes(problem: _Problem, is_training: bool) -> None:
     )
     of_y = dense_strides((*problem.shapes[0][:3], problem.shapes[2][3]), HEADS_INSIDE, 2)
     (_plan if is_training else _graph)(problem._replace(strides=(*strides, of_y, of_y)))
-    _plan(problem._replace(strides=strides, deterministic=False, gradient_strides=()))
+    _plan(problem._replace(strides=strides, deterministic=False))
 
 
 def attention_forward(
@@ -356,14 +350,13 @@ def attention_backward(
     key: Array | None,
     window: int | None = None,
     lengths: Lengths = None,
-    out: Sequence[Array] = (),
 ) -> tuple[Array, Array, Array]:
-    """The gradients of q, k and v: laid out like y, or in `out`, whose rows are aligned. `key` is as in forward."""
+    """The gradients of q, k and v, laid out like y. `key` is as in forward."""
     q, k, v, y, gy = inputs = [*map(_readable, (q, k, v, y, gy))]
-    gq, gk, gv = out or [empty(q, array.shape, q.dtype, HEADS_INSIDE) for array in (q, k, v)]
+    gq, gk, gv = [empty(q, array.shape, q.dtype, HEADS_INSIDE) for array in (q, k, v)]
     arrays = {"q": q, "k": k, "v": v, "y": y, "gy": gy, "stats": prepared(stats), "gq": gq, "gk": gk, "gv": gv}
     problem = _problem(
-        inputs, bias, scale, causal, dropout_ratio, config.cudnn_deterministic, window, lengths is not None, out
+        inputs, bias, scale, causal, dropout_ratio, config.cudnn_deterministic, window, lengths is not None
     )
     _execute(problem, arrays, bias, key, lengths)
     return gq, gk, gv

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from dynchain.backends import array_ops, cudnn
-from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.philox import next_key
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.scalar import maximum, where
@@ -40,7 +39,6 @@ class Options(NamedTuple):
     ratio: float
     window: int | None = None
     is_padded: bool = False
-    is_packed: bool = False
 
 
 def fused_route(q: Array, k: Array, v: Array, bias: Shape | None, options: Options, refusal: str | None = None) -> Any:
@@ -48,23 +46,6 @@ def fused_route(q: Array, k: Array, v: Array, bias: Shape | None, options: Optio
     described = None if bias is None else SimpleNamespace(shape=bias, dtype=q.dtype)
     scale, causal, ratio, *band = options
     return _ROUTES.choose(q, k, v, described, causal, ratio, scale, *band, refuse_cudnn=refusal)
-
-
-def heads_of(x: Array, parts: int, heads: int) -> list[Array]:
-    """A contiguous (batch, length, parts * heads * size) as a view (batch, heads, length, size) of each part."""
-    (batch, length, width), dtype = x.shape, x.dtype
-    row, part = width * dtype.itemsize, width * dtype.itemsize // parts
-    shape, strides = (
-        (batch, heads, length, width // (parts * heads)),
-        (length * row, part // heads, row, dtype.itemsize),
-    )
-    return [runtime.empty(shape, dtype, x.data + offset, strides) for offset in range(0, row, part)]
-
-
-def merged_heads(y: Array) -> Array:
-    """cuDNN's result as a view (batch, length, heads * size)."""
-    batch, heads, length, size = y.shape
-    return runtime.empty((batch, length, heads * size), y.dtype, y.data)
 
 
 class FusedCall:
@@ -89,8 +70,8 @@ class FusedCall:
         y, self._statistics = cudnn.attention_forward(q, k, v, self._bias, *self._options)
         return y
 
-    def backward(self, q: Array, k: Array, v: Array, y: Array, gy: Array, out: Sequence[Array] = ()) -> Sequence[Array]:
-        return cudnn.attention_backward(q, k, v, self._bias, y, self._statistics, gy, *self._options, out)
+    def backward(self, q: Array, k: Array, v: Array, y: Array, gy: Array) -> Sequence[Array]:
+        return cudnn.attention_backward(q, k, v, self._bias, y, self._statistics, gy, *self._options)
 
     def dropout_factors(self, q: Array, k: Array, v: Array) -> Array:
         """What dropout multiplied each weight by, (batch, heads, queries, keys).

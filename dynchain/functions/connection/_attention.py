@@ -6,23 +6,19 @@ from typing import Any
 
 import numpy
 
-from dynchain.backends import array_ops
-from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
-from dynchain.backends.cudnn import should_use_cudnn
+from dynchain.backends.cuda.runtime.cupy_calls import on_gpu
 from dynchain.backends.devices import is_array
-from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ops import attention, decoding
 from dynchain.configuration import config, using_config
 from dynchain.core.autocast import can_lower
 from dynchain.core.function_node import Indexes
 from dynchain.core.operation import Arrays, FusedOperation
-from dynchain.core.thread_state import is_observed, state
+from dynchain.core.thread_state import state
 from dynchain.core.variable import Input, Variable, as_array, as_variable
 from dynchain.functions._detached import Detached, Range
 from dynchain.functions._on_arrays import OnArrays
-from dynchain.functions.array._join import separate
 from dynchain.functions.array._take import Take, indices_beside
-from dynchain.functions.array._views import cast, reshape, transpose
+from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.connection._attention_blocks import LONG, composed_attention, mix, weights_of
 from dynchain.functions.connection._attention_masks import (
     Band,
@@ -65,7 +61,7 @@ class _FusedAttention(FusedOperation):
         return (*self._call.backward(q, k, v, outputs[0], gys[0]), None)
 
     def composed(self, q: Variable, k: Variable, v: Variable, limit: Variable | None = None) -> Variable:
-        scale, causal, ratio, window, is_padded, _ = self.options
+        scale, causal, ratio, window, is_padded = self.options
         if limit is None or is_padded:
             lead = k.shape[-2] - q.shape[-2] if causal == "end" else 0 if causal else None
             limit = Band(lead, window, lengths=limit).bias(q, k)
@@ -73,51 +69,6 @@ class _FusedAttention(FusedOperation):
         if ratio:
             weights = weights * from_array(q, self._call.dropout_factors, k.array, v.array)
         return mix(weights, v)
-
-
-class _PackedAttention(FusedOperation):
-    """The node of `packed_attention`. `parts` are the views of its input as q, k and v."""
-
-    name = _NAME
-    _lowered_by_autocast = ()
-    _input_indexes_to_retain = (0,)
-
-    def __init__(self, route: Any, options: attention.Options, parts: Arrays) -> None:
-        self._route, self.options, self._parts = route, options, parts
-
-    def compute(self, qkv: Array) -> Array:
-        q, k, v = self._parts
-        self._call = attention.FusedCall(q, k, None, self.options)
-        self._y = self._call.forward(q, k, v)
-        return attention.merged_heads(self._y)
-
-    def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
-        (q, k, v), gradient = self._parts, runtime.empty(inputs[0].shape, inputs[0].dtype)
-        (gy,) = attention.heads_of(array_ops.dense(gys[0]), 1, heads := q.shape[1])
-        self._call.backward(q, k, v, self._y, gy, attention.heads_of(gradient, 3, heads))
-        return (gradient,)
-
-    def composed(self, qkv: Variable) -> Variable:
-        node, (batch, heads, length, size) = _FusedAttention(self._route, self.options), self._y.shape
-        node._call = self._call
-        q, k, v = separate(transpose(reshape(qkv, (batch, length, 3, heads, size)), (2, 0, 3, 1, 4)))
-        return reshape(transpose(node.composed(q, k, v), (0, 2, 1, 3)), (batch, length, heads * size))
-
-
-def packed_attention(qkv: Variable, heads: int, dropout_ratio: float, causal: Any) -> Variable | None:
-    """Self-attention from (batch, length, 3 * heads * size) to (batch, length, heads * size), in one node.
-
-    The eight that would part and merge the heads cost an eager step more than the attention. None if they are needed.
-    """
-    x = qkv.array
-    if not (on_gpu(x) and x.itemsize == 2 and x.size and runtime.is_contiguous(x) and type(causal) is bool):
-        return None
-    if scope.in_compiled_step or is_observed() or x.shape[1] <= decoding.FEW_QUERIES or not should_use_cudnn(">=auto"):
-        return None
-    q, k, v = parts = attention.heads_of(x, 3, heads)
-    options = attention.Options(q.shape[3] ** -0.5, causal, dropout_ratio if config.train else 0.0, is_packed=True)
-    route = attention.fused_route(q, k, v, None, options)
-    return route and _PackedAttention(route, options, parts).apply((qkv,))[0]
 
 
 def _with_fixed_scale(q: Variable, scale: float) -> tuple[Variable, float]:

@@ -14,14 +14,14 @@ from dynchain.core.chain import Chain
 from dynchain.core.variable import Input, Variable, as_variable
 from dynchain.functions._detached import Detached, Range
 from dynchain.functions._elementwise import Elementwise
-from dynchain.functions.array._join import separate, split_axis
-from dynchain.functions.array._views import reshape, transpose
+from dynchain.functions.array._join import split_axis
+from dynchain.functions.array._views import reshape
 from dynchain.functions.connection._attention import (
     for_each_sample,
     is_decoding,
-    packed_attention,
     scaled_dot_product_attention,
 )
+from dynchain.functions.connection._heads import merge_heads, split_heads
 from dynchain.functions.connection._linear import linear
 from dynchain.functions.connection._rotary import rotary_tables, rotate
 from dynchain.links.connection._key_value_cache import KeyValueCache
@@ -29,7 +29,6 @@ from dynchain.links.connection._linear import Linear
 from dynchain.utils._checks import as_integer, invalid
 
 _NAME = "MultiHeadAttention"
-_SWAP_LENGTH_AND_HEADS = (0, 2, 1, 3)
 
 
 def _count(name: str, value: Any, default: Any = None) -> Any:
@@ -136,19 +135,13 @@ class MultiHeadAttention(Chain):
             raise TypeError(f"{_NAME}: cache must be a KeyValueCache, got {type(cache).__name__}")
         if mask is not None and mask.ndim == 3:
             mask = reshape(mask, (mask.shape[0], 1, *mask.shape[1:]))
-        batch, length, _ = query.shape
         if lengths is not None and cache is None:
             query, key, value = _with_finite_padding(query, key, value, lengths)
-        qkv: Any = self.qkv(query, 2) if query is key is value else None
-        is_bare = mask is lengths is cache is self.window is None and not self._rotary
-        is_packed = qkv is not None and is_bare and self.n_key_heads == self.n_heads
-        if is_packed and (y := packed_attention(qkv, self.n_heads, self.dropout_ratio, causal)) is not None:
-            return self.out(y, 2)
-        q, k, v = self._project(query, key, value, qkv)
+        q, k, v = self._project(query, key, value)
         if cache is not None:
             cache.prepare(k)
         if self._rotary and positions is None:
-            positions = Range(_NAME, 0, length)(q)
+            positions = Range(_NAME, 0, q.shape[2])(q)
             if cache is not None:
                 positions = Detached(array_ops.add, dtype=numpy.int64)(cache.lengths[:, None], positions)
         tables = rotary_tables(k, positions, **self._rotary) if self._rotary else ()
@@ -158,7 +151,7 @@ class MultiHeadAttention(Chain):
         else:
             q, k = (rotate(x, tables) for x in (q, k)) if tables else (q, k)
             y = self._attend(q, k, v, mask, causal, lengths, cache)
-        return self.out(reshape(transpose(y, _SWAP_LENGTH_AND_HEADS), (batch, length, q.shape[1] * q.shape[3])), 2)
+        return self.out(merge_heads(y), 2)
 
     def _attend(
         self, q: Variable, k: Variable, v: Variable, mask: Input, causal: bool | str, lengths: Input, cache: Any
@@ -174,22 +167,15 @@ class MultiHeadAttention(Chain):
             cache.advance(length if counts is None else counts)
         return y
 
-    def _project(self, query: Input, key: Input, value: Input, qkv: Variable | None) -> list[Variable]:
-        """q, k and v as (batch, heads, length, head size): from `qkv`, or by one product for each distinct input."""
+    def _project(self, query: Input, key: Input, value: Input) -> list[Variable]:
+        """q, k and v as (batch, heads, length, head size), by one product for each distinct input."""
         heads = self.n_heads, self.n_key_heads, self.n_key_heads
-        if qkv is not None:
-            products = [(qkv, heads)]
+        if query is key is value:
+            products = [(self.qkv(query, 2), heads)]
         else:
             inputs, shares = ((query, key), (heads[:1], heads[1:])) if key is value else ((query, key, value), None)
             rows = [self.head_size * n for n in itertools.accumulate(heads[: len(inputs) - 1])]
             biases = [None] * len(inputs) if self.qkv.b is None else split_axis(self.qkv.b, rows, 0)
             ys = [linear(x, W, b, 2) for x, W, b in zip(inputs, split_axis(self.qkv.W, rows, 0), biases)]
             products = list(zip(ys, shares or [(n,) for n in heads]))  # type: ignore[arg-type]
-        projections: list[Variable] = []
-        for y, counts in products:
-            if len(counts) > 1 and len(set(counts)) == 1:
-                projections += separate(reshape(y, (*y.shape[:2], len(counts), counts[0], self.head_size)), 2)
-            else:
-                y = reshape(y, (*y.shape[:2], sum(counts), self.head_size))
-                projections += split_axis(y, list(itertools.accumulate(counts[:-1])), 2) if counts[1:] else [y]
-        return [transpose(x, _SWAP_LENGTH_AND_HEADS) for x in projections]
+        return [x for y, counts in products for x in split_heads(y, counts, self.head_size)]
