@@ -106,7 +106,7 @@ struct Fetcher {
         if (n < m.count()) {
             if (left == 0) m.find(n, row, tile), left = m.run, row *= left * ROWS;
             if (is_elected()) {
-                asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(ring.full()), "n"(STAGE_BYTES) : "memory");
+                announce(ring.full(), STAGE_BYTES);
                 UNROLL for (int i = 0; i < OF_B; i++) fetch_box<A_ALONG_K, false>(ring.box(i), &m.a[i / 2], row + i % 2 * BOX, k, ring.full());
                 UNROLL for (int first = 0; first < BOXES; first += PAIR)
                     if (int i = first + blockIdx.x % PAIR; i < BOXES)
@@ -141,7 +141,7 @@ __device__ __forceinline__ void make_box(const Matrices& m, const Ring& ring, in
             UNROLL for (int i = 0; i < AT_ONCE; i++) apply(0, send_for(0), values[i]), store(cells + (first + 8 * i) * BOX, values[i][0]);
         }
     });
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    show_stores_to_tma();
     meet(MADE + half, 128);
     if (threadIdx.x % 128 == 0)
         asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;"
@@ -169,7 +169,7 @@ template <class Begin> __device__ __forceinline__ void multiply_tiles(const Matr
         _Pragma("unroll 1") for (int k = 0; k < int(m.inner); k += BOX, ring.advance()) {
             if constexpr (HAS_PROLOGUE) make_box(m, ring, half, (chunk * int(m.run) + nth) * ROWS, k, begin);
             else wait_for(ring.full(), ring.lap);
-            asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+            begin_products();
             UNROLL for (int step = 0; step < 4; step++)
                 WGMMA(d, operand<A_ALONG_K>(ring.box(half), step), operand<B_ALONG_K>(ring.box(OF_B), step), step ? 1 : k);
             asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(int(!HAS_PROLOGUE)) : "memory");
