@@ -29,7 +29,7 @@ from dynchain.compiler.passes.shared_heads import shared_heads
 from dynchain.compiler.passes.shifts import shifts
 from dynchain.compiler.passes.simplify import simplify
 from dynchain.compiler.passes.slots import endings, openings
-from dynchain.compiler.passes.stages import stages
+from dynchain.compiler.passes.stages import stages, whole_lines
 from dynchain.compiler.passes.tail import tail
 from dynchain.compiler.passes.thin_products import thin_products
 from dynchain.compiler.passes.tile import split_reductions, tile
@@ -96,7 +96,7 @@ def passes(
         *(rolls, shifts, pieces),
         *(chunks if in_chunks else joins, scatters, linearity),
         *[centres] * bool(judge),  # Again, for the sums that `linearity` has made.
-        group,
+        *(group, whole_lines),
         # Each of these makes room for the other.
         *(fusing, recompute, fusing, _given(stages, refused=refused), recompute, fusing, vector_norms, note_obstacles),
         *([_given(epilogues, judge=judge), openings, endings, _given(prologues, judge=judge)] if judge else []),

@@ -83,8 +83,9 @@ def test_a_batch_norm_and_its_gradients(at, spelling, dtype, layout, tolerance):
         ((3, 8, 9, 10), (1, 8, 1, 1), (2, 3), channels_last),
         ((2, 3, 4, 9000), (1, 3, 4, 1), (2, 3), numpy.array),
         ((2, 9000, 2, 4), (1, 1, 2, 4), (1, 3), numpy.array),
+        ((2, 16384, 2, 4), (1, 1, 2, 4), (1, 3), numpy.array),
     ],
-    ids=["instances", "short instances", "groups", "groups with channels last"],
+    ids=["instances", "short instances", "groups", "groups with channels last", "groups in whole lines"],
 )
 def test_norms_whose_scale_is_summed_along_other_axes(at, shape, channels, axes, layout):
     arrays = [layout(each) for each in (normal(*shape) + 0.25, normal(*channels), normal(*shape, seed=1) + 1)]

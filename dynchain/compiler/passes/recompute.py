@@ -39,6 +39,13 @@ def _key(view: View) -> tuple[Any, ...]:
     return view.buffer, view.offset, view.size
 
 
+def _changes_with_each_row(view: View, reader: Group) -> bool:
+    """Whether a thread has other cells of it for each of its elements, as of each sample's channels."""
+    strides = max(reader.reads, key=lambda each: each.size).strides
+    is_for_columns = len(view.axes) < 2 or any(each.axes.isdisjoint(view.axes) for each in reader.reductions)
+    return not is_for_columns and 1 in strides and strides.index(1) in view.axes
+
+
 class _Recipe(NamedTuple):
     """The members of the source that a reader would run, by number, and the views that it would load for them."""
 
@@ -109,8 +116,9 @@ class _Editor:
         if latest != at or written is None or (location := locate(view, result)) is None:
             return None
         at_hand, change = set(map(moving_to(location.split), filter(reader.spans, reader.reads))), location.change
+        is_summed_along = any(each.axes == view.axes for each in reader.reductions)
         # Only some of what is broadcast is computed just once for a thread, and little where it sums long rows.
-        sharing = 2 if any(each.axes == view.axes for each in reader.reductions) else 8
+        sharing = 2 if is_summed_along or _changes_with_each_row(view, reader) else 8
 
         def cost(recipe: _Recipe) -> float:
             total = 0.0
@@ -128,7 +136,7 @@ class _Editor:
 
         known: dict[tuple[View, int], _Recipe | None] = {}
         # To leave half of a vector's work to each row that it is summed along would save neither launch nor memory.
-        is_all_or_none = sharing == 2 and result.nbytes < _SMALL and view.size < reader.size
+        is_all_or_none = is_summed_along and result.nbytes < _SMALL and view.size < reader.size
 
         def obtain(wanted: View, before: int, may_load: bool = True) -> _Recipe | None:
             """The cheapest way to the value that `wanted` has before the source's member `before`."""

@@ -1,15 +1,18 @@
 """Gives one kernel to groups whose reductions differ in their axes, but have some in common.
 
 The kernel combines along those, and small ones do the rest. So a sum over each group of channels, and one over each
-channel's samples, share a pass over memory.
+channel's samples, share a pass over memory. A long sum that would read short runs gets two stages too.
 """
 
+import contextlib
 import dataclasses
+import math
 from typing import Any
 
 from dynchain.backends.cuda.codegen.reduction import combined_in
 from dynchain.backends.cuda.codegen.tiling import DIFFERENT_AXES, Unfit
 from dynchain.backends.ir.program import Group, Instruction, Program, Reduce
+from dynchain.backends.ir.views import View
 from dynchain.backends.layout import dense_view
 from dynchain.compiler.analysis.axes import simplest
 from dynchain.compiler.analysis.costs import LAUNCH
@@ -17,6 +20,27 @@ from dynchain.compiler.passes.fuse import Refusals, checked, fuse
 
 _FEWEST_TERMS = 64
 """In the first stage. With fewer, its results would be another large array."""
+_LINE_BYTES, _BEYOND_A_BLOCK = 128, 1 << 16
+
+
+def whole_lines(program: Program) -> Program:
+    """Where sums take turns within a line of the cache, the innermost axis is left to a second stage."""
+
+    def staged(group: Any) -> list[Group]:
+        if type(group) is Group and group.tiling is None and group.reductions and _is_large(group):
+            with contextlib.suppress(Unfit):
+                if inner := _short_axis(max(group.reads, key=lambda view: view.nbytes), group.reductions[0].axes):
+                    first, *later = _in_stages(group, inner)
+                    return [checked(first), *later]
+        return [group]
+
+    return program.with_instructions(new for each in program.instructions for new in staged(each))
+
+
+def _short_axis(view: View, summed: frozenset[int]) -> frozenset[int]:
+    inner, *others = sorted(view.axes, key=lambda axis: abs(view.strides[axis]))
+    is_short = view.shape[inner] * view.dtype.itemsize < _LINE_BYTES and summed.isdisjoint(others[:1])
+    return summed & {inner} if is_short and math.prod(view.shape[i] for i in summed) >= _BEYOND_A_BLOCK else frozenset()
 
 
 def stages(program: Program, refused: Refusals) -> Program:
@@ -44,12 +68,12 @@ def _checked_in_stages(group: Group) -> Group:
     return group
 
 
-def _in_stages(group: Any) -> list[Group]:
+def _in_stages(group: Any, left: frozenset[int] = frozenset()) -> list[Group]:
     members, later = list(group.members), []
     for number, each in enumerate(group.members):
         if type(each) is not Reduce:
             continue
-        common = each.axes.intersection(*[other.axes for other in group.reductions if other.axes & each.axes])
+        common = each.axes.intersection(*[other.axes for other in group.reductions if other.axes & each.axes]) - left
         if common == each.axes:
             continue
         others: list[Instruction] = [member for member in group.members if member is not each]
