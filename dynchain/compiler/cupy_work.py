@@ -170,9 +170,27 @@ def _upload(work: CupyWork, original: Any, value: Any, dtype: Any = None, *other
 def _full(
     work: CupyWork, original: Any, shape: Any, fill_value: Any, dtype: Any = None, *others: Any, **options: Any
 ) -> Any:
-    if others or options or type(fill_value) is not Changing:
+    if others or options:
         return NotImplemented
+    if type(fill_value) is not Changing:
+        return _with_number(runtime.xp.empty, shape, fill_value, type(fill_value) if dtype is None else dtype)
     return array_ops.copy_into(runtime.empty(shape, (cell := work.upload(fill_value, dtype)).dtype), cell)
+
+
+def _full_like(
+    work: CupyWork, original: Any, like: Any, fill_value: Any, dtype: Any = None, *others: Any, **options: Any
+) -> Any:
+    if others or options or not is_array(like):
+        return NotImplemented
+    return _with_number(runtime.xp.empty_like, like, fill_value, like.dtype if dtype is None else dtype)
+
+
+def _with_number(empty: Any, first: Any, value: Any, dtype: Any) -> Any:
+    """As `_filled`. Other dtypes than floats have rules of their own for a number."""
+    if type(value) not in (int, float) or not is_floating(dtype := numpy.dtype(dtype)):
+        return NotImplemented
+    with numpy.errstate(over="ignore"):
+        return _filled(float(dtype.type(value)), empty, None, None, first, dtype)
 
 
 def _arange(work: CupyWork, original: Any, start: Any, stop: Any = None, *others: Any, **options: Any) -> Any:
@@ -203,7 +221,7 @@ def _set_item(work: CupyWork, original: Any, array: Array, index: Any, value: An
     return None
 
 
-def _filled(value: int, empty: Any, work: CupyWork, original: Any, first: Any, *args: Any, **options: Any) -> Any:
+def _filled(value: float, empty: Any, work: Any, original: Any, first: Any, *args: Any, **options: Any) -> Any:
     """As foreign work, a first value would keep its array in memory, and much else from being fused."""
     if not (_is_plain(first) or (is_array(first) and type(first) is not HostArgument and on_gpu(first))):
         return NotImplemented
@@ -245,6 +263,7 @@ def _matmul(work: CupyWork, original: Any, *args: Any, **options: Any) -> Any:
 
 def _targets(cupy: Any) -> Iterator[tuple[Any, str, Any]]:
     yield from [(cupy, "array", _upload), (cupy, "asarray", _upload), (cupy, "full", _full)]
+    yield cupy, "full_like", _full_like
     for value, name in enumerate(("zeros", "ones")):
         for like in ("", "_like"):
             yield cupy, name + like, functools.partial(_filled, value, getattr(cupy, "empty" + like))

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from dynchain.backends import array_ops
-from dynchain.backends.cuda.runtime import graphs, hopper, seams, tuning
+from dynchain.backends.cuda.runtime import driver, graphs, hopper, seams, tuning
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Program
 from dynchain.backends.ir.recorder import Recorder, scope
-from dynchain.backends.ir.views import Buffer, Storage, View
+from dynchain.backends.ir.views import EVERYWHERE, Buffer, Span, Storage, View
 from dynchain.compiler import pipeline, trials
 from dynchain.compiler.emit import Emitted
 from dynchain.compiler.limit import fitted
@@ -21,8 +21,6 @@ from dynchain.compiler.stopgaps import Stopgaps
 from dynchain.compiler.user_code import collector_paused, user_line
 from dynchain.utils._dtypes import Array
 
-Span = tuple[int, int]
-EVERYWHERE = 0, 1 << 64
 _LEEWAY = 1.02
 """A first call's program is not quite that of the later ones."""
 
@@ -141,7 +139,8 @@ class Executable:
         if recorder.still_held():
             # What the recording made is young. A full collection takes longer with each recording that is kept.
             gc.collect(1 if scope.shapes_vary else 2)
-        program, pinned = recorder.finish([view for view in self._kept if type(view) is View] + self._returned)
+        outputs = [view for view in self._kept if type(view) is View] + self._returned
+        program, pinned = recorder.finish(outputs, driver.allocation_at)
         self._pinned_bytes, self._arrays = self._memory.keep_only(pinned), recorder.kept
         self.recorded = program = rewrite(program)
         try:

@@ -127,7 +127,8 @@ def chosen_in_groups(q, k, v, masks):
 
 
 def with_a_scale_that_is_data(q, k, v, masks):
-    s = scores(q, k) * masks["distance"][0, :1] / -(masks["distance"][1, :1] + 1)
+    divisor = -1 - masks["distance"][1, :1]
+    s = scores(q, k) * masks["distance"][0, :1] / divisor
     return F.matmul(F.softmax(s + masks["padding"], -1), v)
 
 

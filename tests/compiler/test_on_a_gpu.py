@@ -1,6 +1,7 @@
 """What only CuPy and a real capture can show."""
 
 import contextlib
+import math
 import subprocess
 import sys
 import threading
@@ -10,9 +11,11 @@ import pytest
 
 import dynchain
 import dynchain.functions as F
+from dynchain.backends.cuda.runtime import hopper
 from dynchain.backends.ir.program import Foreign
 from dynchain.compiler import CompileWarning
-from tests.compiler.running import replays
+from tests.compiler.running import Run, replays
+from tests.operations.harness import assert_close
 from tests.places import Place
 
 pytestmark = pytest.mark.gpu
@@ -266,7 +269,13 @@ def test_first_values_are_no_foreign_work(gpu, cupy):
     def program(run):
         def step(x):
             total = F.tanh(x) + cupy.zeros((8, 8), "f") + cupy.ones_like(x.T) + cupy.ones(8, dtype=x.dtype)
-            return total.array, cupy.zeros_like(x, "i"), cupy.ones((3, 2), order="F")
+            full = (
+                cupy.full((2, 3), -0.3, "e"),
+                cupy.full(3, 0.1),
+                cupy.full_like(x, -math.inf),
+                cupy.full_like(x, 7, "d"),
+            )
+            return total.array, cupy.zeros_like(x, "i"), cupy.ones((3, 2), order="F"), *full
 
         step = run.compile(step)
         for _, x in run.batches(4):
@@ -275,6 +284,30 @@ def test_first_values_are_no_foreign_work(gpu, cupy):
             assert Foreign not in map(type, replay.executable.emitted.program.instructions)
 
     assert replays(gpu, program) == 3
+
+
+@pytest.mark.parametrize("changes_the_mask", [False, True])
+def test_raw_cupy_holds_back_only_what_it_is_given(gpu, cupy, changes_the_mask):
+    def program(run):
+        masks = cupy.stack([cupy.tri(16, dtype=bool)] * 2)
+
+        def step(x):
+            q = dynchain.Variable(F.cast(x.reshape(2, 2, 16, 8), "float16").array)
+            s = F.matmul(q, q, transb=True) * 0.1
+            y = F.matmul(F.softmax(F.where(masks[1], s, cupy.full(s.shape, -math.inf, s.dtype)), -1), q)
+            cupy.logical_not(masks, out=masks) if changes_the_mask else cupy.sin(x)
+            F.sum(y * y).backward()
+            cupy.logical_not(masks, out=masks) if changes_the_mask else None
+            return y.array, q.grad
+
+        step = run.compile(step)
+        for _ in range(4):
+            yield from step(gpu.send(run.rng.randn(512).astype("f")))
+        if run.compiles and hopper.is_present():
+            assert ("own_attention" in step.explain(program=True)) != changes_the_mask
+
+    expected, actual = (Run(gpu, compiles).values(program) for compiles in (False, True))
+    assert_close(actual, expected, 1e-2, "result")
 
 
 def test_a_penalty_on_the_gradient_of_a_cross_entropy(gpu):

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Call, Launcher
 from dynchain.backends.ir.recorder import scope
-from dynchain.backends.ir.views import Storage
+from dynchain.backends.ir.views import EVERYWHERE, Storage
 from dynchain.compiler import pipeline
 from dynchain.compiler.analysis.order import dependencies
 from dynchain.compiler.analysis.recipes import recipes
 from dynchain.compiler.executable import Executable
+from dynchain.compiler.inputs import span
 from dynchain.compiler.passes import epilogues, linearity, memory, remake, stages
 from dynchain.compiler.passes.streams import plan_lanes
 from dynchain.compiler.passes.version import version
@@ -47,11 +48,12 @@ class Recorded:
     def __init__(self, seed, steps, kind=Drawn):
         self.count, executable = seed, Executable(keeps_bits=False)
         drawn = kind(seed, numpy.array, self.opaque)
+        spans = [*map(span, drawn.inputs), EVERYWHERE]
         with executable.recording():
             recorder = scope.recorder
             outputs = [recorder.view(x) for x in drawn.run(steps) + drawn.inputs]
             drawn.arrays.clear()
-        self.program, _ = recorder.finish(outputs)
+        self.program, _ = recorder.finish(outputs, lambda at: next(x for x in spans if x[0] <= at < x[1]))
         self.fixed = {
             view.buffer: runner._array_at(view.buffer.address, (view.buffer.size,), numpy.dtype("u1"), None).copy()
             for view in [
@@ -74,7 +76,7 @@ class Recorded:
                 if 0 <= address - buffer.address < buffer.size:
                     double(machine.array(view._replace(buffer=buffer, offset=address - buffer.address)))
 
-        with mock.patch.object(runner._Capture, "take", lambda capture: (work, None)):
+        with mock.patch.object(runner._Capture, "take", lambda capture: (work, [address] if self.count % 2 else None)):
             scope.recorder.note_captured_work()
 
     def results(self, program, order=None, arena=None):

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
 
 from dynchain.backends.ir.expression import ScalarFunction
-from dynchain.backends.ir.views import Buffer, View, view_of
+from dynchain.backends.ir.views import Buffer, Span, View, view_of
 from dynchain.utils._dtypes import Shape
 
 Change = Callable[[View], View]
@@ -343,15 +344,24 @@ class Call(Instruction):
 
 @instruction
 class Foreign(Instruction):
-    """Captured work that nobody described, such as CuPy's own. It may read and write every fixed buffer."""
+    """Captured work that nobody described, such as CuPy's own. It may read and write fixed buffers."""
 
     graph: Any
     line: str = ""
+    addresses: Sequence[int] | None = None
+    """If known: sorted numbers, among which is the start of every array that it touches."""
     name = "foreign"
     reads = writes = ()
 
     def with_views(self, read: Change, written: Change | None = None) -> Foreign:
         return self
+
+    def may_touch(self, span: Span) -> bool:
+        """Its end counts, as a range is often given so."""
+        if self.addresses is None:
+            return True
+        at = bisect.bisect_left(self.addresses, span[0])
+        return at < len(self.addresses) and self.addresses[at] <= span[1]
 
 
 class Program(NamedTuple):

@@ -27,7 +27,7 @@ from dynchain.backends.ir.program import (
     Rows,
 )
 from dynchain.backends.ir.scalar import ordered
-from dynchain.backends.ir.views import POSITIONS, Buffer, Storage, View, view_of
+from dynchain.backends.ir.views import EVERYWHERE, POSITIONS, Buffer, Span, Storage, View, view_of
 from dynchain.utils._dtypes import Array
 
 NUMBER_TYPES = (int, float, numpy.generic)
@@ -191,8 +191,9 @@ class Recorder:
     def note_captured_work(self) -> None:
         if (captured := self._take_captured()) is not None:
             graph, addresses = captured
-            self._instructions.append(Foreign(graph, f"after {self._last_line}" if self._last_line else "at the start"))
-            self._pin([x for x in self._owners if addresses is None or _has_any(x, addresses)])
+            work = Foreign(graph, f"after {self._last_line}" if self._last_line else "at the start", addresses)
+            self._instructions.append(work)
+            self._pin([x for x in self._owners if work.may_touch((x.address, x.address + x.size))])
         while self._freed:
             self._owners.pop(self._freed.pop(), None)
 
@@ -207,13 +208,20 @@ class Recorder:
     def pinned_bytes(self) -> int:
         return sum(buffer.size for buffer in self._pinned)
 
-    def finish(self, outputs: Sequence[View]) -> tuple[Program, list[int]]:
+    def finish(
+        self, outputs: Sequence[View], allocation_at: Callable[[int], Span] = lambda address: EVERYWHERE
+    ) -> tuple[Program, list[int]]:
         """The program, and the addresses of the temporaries that must stay where they are.
 
         Those are the ones that Python still holds, and the ones that foreign work could reach.
         """
         self._pin(self.still_held())
         homes = _joined([*self._earlier.values(), *self._pinned])
+        if any(type(each) is Foreign and each.addresses is not None for each in self._instructions):
+            for home in homes.values():
+                home.allocation = home.address, home.address + home.size
+            for buffer in self._earlier.values():  # It may be a slice of an array that foreign work is given.
+                homes[buffer].allocation = allocation_at(buffer.address)
 
         def settled(view: View) -> View:
             if (home := homes.get(view.buffer)) is None:
@@ -239,12 +247,6 @@ def _without_unused(
     ):
         return formula, list(range(len(dtypes)))
     return ScalarFunction(formula.name, tuple([formula.operands[i] for i in used]), formula.results), used
-
-
-def _has_any(buffer: Buffer, addresses: Sequence[int]) -> bool:
-    """`addresses` are sorted. One past the end counts, as a range is often given so."""
-    at = bisect.bisect_left(addresses, buffer.address)
-    return at < len(addresses) and addresses[at] <= buffer.address + buffer.size
 
 
 def _joined(buffers: list[Buffer]) -> dict[Buffer, Buffer]:

@@ -9,6 +9,9 @@ import numpy
 
 from dynchain.utils._dtypes import Shape
 
+Span = tuple[int, int]
+EVERYWHERE = 0, 1 << 64
+
 
 class Storage(enum.Enum):
     TEMPORARY = "t"
@@ -24,10 +27,12 @@ class Storage(enum.Enum):
 class Buffer:
     """One allocation. Compared by identity. One that is a `chunk` of a large array must not be held beside the rest."""
 
-    __slots__ = ("address", "chunk", "size", "storage")
+    __slots__ = ("address", "allocation", "chunk", "size", "storage")
 
     def __init__(self, size: int, storage: Storage = Storage.TEMPORARY, address: int = 0, chunk: int = -1) -> None:
         self.size, self.storage, self.address, self.chunk = size, storage, address, chunk
+        self.allocation = EVERYWHERE
+        """Of a fixed one: the addresses at which an array that overlaps it may start."""
 
     @property
     def is_temporary(self) -> bool:

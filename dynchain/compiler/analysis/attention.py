@@ -153,7 +153,7 @@ class Search:
         with because("its weights are more than a softmax along the keys and a dropout with no seed or mask given"):
             x, softmax = self._softmax_behind(self._product(at).a, peaks)
         with because("its scores are more than scaled, and then masked or given a bias"):
-            first, chain = self._chain_to(x, mixing)
+            first, chain = self._chain_to(x, at)
         with because(NEEDED):
             return Attention(first, at, half, chain, softmax.dropout, self._backward(first, at, softmax, chain))
 
@@ -169,8 +169,8 @@ class Search:
                 return x, softmax
         raise NoMatch
 
-    def _chain_to(self, x: View, mixing: Matmul) -> tuple[int, Chain]:
-        chain, steps = Chain(), []
+    def _chain_to(self, x: View, last: int) -> tuple[int, Chain]:
+        chain, steps, mixing = Chain(), [], self.instructions[last]
         while len(writes := self.writes.to(x.buffer)) == 1 and type(self.instructions[writes[0][0]]) is Map:
             step = self.source(x, Map)[1]
             x = self._scores_among(step.reads, x.size)
@@ -179,6 +179,8 @@ class Search:
         _require(self._product(first).result.shape == mixing.a.shape and x.dtype == mixing.a.dtype)
         for step, scores in reversed(steps):
             self._extend(chain, step, scores, True)
+            at = self.source(step.writes[0], Map)[0]
+            _require(all(self.writes.is_unchanged(factor, at, last) for factor, _ in chain.factors))
         _require(0 < chain.scale < math.inf and not (chain.adds and chain.hiding > _OUT_OF_REACH))
         return first, chain
 

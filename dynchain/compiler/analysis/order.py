@@ -17,7 +17,8 @@ class Writes:
 
     def __init__(self, instructions: Sequence[Instruction | None]) -> None:
         self._by_buffer: dict[Buffer, list[tuple[int, View]]] = collections.defaultdict(list)
-        self._foreign = [at for at, each in enumerate(instructions) if type(each) is Foreign]
+        self._foreign = {at: each for at, each in enumerate(instructions) if type(each) is Foreign}
+        self._foreign_places = list(self._foreign)
         for at, each in enumerate(instructions):
             for view in each.writes if each else ():
                 self._by_buffer[view.buffer].append((at, view))
@@ -38,9 +39,17 @@ class Writes:
                 if any(other.overlaps(view) for other in alongside):
                     found = found[0], None
                 break
-        if view.buffer.storage is Storage.FIXED and (count := bisect.bisect_left(self._foreign, before)):
-            return max(found, (self._foreign[count - 1], None), key=lambda write: write[0])
+        if view.buffer.storage is Storage.FIXED and self._foreign:
+            return max(found, (self._latest_foreign(view.buffer, before), None), key=lambda write: write[0])
         return found
+
+    def _latest_foreign(self, buffer: Buffer, before: int) -> int:
+        stop = bisect.bisect_left(self._foreign_places, before)
+        for number in range(stop - 1, -1, -1):
+            at = self._foreign_places[number]
+            if stop - number > _LONGEST_SEARCH or self._foreign[at].may_touch(buffer.allocation):
+                return at
+        return -1
 
     def is_unchanged(self, view: View, first: int, last: int) -> bool:
         """Whether no instruction from `first` to `last`, both included, writes to it."""

@@ -103,7 +103,7 @@ class _Rewrite:
         return self.edits()
 
     def edits(self) -> Edits:
-        found, before = self.found, list[Instruction]()
+        found, edits, before = self.found, Edits(), list[Instruction]()
         operands = self.scores.a, transposed(self.scores.b), self.mixing.b
         if not all(self.search.writes.is_unchanged(view, found.scores, found.mixing) for view in operands[:2]):
             raise NoMatch
@@ -111,10 +111,10 @@ class _Rewrite:
             raise NoMatch("its scale is data, with which the queries could overflow float16")
         halves, self._factors = zip(*map(self._in_half, operands, (True, True, False)))
         q, k, v = (self._readable(view, before) for view in halves)
-        bias, peak = self._bias(before)
+        bias, peak = self._bias(edits, before)
         calls = self._calls(self._as_scored(q, peak, before), k, v, bias)
         y = calls.forward(before)
-        edits = {found.mixing: [*before, self._copy(y, self.mixing.result)]}
+        edits[found.mixing] = [*before, self._copy(y, self.mixing.result)]
         return edits | self._edits_of_backward(found.backward, calls, peak) if found.backward else edits
 
     def _edits_of_backward(self, backward: Backward, calls: Any, peak: View | None) -> Edits:
@@ -227,17 +227,14 @@ class _Rewrite:
     def _stretched(self, view: Any, shape: Shape) -> View:
         return view._replace(shape=shape)
 
-    def _bias(self, instructions: list[Instruction]) -> tuple[View | None, View | None]:
+    def _bias(self, edits: Edits, instructions: list[Instruction]) -> tuple[View | None, View | None]:
         """What the chain makes of scores of 0, less each row's maximum; and that maximum."""
         chain, full = self.found.chain, (*self.finest, *self.sides)
-        others = [(step, view) for step, scores in chain.steps for view in step.reads if view != scores]
-        for step, view in others:
-            if not self.search.writes.is_unchanged(view, self.search.source(step.writes[0], Map)[0], self.found.mixing):
-                raise NoMatch
+        others = [view for step, scores in chain.steps for view in step.reads if view != scores]
         if not (chain.adds or chain.masks):
             return None, None
         heads = len(self.finest) - 1
-        varying = {heads + 1, heads + 2}.union(*[_refined(view, full).axes for _, view in others])
+        varying = {heads + 1, heads + 2}.union(*[_refined(view, full).axes for view in others])
         if min(varying) < heads:  # The kernels can repeat some samples' biases in turn, but a formula cannot.
             varying.update(range(0 if chain.masks else min(varying), heads))
         shape = tuple([n if axis in varying else 1 for axis, n in enumerate(full)])
@@ -247,7 +244,8 @@ class _Rewrite:
                 bias if x == scores else x if type(x) is not View else self._stretched(_refined(x, full), shape)
                 for x in step.operands
             ]
-            instructions.append(Map(step.formula, tuple(operands), (bias := dense_view(shape, float32),), step.line))
+            beside = Map(step.formula, tuple(operands), (bias := dense_view(shape, float32),), step.line)
+            edits[self.search.source(step.writes[0], Map)[0]] = [beside, step]
         shape = math.prod(shape[:heads]), *shape[heads:]
         bias = dense_view(shape, float32).on(bias.buffer)
         peak = self._stretched(dense_view((*shape[:3], 1), float32), shape)
