@@ -70,6 +70,11 @@ def _replacement(slot: Slot, reach: Reach) -> Any:
     return _LIFTED.get(id(slot.value), slot.value) if is_lifted else slot.value
 
 
+def unlifted(value: Any) -> Any:
+    """What was in its place before `lifted`."""
+    return value.__wrapped__ if type(value) is _Lifted else ORIGINALS.get(id(value), value)
+
+
 @contextlib.contextmanager
 def lifted(reach: Reach) -> Iterator[None]:
     """In the places that the step reads them from. One that it also has in hand otherwise stays, for `is` to agree."""

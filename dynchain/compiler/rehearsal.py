@@ -81,7 +81,8 @@ def _require_unchanged(reach: Reach) -> None:
     changed = {number: now for number, _, now in changed_slots(reach)}
     for number, slot in enumerate(reach.slots):
         matters = number in changed and slot.parent not in replaced and slot.is_read and number not in reach.loose
-        if matters and not (is_movable(slot.value, True) or is_movable(changed[number], True)):
+        # A gradient that an update has outdated is not movable, but a replay can store it.
+        if matters and not (slot.is_gradient or is_movable(slot.value, True) or is_movable(changed[number], True)):
             raise NotReplayable(f"it changes {slot.path} on the host")
         if number in changed or slot.parent in replaced:
             replaced.add(number)

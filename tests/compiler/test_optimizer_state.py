@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import operator
 import types
 
@@ -240,6 +241,34 @@ def test_a_rule_reads_what_the_step_has_set_for_it(place, where):
 
     with pytest.warns(CompileWarning, match="which a rule reads"):
         replays(place, program)
+
+
+def test_a_rule_may_share_its_mathematics_with_a_step_whose_number_changes(place):
+    def decay(count):
+        return 0.1 / math.sqrt(float(count))
+
+    def program(run):
+        model, optimizer = run.trained(optimizer=with_rate(lambda rule: decay(rule.t)))
+        step = run.compile(lambda x, i: optimizer.update(lambda: dynchain.functions.sum(model(x)) * decay(i)))
+        for i, x in run.batches():
+            step(x, i + 1.0)
+            yield model.W
+
+    assert replays(place, program) >= 9
+
+
+def test_strict_passes_two_updates_from_one_forward_pass_on_the_cpu():
+    first, second = (optimizers.SGD().setup(dynchain.links.Linear(2, 2)) for _ in range(2))
+
+    @dynchain.compile(strict=True)
+    def step(x):
+        y = second.target(first.target(x))
+        second.update(dynchain.functions.sum, y)
+        first.update(dynchain.functions.sum, -y)
+
+    for _ in range(6):
+        step(numpy.ones((1, 2), "f"))
+    assert "not whole: it runs on the CPU" in step.explain()
 
 
 def test_a_rule_that_raises_does_so_after_the_work_before_it(place):

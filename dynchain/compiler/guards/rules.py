@@ -12,6 +12,7 @@ from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.slots import Place
 from dynchain.compiler.guards.trace import Trace, Watch
 from dynchain.compiler.guards.vocabulary import Vocabulary
+from dynchain.compiler.host_math import unlifted
 from dynchain.compiler.trees import is_movable, same
 from dynchain.configuration import config
 from dynchain.optimizers import FormulaRule
@@ -39,7 +40,8 @@ def refusing_changes(reach: Reach, watch: Watch, refuse: Callable[[str], None]) 
     def changed() -> str | None:
         for number, slot, now in changed_slots(reach):
             is_array = number in reach.loose or is_movable(slot.value) or is_movable(now)
-            if not (is_array or type(now) is Changing or (type(slot.key) is str and slot.key in ("t", "_data"))):
+            is_a_stand_in = type(now) is Changing or unlifted(now) is slot.value
+            if not (is_array or is_a_stand_in or (type(slot.key) is str and slot.key in ("t", "_data"))):
                 return slot.path
         own = vars(config)
         if settings is not None and not (own.keys() == settings.keys() and all(same(own[x], settings[x]) for x in own)):
