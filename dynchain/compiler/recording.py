@@ -34,7 +34,7 @@ from dynchain.compiler.memory import Memory, Placement
 from dynchain.compiler.outputs import Outputs
 from dynchain.compiler.positions import Positions
 from dynchain.compiler.replay import Replay, Severed
-from dynchain.compiler.sharing import Sharing, watching_shared
+from dynchain.compiler.sharing import HostArrays, Sharing, watching_shared
 from dynchain.compiler.stand_ins import StandIns
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import (
@@ -331,6 +331,7 @@ class _Pass:
     def _run(self, replay: Replay, stand_ins: StandIns, work: CupyWork, is_new: Callable[[Any], bool]) -> None:
         reach, tape, watch, inputs = self._reach, self._tape, self._watch, replay.inputs
         holes = self._holes(replay)
+        replay.host_arrays = HostArrays(self._call.holes, holes, reach)
         numbers = self._numbers()
         (args, kwargs), *carried = stand_ins.build(holes, watch)
         containers = list(containers_in((self._call.given, *[slot.value for slot in reach.inputs])))
@@ -346,7 +347,7 @@ class _Pass:
         ):
             with (
                 lifted(reach) if self._arithmetic.values else contextlib.nullcontext(),
-                watching_shared(containers, self._call.holes, stand_ins, reach, watch),
+                watching_shared(containers, replay.host_arrays.to_watch(holes), stand_ins, reach, watch),
                 self._positions.recording(),
                 work.recording(supplied, self._call.holes, watch),
                 tape.running(),

@@ -21,7 +21,7 @@ from dynchain.compiler.lending import borrowed
 from dynchain.compiler.marks import Marker
 from dynchain.compiler.memory import Memory, Placement
 from dynchain.compiler.outputs import Outputs
-from dynchain.compiler.sharing import CHANGES_A_SHARED_CONTAINER, Sharing
+from dynchain.compiler.sharing import CHANGES_A_SHARED_CONTAINER, HostArrays, Sharing
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import contents_of, repeats_in
 from dynchain.core.clock import clock
@@ -85,6 +85,7 @@ class Replay:
     cuts: list[tuple[int, Callable[[Variable], None]]]
     repeats: tuple[int, ...]
     sharing: Sharing
+    host_arrays: HostArrays
     first_number: int
     compares_identities: bool
     graph: Any = None
@@ -161,7 +162,7 @@ class Replay:
             and self.inputs.is_direct
             and (self.graph is None or type(self.graph) is Severed)
             and not any((*to_fit, *to_launch, tape.bookkeeping, tape.communicators, self.executable.stopgap))
-            and not self._rebound
+            and not (self._rebound or self.host_arrays.need_checking)
         )
 
     def release(self) -> None:
@@ -257,7 +258,7 @@ class Replay:
             return self.fit(leaves, holes, containers)
         if not self.sharing.stored_into.isdisjoint(containers := containers + found[2]):
             return CHANGES_A_SHARED_CONTAINER
-        if not self.sharing.was_watched(containers):
+        if not (self.sharing.was_watched(containers) and self.host_arrays.were_watched(holes)):
             return None
         if found[0]:
             leaves = leaves + found[0]

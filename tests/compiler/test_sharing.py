@@ -1,17 +1,15 @@
 """Lists, dicts and host arrays that a step is given, and also reaches in another way."""
 
-import contextlib
+import array
 import types
+from unittest import mock
 
 import numpy
 import pytest
 
 import dynchain.functions as F
-from dynchain.compiler import CompileWarning
-from dynchain.compiler.guards import slots
-from dynchain.compiler.guards.refusals import NotReplayable
-from dynchain.compiler.guards.trace import Trace, Watch
-from dynchain.compiler.sharing import watching_shared
+from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.compiler import CompileWarning, cupy_work, user_code
 from tests.compiler.running import replays
 
 
@@ -58,17 +56,66 @@ def test_a_dict_that_is_only_read_may_be_given_and_reached_too(place):
     assert replays(place, program) >= 10
 
 
-@pytest.mark.parametrize("is_given", [False, True])
-@pytest.mark.parametrize("factor", [1, 2])
-def test_a_host_array_that_is_changed_for_a_while_ends_the_recording(is_given, factor):
-    """Where kernels run on the CPU no array counts as the host's, so this has the watch alone."""
-    weights = numpy.ones(3)
+class _OfShorts(type):
+    def __instancecheck__(cls, value):
+        return type(value) is numpy.ndarray and value.dtype == numpy.int16
 
-    exec("def step():\n w[:] *= f" + ("; " if is_given else "\n ") + "w[:] /= f", scope := {"w": weights, "f": factor})
 
-    known = {id(weights): slots.fact(slots.buffer_contents, weights, "weights")}
-    reach, watch = types.SimpleNamespace(seen={}, slots=[], handed_on=known), Watch(Trace())
-    holes, stand_ins = [weights[1:] if is_given else numpy.ones(3)], types.SimpleNamespace(containers=[])
-    ending = pytest.raises(NotReplayable, match="changes weights") if factor > 1 else contextlib.nullcontext()
-    with ending, watching_shared([], holes, stand_ins, reach, watch), watch.running():
-        scope["step"]()
+@pytest.fixture
+def send(place):
+    """`xp.asarray`. Where kernels run on the CPU, arrays of int16 count as the host's."""
+    if place.on_gpu:
+        xp = place.device.xp
+        yield lambda a, dtype: xp.asarray(a, dtype)  # A recording replaces that attribute.
+        return
+    with (
+        mock.patch.dict(vars(runtime), host_types=(_OfShorts("Short", (), {}),)),
+        mock.patch.object(cupy_work, "_uploaded", numpy.array),
+        mock.patch.object(user_code, "_LIBRARIES", {*user_code._LIBRARIES, __name__}),
+    ):
+        yield cupy_work._wrapped(numpy.asarray, cupy_work._upload)
+
+
+def with_host_arrays(send, text, given, calls):
+    """`given(i, w)` gives `a` and `b`. The step also reaches `w`, and its memory as `raw`."""
+
+    def program(run):
+        raw = array.array("h", [1] * 8)
+        scope = {"raw": raw, "w": numpy.frombuffer(raw, numpy.int16), "F": F, "send": send}
+        exec(f"def step(x, a, b):\n {text}\n return y", scope)
+        step = run.compile(scope["step"])
+        for i, x in run.batches(calls):
+            yield step(x, *given(i, scope["w"]))
+
+    return program
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ("w[0] += 1", "y = F.relu(x) * send(a, 'f')", "w[0] -= 1"),
+        ("w[0] += 1", "y = F.relu(x) * float(a[0])", "w[0] -= 1"),
+        ("raw[0] += 1", "y = F.relu(x) * send(a, 'f')", "raw[0] -= 1"),
+        ("a[0] += 1", "y = F.relu(x) * float(w[0])", "a[0] -= 1"),
+        ("a[0] += 1", "y = F.relu(x) * float(b[0])", "a[0] -= 1"),
+        ("a[0] += 1", "y = F.relu(x) * send(b, 'f')", "a[0] -= 1"),
+    ],
+    ids=["sent", "read", "through a buffer", "the argument changes", "two are read", "the other is sent"],
+)
+@pytest.mark.parametrize(("first_shared", "between"), [(0, "; "), (12, "; "), (12, "\n ")])
+def test_a_host_array_that_is_changed_for_a_while_shows_that_by_any_name(place, send, lines, first_shared, between):
+    def given(i, w):
+        return (w[:], w[:]) if i >= first_shared else (w.copy(), w.copy())
+
+    with pytest.warns(CompileWarning, match="also reaches in another way"):
+        count = replays(place, with_host_arrays(send, between.join(lines), given, first_shared + 5))
+    assert count >= first_shared - 2
+
+
+@pytest.mark.parametrize("read", ["send(a, 'f')", "float(a[0])"])
+def test_a_host_array_that_is_only_read_may_be_given_and_reached_too(place, send, recordings, read):
+    def given(i, w):
+        return w if i % 8 > 4 else w.copy(), w.copy()
+
+    text = f"y = F.relu(x) * {read} * float(w[1]) * float(b[0])"
+    assert replays(place, with_host_arrays(send, text, given, 16)) >= 14 and len(recordings) == 2

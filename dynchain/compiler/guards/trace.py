@@ -174,8 +174,7 @@ class Watch:
         self.lines_run = 0
         """Of the step's own, and not its rules'."""
         self.check: Callable[[], None] | None = None
-        self.checks_within_lines = False
-        """`check` is called before each line, or with this before each instruction."""
+        """It is called before each instruction."""
         self._stops = 0
         self._is_paused = self.is_in_a_rule = self.met_a_type_error = False
         self._tracers: dict[tuple[int, int, bool], tuple[Ran, Tracer, bool]] = {}
@@ -265,7 +264,7 @@ class Watch:
 
         def before_line(frame: types.FrameType) -> None:
             self.lines_run += not key[2]
-            if self.checks_within_lines:
+            if self.check is not None:
                 frame.f_trace_opcodes = True
                 sys.settrace(sys.gettrace())  # Python 3.12 takes no notice otherwise.
             self._run_check()
