@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from dynchain.compiler.ambient import keeping_settings
-from dynchain.compiler.guards.checks import changed_slots, require_facts
+from dynchain.compiler.guards.checks import changed_slots, changing, require_facts
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.rules import reach_of_rules, require_unchanged_by_rules
@@ -83,7 +83,7 @@ def _require_unchanged(reach: Reach) -> None:
         matters = number in changed and slot.parent not in replaced and slot.is_read and number not in reach.loose
         # A gradient that an update has outdated is not movable, but a replay can store it.
         if matters and not (slot.is_gradient or is_movable(slot.value, True) or is_movable(changed[number], True)):
-            raise NotReplayable(f"it changes {slot.path} on the host")
+            raise changing(reach, slot)
         if number in changed or slot.parent in replaced:
             replaced.add(number)
     require_facts(reach, replaced)

@@ -329,7 +329,7 @@ def test_rules_with_code_of_their_own_are_replayed(place, rule):
 
 
 def test_a_rule_that_reads_its_count_costs_only_its_own_part(place):
-    with pytest.warns(CompileWarning, match=r"changes .*\.t on the host"):
+    with pytest.warns(CompileWarning, match=r"reads .*\.t, or a rate"):
         assert replays(place, with_rule(Counting), "partly replayed") >= 8
 
 

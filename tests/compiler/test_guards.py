@@ -423,7 +423,7 @@ def test_labels_named_t_are_no_count_of_updates(place, reads_the_count):
             step(batch(x, run.array()))
             yield model.W
 
-    with pytest.warns(CompileWarning, match=r"\.t on the host") if reads_the_count else contextlib.nullcontext():
+    with pytest.warns(CompileWarning, match=r"reads .*\.t, or a rate") if reads_the_count else contextlib.nullcontext():
         assert replays(place, program) == (0 if reads_the_count else 11)
 
 

@@ -14,6 +14,7 @@ from dynchain import optimizers
 from dynchain.backends import array_ops
 from dynchain.compiler import CompileError, CompileWarning
 from tests.compiler.running import replays
+from tests.places import PLACES
 
 
 @pytest.mark.parametrize("way", ["attribute", "list", "draw"])
@@ -114,7 +115,7 @@ def test_the_count_of_updates_may_be_read_without_naming_it(place, way):
 
         return (step(x) for _, x in run.batches(5))
 
-    with pytest.warns(CompileWarning, match=r"changes .*\.t on the host"):
+    with pytest.warns(CompileWarning, match=r"reads .*\.t, or a rate"):
         replays(place, program)
 
 
@@ -269,6 +270,27 @@ def test_strict_passes_two_updates_from_one_forward_pass_on_the_cpu():
     for _ in range(6):
         step(numpy.ones((1, 2), "f"))
     assert "not whole: it runs on the CPU" in step.explain()
+
+
+@pytest.mark.filterwarnings("ignore:Adam's lr is deprecated")
+@pytest.mark.parametrize("at", PLACES)
+@pytest.mark.parametrize("sets_the_count", [False, True])
+def test_a_step_is_told_whether_it_reads_the_count_or_changes_it(at, sets_the_count):
+    def reading(x):
+        optimizer.update(lambda: dynchain.functions.sum(model(x)))
+        return optimizer.lr
+
+    def setting(x):
+        optimizer.t += 1
+        return model(x).array
+
+    line = reading.__code__.co_firstlineno + 2
+    reason = "changes optimizer.t on the host" if sets_the_count else f"reads optimizer.t, .* Adam's lr, at .*:{line},"
+    with at.active(), pytest.raises(CompileError, match=reason):
+        optimizer = optimizers.Adam().setup(model := dynchain.links.Linear(2, 2).to_device(at.device))
+        step = dynchain.compile(setting if sets_the_count else reading, strict=True)
+        for _ in range(6):
+            step(at.send(numpy.ones((1, 2), "f")))
 
 
 def test_a_rule_that_raises_does_so_after_the_work_before_it(place):

@@ -415,7 +415,7 @@ def finetunes(run):
         (drawing(lambda: itertools.count().__next__), "iterator"),
         (drawing(filled_queue), "lock"),
         (logs, r"logs at .*test_programs"),
-        (noisy_gradients, r"changes .*\.t on the host"),
+        (noisy_gradients, r"reads .*\.t, or a rate"),
         (sets_config, "leaves config changed"),
         (finetunes, r"changes model\.N"),
     ],

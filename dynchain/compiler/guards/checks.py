@@ -11,9 +11,11 @@ from dynchain.compiler.guards.matching import Source
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.refusals import Again, NotReplayable
 from dynchain.compiler.guards.slots import MISSING, Fact, Place, Slot, fact
+from dynchain.compiler.guards.trace import COUNTS
 from dynchain.compiler.guards.walk import dropped
 from dynchain.compiler.trees import OWN_ATTRIBUTES, flatten, is_movable, objects_in, same
 from dynchain.core.variable import Variable
+from dynchain.optimizers._history import Counting
 
 _loss_scale = operator.attrgetter("_loss_scale")
 
@@ -33,6 +35,16 @@ def changed_slots(reach: Reach) -> Iterator[tuple[int, Slot, Any]]:
                 yield number, slot, now
         elif not same(before, now):
             yield number, slot, now
+
+
+def changing(reach: Reach, slot: Slot) -> NotReplayable:
+    """A replay advances the counts of updates itself, so one of those is in the way only because the step reads it."""
+    counting = [x for x in reach.seen.values() if issubclass(type(x), Counting)]
+    if same(slot.key, "t") and "t" not in reach.words.stored and any(vars(x) is slot.container for x in counting):
+        where = f" at {line}," if (line := reach.words.habits.get(COUNTS)) else ""
+        what = f"{slot.path}, or a rate that follows from it such as Adam's lr,"
+        return NotReplayable(f"it reads {what}{where} and each update advances that count")
+    return NotReplayable(f"it changes {slot.path} on the host")
 
 
 def require_facts(reach: Reach, replaced: Container[int] = ()) -> None:
@@ -93,7 +105,7 @@ class Guards:
                 replaced.add(number)
             elif number in numbers:
                 if changed[number] is not numbers[number]:
-                    raise NotReplayable(f"it changes {slot.path} on the host")
+                    raise changing(reach, slot)
             elif number not in changed:
                 if number not in reach.loose:
                     self.fixed.append(slot)
@@ -105,7 +117,7 @@ class Guards:
                 or changed[number] is MISSING
                 or (slot.value is MISSING and number not in reach.loose)
             ):
-                raise NotReplayable(f"it changes {slot.path} on the host")
+                raise changing(reach, slot)
             elif is_unread:
                 replaced.add(number)
                 self.written.append(slot)
@@ -116,7 +128,7 @@ class Guards:
                 self.fixed.append(slot)
                 self.written.append(slot)
             else:
-                raise NotReplayable(f"it changes {slot.path} on the host")
+                raise changing(reach, slot)
         if moving:
             raise Again(moving)
         require_facts(reach, replaced)
