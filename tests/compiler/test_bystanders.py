@@ -1,7 +1,11 @@
 """Other threads that read and write what a step does, with no lock, while it is recorded."""
 
 import contextlib
+import copy
+import functools
+import io
 import os
+import pickle
 import queue
 import signal
 import subprocess
@@ -337,3 +341,126 @@ def test_two_threads_record_side_by_side(place):
     for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, threads))
     assert results == {2: ([2] * 8, True), 3: ([3] * 8, True)}
+
+
+def holding_state(place, kind):
+    """The step sets every state to ones. They come after more bytes than a pipe holds."""
+    model = dynchain.Link() if kind == "link" else types.SimpleNamespace()
+    model.ballast, model.states, model.h = bytes(1 << 20), [ones(place).array], ones(place)
+
+    @dynchain.compile
+    def step(x):
+        model.h = dynchain.Variable(F.relu(x).array)
+        model.states[0] = F.relu(x).array
+
+    return model, step
+
+
+@contextlib.contextmanager
+def pipe():
+    """A writer is inside a library until the other end is read."""
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(open(x, mode)) for x, mode in zip(os.pipe(), ("rb", "wb"))]
+
+
+def pickles_in_a_function(model, file):
+    pickle.dump(
+        model,
+        file,
+    )
+
+
+STARTS = {
+    "function": lambda pool, *both: pool.submit(pickles_in_a_function, *both),
+    "alias": lambda pool, *both: pool.submit(exec, "save(*both)", {"save": pickle.dump, "both": both}),
+    "method": lambda pool, model, file: pool.submit(lambda: pickle.Pickler(file).dump(model)),
+    "directly": lambda pool, *both: pool.submit(pickle.dump, *both),
+    "partial": lambda pool, *both: pool.submit(functools.partial(pickle.dump, *both)),
+}
+
+
+@pytest.mark.parametrize(("start", "kind"), [*[(name, "link") for name in STARTS], ("function", "namespace")])
+def test_a_pickle_that_is_under_way_gets_only_values_that_were_computed(place, meanwhile, monkeypatch, start, kind):
+    def drain():
+        """Only once, and from inside a recording if there is one."""
+        if not received:
+            received.append(source.read(1 << 20))
+            give_way()
+
+    monkeypatch.setattr(bystanders, "_PICKLING_SECONDS", 0.02)
+    model, step = holding_state(place, kind)
+    with ThreadPoolExecutor(1) as pool, pipe() as (source, sink):
+        step(ones(place))
+        received, done = [], STARTS[start](pool, model, sink)
+        source.peek(1)
+        meanwhile(drain)
+        for _ in range(3):
+            step(ones(place))
+        drain()
+        done.result(30)
+        sink.close()
+        saved = pickle.loads(received[0] + source.read())
+    assert [place.fetch(x).tolist() for x in (saved.h, *saved.states)] == [place.fetch(ones(place)).tolist()] * 2
+    for _ in range(3):
+        step(ones(place))
+    assert step.calls["replayed"]
+
+
+def test_a_recording_waits_for_a_pickle_only_until_that_comes_to_a_variable():
+    with ThreadPoolExecutor(1) as pool, pipe() as (source, sink):
+        done = pool.submit(pickle.dump, [bytes(1 << 20), dynchain.Variable(numpy.ones(1)), bytes(1 << 20)], sink)
+        source.peek(1)
+        reader = threading.Timer(0.1, lambda: (began.append(True), source.read(1 << 20)))
+        began, reader.name = [], "dynchain build"  # So it is not held.
+        reader.start()
+        with bystanders.held():
+            has_waited = bool(began)
+        reader.join()
+        source.read(1 << 20)
+        assert done.result(30) is None and has_waited
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "made = pickle.dumps(jobs.get())",
+        "made = pickle.dumps(jobs.get(timeout=len(pickle.dumps(0)) * 60))",
+        "def dump(): return jobs.get()\nmade = pickle.dumps(dump())",
+    ],
+    ids=["before", "after", "of its own"],
+)
+def test_a_thread_that_waits_near_a_pickle_holds_nothing_up(text):
+    scope = {"pickle": pickle, "jobs": queue.SimpleQueue()}
+    (thread := threading.Thread(target=exec, args=(text, scope))).start()
+    give_way()
+    try:
+        with bystanders.held():
+            pass
+    finally:
+        scope["jobs"].put(1)
+        thread.join()
+    assert pickle.loads(scope["made"]) == 1
+
+
+READERS = {
+    "save_npz": lambda: functools.partial(dynchain.serializers.save_npz, io.BytesIO()),
+    "deepcopy": lambda: copy.deepcopy,
+    "pickle": lambda: pickle.dumps,
+    "state_dict": lambda: dynchain.Link.state_dict,
+    "to_cpu": lambda: dynchain.Link.to_cpu,
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_call_that_saves_or_copies_a_link_waits_though_no_code_of_the_users_starts_it(reader):
+    links, results = queue.SimpleQueue(), []
+    (thread := threading.Thread(target=results.extend, args=[map(READERS[reader](), iter(links.get, None))])).start()
+    give_way()
+    link = dynchain.links.Linear(2, 2)
+    with bystanders.held():
+        links.put(link)
+        give_way()
+        meanwhile = len(results)
+    links.put(None)
+    thread.join()
+    assert (meanwhile, len(results)) == (0, 1)
