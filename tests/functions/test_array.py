@@ -36,6 +36,18 @@ def test_pad_agrees_with_numpy(mode, keywords, shape, widths):
     numpy.testing.assert_allclose(F.pad(x, widths, mode, **keywords).array, expected, atol=1e-12)
 
 
+@pytest.mark.parametrize("mode", ["edge", "wrap", "reflect", "symmetric"])
+@given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=3))
+@settings(max_examples=60)
+def test_a_padded_cell_gets_the_gradients_of_its_images(mode, axes):
+    x, widths = dynchain.Variable(numpy.random.rand(*[n for n, *_ in axes])), [pair for _, *pair in axes]
+    cells, y = numpy.pad(numpy.arange(x.size).reshape(x.shape), widths, mode), F.pad(x, widths, mode)
+    numpy.testing.assert_array_equal(y.array, x.array.ravel()[cells])
+    gy = numpy.random.rand(*y.shape)
+    gx = dynchain.grad([y], [x], [gy])[0].array
+    numpy.testing.assert_allclose(gx.ravel(), numpy.bincount(cells.ravel(), gy.ravel()))
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -52,8 +52,8 @@ def sum_to(x, shape):
     return x.sum(tuple(i for i, n in enumerate(shape) if n == 1), keepdims=True)
 
 
-def padded(mode, **keywords):
-    case = Case(real(3, 4), ((1, 2), (5, 0)), mode, **keywords)
+def padded(mode, widths=((1, 2), (5, 0)), **keywords):
+    case = Case(real(3, 4), widths, mode, **keywords)
     return case.unlike_chainer("its gradient leaves out the padding")
 
 
@@ -241,6 +241,7 @@ RECORDS = [
             Case(real(2, 3, 2, 2), ((0, 0), (0, 0), (1, 2), (2, 1)), "constant", constant_values=1.5),
             Case(real(2, 3), 1, "constant", constant_values=((1, 2), (3, 4))),
             *map(padded, ("edge", "wrap", "reflect", "symmetric", "minimum", "median")),
+            *[padded(mode, ((1, 2), (3, 0))) for mode in ("wrap", "reflect", "symmetric")],
             padded("reflect", reflect_type="odd"),
             padded("linear_ramp", end_values=(1, -2)),
             padded("mean", stat_length=(2, 3)),

@@ -6,10 +6,12 @@ import numpy
 
 from dynchain.backends import array_ops
 from dynchain.backends.layout import array_module
+from dynchain.core.thread_state import is_observed
 from dynchain.core.variable import Input, Variable, as_variable
 from dynchain.functions.array._axes import moveaxis
 from dynchain.functions.array._broadcast import broadcast_to
 from dynchain.functions.array._join import Join, concatenate
+from dynchain.functions.array._margins import Margins, margins_fit
 from dynchain.functions.array._slice import kept_order, slice_axis
 from dynchain.functions.array._take import ConstantLike, Take, WithoutGradient, take_constant
 from dynchain.functions.array._views import cast, reshape
@@ -61,6 +63,9 @@ def pad(x: Input, pad_width: Any, mode: str, **keywords: Any) -> Variable:
         return Join("pad", shape, [place], kept_order(x.array), as_real(option))(x)
     if keyword == "reflect_type":
         require_choice("pad", keyword, option, ("even", "odd"))
+    # An export or a `vmap` knows only the operations below.
+    if isinstance(option, str) and option == "even" and margins_fit(x.shape, widths, mode) and not is_observed():
+        return Margins(widths, mode)(x)
     options = _pairs(keyword or "", option, x.ndim)
     for axis, (before, after) in enumerate(widths):
         length = x.shape[axis]
