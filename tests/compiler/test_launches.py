@@ -110,6 +110,19 @@ def test_a_norm_that_no_block_can_hold_costs_what_the_built_in_does(spelling, sh
     assert len({round(passes_over_memory(each) / 8) for each in programs}) == 1
 
 
+def test_a_transposition_that_is_stored_is_not_left_to_a_sum():
+    program = compiled(lambda x, W, b: F.swapaxes(F.linear(x, W, b, 2), 1, 2), (32, 512, 200), (200, 200), (200,))
+    for group in [each for each in program.instructions if type(each) is Group and each.reductions]:
+        assert len({x.strides.index(1) for x in group.reads + group.writes if x.size == group.size}) == 1
+
+
+def test_a_reflection_at_the_edges_takes_no_pass_of_its_own():
+    def padded(x):
+        return F.tanh(F.pad(F.exp(x), ((0, 0), (1, 1), (1, 1)), "reflect"))
+
+    assert passes_over_memory(compiled(padded, (16, 256, 256))) <= 9
+
+
 def test_a_short_instance_norms_gradients_share_a_kernel():
     def norm(x, gamma):
         return SPELLINGS["rsqrt"](x, (2,)) * gamma

@@ -89,7 +89,8 @@ class _Needs:
             if 1 in view.strides:
                 votes[view.strides.index(1)] += view.nbytes + (view not in group.reads)
         self.fastest = max(votes, key=votes.__getitem__, default=len(group.shape) - 1) if fastest is None else fastest
-        self.crossed = [view for view in self.large if view.strides[self.fastest] not in (0, 1) and 1 in view.strides]
+        moved = [*self.large, *[view for view in group.overwrites if view in self.used and 4 * view.size > largest]]
+        self.crossed = [view for view in moved if view.strides[self.fastest] not in (0, 1) and 1 in view.strides]
         self.itemsize = max((view.dtype.itemsize for view in self.large), default=4)
         self.is_general = scope.shapes_vary
         self.is_scalar = self.is_general and group.size <= _SMALL
