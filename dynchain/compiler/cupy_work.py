@@ -19,6 +19,7 @@ from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.devices import get_device, is_array
 from dynchain.backends.ir.recorder import scope
 from dynchain.compiler.changing import Changing, HostArgument, fixed_difference, is_integer, on_device, value_of
+from dynchain.compiler.cupy_arithmetic import Override
 from dynchain.compiler.guards import purity
 from dynchain.compiler.guards.refusals import Again
 from dynchain.compiler.guards.trace import Watch
@@ -264,6 +265,7 @@ def _matmul(work: CupyWork, original: Any, *args: Any, **options: Any) -> Any:
 def _targets(cupy: Any) -> Iterator[tuple[Any, str, Any]]:
     yield from [(cupy, "array", _upload), (cupy, "asarray", _upload), (cupy, "full", _full)]
     yield cupy, "full_like", _full_like
+    yield cupy.ndarray, "__cupy_override_elementwise_kernel__", Override()
     for value, name in enumerate(("zeros", "ones")):
         for like in ("", "_like"):
             yield cupy, name + like, functools.partial(_filled, value, getattr(cupy, "empty" + like))
@@ -307,7 +309,9 @@ def _replacing(targets: Callable[[Any], Iterator[tuple[Any, str, Any]]]) -> Iter
         if not _recordings[targets] and runtime.xp is not numpy:
             for owner, name, replacement in list(targets(runtime.xp)):
                 replaced.append((owner, name, vars(owner).get(name)))
-                setattr(owner, name, _wrapped(getattr(owner, name), replacement))
+                setattr(
+                    owner, name, _wrapped(getattr(owner, name), replacement) if callable(replacement) else replacement
+                )
         _recordings[targets] += 1
     try:
         yield

@@ -85,6 +85,11 @@ class Attention(NamedTuple):
     backward: Backward | None
 
 
+def is_product(each: Map) -> bool:
+    """Whether it multiplies its two operands."""
+    return len(each.operands) == 2 and each.formula.results == (scalar.multiply(*each.formula.operands),)
+
+
 def transposed(view: View) -> View:
     shape, strides = view.shape, view.strides
     return view._replace(shape=(*shape[:-2], *shape[:-3:-1]), strides=(*strides[:-2], *strides[:-3:-1]))
@@ -196,7 +201,9 @@ class Search:
         writes = self.writes.to(operand.buffer)
         if operand.buffer.is_temporary and len(writes) == 1 and writes[0][1].is_whole:
             found = self.instructions[writes[0][0]]
-            return self._constant(found.operands[0]) if type(found) is Map and found.is_copy else None
+            if type(found) is Map and (found.is_copy or is_product(found)):
+                factors: Any = list(map(self._constant, found.operands))
+                return None if None in factors else math.prod(factors)
         return None
 
     def _extend(self, chain: Chain, step: Map, scores: View, is_forward: bool) -> None:

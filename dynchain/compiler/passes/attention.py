@@ -11,7 +11,6 @@ from dynchain.backends.array_ops import COPY, multiply
 from dynchain.backends.cuda.ops.attention import OwnAttention, is_usual_scale
 from dynchain.backends.cudnn._attention import AttentionCalls
 from dynchain.backends.formulas import formula
-from dynchain.backends.ir import scalar
 from dynchain.backends.ir.program import Instruction, Map, Program, Reduce
 from dynchain.backends.ir.scalar import where
 from dynchain.backends.ir.views import View, view_of
@@ -25,6 +24,7 @@ from dynchain.compiler.analysis.attention import (
     NoMatch,
     Search,
     because,
+    is_product,
     transposed,
 )
 from dynchain.compiler.analysis.softmax import is_plain
@@ -192,8 +192,8 @@ class _Rewrite:
                 or [_refined(x, view.shape) for x in step.writes] != [view]
             ):
                 raise NoMatch(NOT_HALF)
-            result, view = step.formula.results[0], _refined(step.reads[0], view.shape)
-            if may_be_scaled and result.op is scalar.multiply and len({*result.args} & {*step.formula.operands}) == 2:
+            view = _refined(step.reads[0], view.shape)
+            if may_be_scaled and is_product(step):
                 factor *= math.prod([x for x in step.operands if type(x) is not View])
             elif not step.is_copy:
                 raise NoMatch(NOT_HALF)
