@@ -11,7 +11,7 @@ import dynchain.links as L
 from dynchain.backends import array_ops
 from dynchain.backends.cuda.codegen.fused import generate
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.ir.program import Batch, Group, Matmul
+from dynchain.backends.ir.program import Batch, Group, Matmul, Scatter
 from dynchain.backends.ir.recorder import scope
 from dynchain.compiler import pipeline
 from dynchain.compiler.analysis.costs import traffic
@@ -114,6 +114,24 @@ def test_a_transposition_that_is_stored_is_not_left_to_a_sum():
     program = compiled(lambda x, W, b: F.swapaxes(F.linear(x, W, b, 2), 1, 2), (32, 512, 200), (200, 200), (200,))
     for group in [each for each in program.instructions if type(each) is Group and each.reductions]:
         assert len({x.strides.index(1) for x in group.reads + group.writes if x.size == group.size}) == 1
+
+
+def test_no_kernel_transposes_in_two_ways():
+    def triangle(x):
+        return F.einsum("ikc,jkc->ijc", *F.split_axis(F.tanh(x), 2, 2))
+
+    for group in [each for each in compiled(triangle, (128, 128, 128)).instructions if type(each) is Group]:
+        assert len({x.strides.index(1) for x in group.reads + group.writes if x.size == group.size}) <= 2
+
+
+def test_a_scatter_goes_along_its_tables_rows():
+    def edges(x):
+        pairs = F.concat([x[numpy.zeros((4096, 20), "i")] - x[:, None], F.broadcast_to(x[:, None], (4096, 20, 32))], 2)
+        return F.linear(F.transpose(pairs, (2, 0, 1)).reshape(64, -1), numpy.zeros((8, 81920), "f"))
+
+    for group in [each for each in compiled(edges, (4096, 32)).instructions if type(each) is Group]:
+        for member in [each for each in group.members if type(each) is Scatter]:
+            assert member.cell.strides[group.tiling.across[-1]] == 1
 
 
 def test_a_reflection_at_the_edges_takes_no_pass_of_its_own():

@@ -70,14 +70,25 @@ class Unfit(Exception):
 DIFFERENT_AXES = "the reductions are along different axes"
 
 
+def _as_in_its_table(member: Indexed) -> View:
+    """What is moved to or from a table, with the same axis contiguous."""
+    value, cell = member.value, member.cell
+    if 1 not in cell.strides or value.strides[inner := cell.strides.index(1)] in (0, 1) or value.shape[inner] < 8:
+        return value
+    step, length = value.strides[inner], value.shape[inner]
+    return value._replace(strides=tuple([1 if x == step else x * length if x < step else x for x in value.strides]))
+
+
 class _Needs:
     """What a group asks of each thread."""
 
     def __init__(self, group: Group, multiprocessors: int, fastest: int | None = None) -> None:
         self.group, self.multiprocessors = group, multiprocessors
         self.used = {view for member in group.members for view in member.reads}
-        # What is moved to or from a table lies there as it does in the group.
-        self.reads = [*filter(group.spans, group.reads), *[x.value for x in group.members if isinstance(x, Indexed)]]
+        self.reads = [
+            *filter(group.spans, group.reads),
+            *[_as_in_its_table(x) for x in group.members if isinstance(x, Indexed)],
+        ]
         views = [*self.reads, *[view for view in group.overwrites if view not in self.used or view in group.reads]]
         if len(views) > _MOST_VIEWS or len(group.members) > _MOST_MEMBERS:
             raise Unfit("one kernel would be too long")
@@ -185,8 +196,11 @@ def bound(threads: int) -> int:
 def require_fit(group: Group, multiprocessors: int) -> None:
     """Raises `Unfit` if one kernel for the group would be impossible, or slow."""
     needs = _Needs(group, multiprocessors)
-    if group.reductions and any(view.nbytes > _CACHED_BYTES // 4 for view in needs.crossed):
+    crossing = {view.strides.index(1) for view in needs.crossed if view.nbytes > _CACHED_BYTES // 4}
+    if group.reductions and crossing:
         raise Unfit("a reduction would have to transpose an array")
+    if len(crossing) > 1:
+        raise Unfit("it would have to transpose in two ways")
     _choose(needs, False)
 
 
