@@ -23,7 +23,10 @@ def with_ties(shape, dtype):
     return x
 
 
-@pytest.mark.parametrize(("shape", "k"), [((300, 5), 2), ((2, 1024), 1024), ((2, 1025), 3), ((1, 9300), 1500)])
+@pytest.mark.parametrize(
+    ("shape", "k"),
+    [((300, 5), 2), ((2, 1024), 1024), ((2, 1025), 3), ((1, 9300), 1500), ((9, 200), 20), ((1, 2100), 80)],
+)
 def test_long_and_many_rows(place, shape, k):
     x = with_ties(shape, "f")
     assert (place.fetch(F.argsort(place.send(x))) == stable_order(x, False)).all()
@@ -36,6 +39,13 @@ def test_long_and_many_rows(place, shape, k):
 def test_keys_of_other_types(place, dtype):
     x = with_ties((1100,), dtype) * (2**40 if dtype == "int64" else 1)
     assert (place.fetch(F.argsort(place.send(x), descending=True)) == stable_order(x, True)).all()
+    for largest in False, True:
+        assert (place.fetch(F.topk(place.send(x), 9, largest=largest).indices) == stable_order(x, largest)[:9]).all()
+
+
+def test_the_few_smallest_may_be_nan(place):
+    x = numpy.where(numpy.arange(300) == 77, 1, NAN).astype("f")
+    assert place.fetch(F.topk(place.send(x), 4, largest=False).indices).tolist() == [77, 0, 1, 2]
 
 
 @given(st.lists(st.floats(width=32), min_size=1, max_size=200), st.integers(0, 200), st.booleans())

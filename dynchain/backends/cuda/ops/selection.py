@@ -45,7 +45,9 @@ def sorted_positions(x: Array, count: int, descending: bool) -> Array:
     if not positions.size:
         return positions
     key = _key_type(x)
-    module = load("arrays/sort.cu", T=x.dtype, Key=key)
+    run = min(ceil_power_of_two(length), _TILE)
+    is_few = run >= 128 and count * 12 <= run
+    module = load("arrays/sort.cu", T=x.dtype, Key=key, CELLS=run // 32 if is_few else 1)
 
     def outcome(group: int) -> tuple[tuple[Any, Any], int, int]:
         """Where sorting groups of that size writes, and how many cells of each group and of each row it keeps."""
@@ -53,10 +55,10 @@ def sorted_positions(x: Array, count: int, descending: bool) -> Array:
         kept = length // group * keep + min(length % group, keep)
         return (None, positions) if group >= length else (runtime.empty((rows, kept, 2), key), None), keep, kept
 
-    run = min(ceil_power_of_two(length), _TILE)
     targets, keep, kept = outcome(run)
-    grid = blocks(rows * blocks(length, run), _TILE // run)
-    module.sort_runs(grid, THREADS, array_ops.dense(x), *targets, rows, length, run, keep, kept, descending)
+    kernel, runs_in_a_block = (module.select_from_runs, THREADS // 32) if is_few else (module.sort_runs, _TILE // run)
+    grid = blocks(rows * blocks(length, run), runs_in_a_block)
+    kernel(grid, THREADS, array_ops.dense(x), *targets, rows, length, run, keep, kept, descending)
     while (entries := targets[0]) is not None:
         run, length = keep, kept
         group = run * _RUNS_MERGED

@@ -1,5 +1,5 @@
 // The positions that sort each row of a dense matrix, or the first few of them.
-// Parameters: T, the type sorted; Key, an unsigned type as wide as Acc<T>, or wider.
+// Parameters: T, the type sorted; Key, an unsigned type as wide as Acc<T>, or wider; CELLS.
 // Each kernel leaves sorted runs in `entries`, or if that is null, the finished `positions`.
 #include "order.cuh"
 
@@ -38,6 +38,31 @@ KERNEL sort_runs(const T* x, Entry* entries, int* positions, Index rows, Index l
         Index at = first_run + i / run, row = at / runs, column = at % runs * keep + i % run;
         if (row >= rows || i % run >= keep || column >= kept) continue;
         if (entries) entries[row * kept + column] = tile[i]; else positions[row * kept + column] = tile[i].position;
+    }
+}
+
+// The same where few are kept: a warp holds a run of up to 32 * CELLS, and picks the least that is left, again and again.
+KERNEL select_from_runs(const T* x, Entry* entries, int* positions, Index rows, Index length, int run, int keep, Index kept, bool descending) {
+    Index runs = (length + run - 1) / run, at = thread_index() / 32, row = at / runs, first = at % runs * run + threadIdx.x % 32;
+    if (row >= rows) return;
+    Key keys[CELLS];
+    unsigned left = 0;
+    UNROLL for (int i = 0; i < CELLS; i++) {
+        bool exists = first + 32 * i < length;
+        keys[i] = key_of<Key>(Acc<T>(x[row * length + (exists ? first + 32 * i : 0)])) ^ (descending ? ~Key(0) : 0), left |= unsigned(exists) << i;
+    }
+    for (Index column = at % runs * keep, end = minimum(column + keep, kept); column < end; column++) {
+        Entry own = {~Key(0), ~Key(0)};
+        UNROLL for (int i = CELLS - 1; i >= 0; i--)
+            if (left >> i & 1 && keys[i] <= own.key) own = {keys[i], Key(first + 32 * i)};
+        Entry least = own;
+        UNROLL for (int step = 1; step < 32; step *= 2) {
+            Entry other = {__shfl_xor_sync(~0u, least.key, step), __shfl_xor_sync(~0u, least.position, step)};
+            if (other < least) least = other;
+        }
+        if (least.position != own.position) continue;
+        left &= ~(1u << (own.position - first) / 32);
+        if (entries) entries[row * kept + column] = own; else positions[row * kept + column] = own.position;
     }
 }
 
