@@ -17,9 +17,11 @@ struct Line {
     int lane, lanes;
     Index length;  // 0 for a thread beyond the last line, which still has to take part in reductions.
 
-    __device__ Line(Index lines, Index full_length, Index inner, int lanes) : lanes(lanes) {
-        number = Index(blockIdx.x) * (blockDim.x / lanes) + threadIdx.x / lanes;
-        lane = threadIdx.x % lanes;
+    // If it `takes_turns`, neighbouring threads have neighbouring lines, and cannot combine their values.
+    __device__ Line(Index lines, Index full_length, Index inner, int lanes, bool takes_turns = false) : lanes(lanes) {
+        int count = blockDim.x / lanes;
+        number = Index(blockIdx.x) * count + (takes_turns ? threadIdx.x % count : threadIdx.x / lanes);
+        lane = takes_turns ? threadIdx.x / count : threadIdx.x % lanes;
         step = inner;
         first = inner == 1 ? number * full_length : number / inner * full_length * inner + number % inner;
         length = number < lines ? full_length : 0;
@@ -148,7 +150,7 @@ KERNEL __launch_bounds__(1024) cross_entropy_mean(const A* sums, Index count, In
 
 // With a `scale`, gy is one number; without, it has one for each line. gx may be x.
 KERNEL __launch_bounds__(1024) cross_entropy_backward(const T* x, const Label* t, const A* rows, const A* gy, const A* scale, T* gx, Index lines, Index length, Index inner, int lanes) {
-    Line line(lines, length, inner, lanes);
+    Line line(lines, length, inner, lanes, inner > 1);
     if (line.number >= lines) return;
     const A* row = rows + line.number;
     Index label = t[line.number];
