@@ -71,6 +71,8 @@ inline float __logf(float x) { return log(x); }
 template <class T> inline bool isnan(T x) { return x != x; }
 template <class T> inline bool isinf(T x) { return __builtin_isinf(x); }
 template <class T> inline bool isfinite(T x) { return __builtin_isfinite(x); }
+template <class T> inline T sinpi(T x) { return x == int(x) ? 0 : __builtin_sinl(x * 3.14159265358979323846L); }
+template <class T> inline T cospi(T x) { return sinpi(x + 0.5L); }
 template <class T> inline T rsqrt(T x) { return 1 / sqrt(x); }
 
 // CUDA's math library has these, and C's does not.

@@ -18,6 +18,8 @@ from dynchain.backends.ir.scalar import cos, floor_divide, minimum, sin
 from dynchain.utils._dtypes import Array
 
 Pair = tuple[Array, Array]
+_BLOCK_BYTES, _FEWEST_NEIGHBOURS = 8192, 8
+"""Of each part, for a block that makes all the passes; and the lines that it takes of an axis that is not the last."""
 
 
 def transform(z: Pair, axis: int, sign: int, scale: float) -> Pair:
@@ -51,9 +53,20 @@ def _roots(radix: int, sign: int) -> bytes:
 def _in_passes(z: Pair, axis: int, sign: int, scale: float, radices: list[int]) -> Pair:
     z = array_ops.dense(z[0]), array_ops.dense(z[1])
     shape, dtype, done = z[0].shape, z[0].dtype, 1
+    length, inner, cells = shape[axis], math.prod(shape[axis + 1 :]), _BLOCK_BYTES // dtype.itemsize
+    if len(radices) > 1 and cells // length >= (_FEWEST_NEIGHBOURS if inner > 1 else 2):
+        y, lines = (runtime.empty(shape, dtype), runtime.empty(shape, dtype)), z[0].size // length
+        # An odd number of rows is turned into columns with no conflict of banks.
+        width = min(cells // length, THREADS)
+        width = width - 1 | 1 if inner == 1 else width - width % _FEWEST_NEIGHBOURS
+        geometry: Any = lines, length, inner, width, int("".join(map(str, reversed(radices))))
+        load("arrays/fourier_in_a_block.cu", T=dtype, CELLS=cells).fourier_in_a_block(
+            blocks(lines, width), THREADS, *z, *y, *geometry, sign, scale
+        )
+        return y
     for radix in radices:
         y, threads = (runtime.empty(shape, dtype), runtime.empty(shape, dtype)), z[0].size // radix
-        geometry = threads, shape[axis], math.prod(shape[axis + 1 :]), done
+        geometry = threads, length, inner, done
         load("arrays/fourier.cu", T=dtype, RADIX=radix).fourier_pass(
             blocks(threads), THREADS, *z, *y, *geometry, sign * 2 * math.pi, scale, _roots(radix, sign)
         )
