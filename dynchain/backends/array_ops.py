@@ -15,6 +15,7 @@ from dynchain.backends.cuda.codegen import reduction
 from dynchain.backends.cuda.codegen.elementwise import convert, evaluate_arrays, evaluate_at
 from dynchain.backends.cuda.runtime import blas
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
+from dynchain.backends.cuda.runtime.kernel import is_eager
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.recorder import scope
 from dynchain.backends.ir.scalar import equal, not_equal, unless_overflowed
@@ -306,7 +307,7 @@ def product(a: Array, b: Array, transa: bool, transb: bool, total: Array = None)
 
     If the same launch can add the result to `total`, which is in C order, it does, and this gives None.
     """
-    if on_gpu(a) and a.ndim == 2 == b.ndim and a.size and b.size and not scope.in_compiled_step:
+    if on_gpu(a) and a.ndim == 2 == b.ndim and a.size and b.size and is_eager():
         (rows, inner), columns, dtype = a.shape[::-1] if transa else a.shape, b.shape[not transb], a.dtype
         if runtime.is_contiguous(a) and runtime.is_contiguous(b) and b.dtype == dtype:
             matrices = blas.packed_matrices(rows, inner, columns, transa, transb, dtype, dtype)

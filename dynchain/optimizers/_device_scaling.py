@@ -10,7 +10,7 @@ from typing import Any
 from dynchain.backends import array_ops
 from dynchain.backends.batching import device_number, totals
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
-from dynchain.backends.cuda.runtime.tuning import scope
+from dynchain.backends.cuda.runtime.kernel import routes_as_a_graph
 from dynchain.backends.devices import CPU
 from dynchain.backends.formulas import formula
 from dynchain.core.parameter import Parameter
@@ -51,7 +51,7 @@ def try_update(optimizer: Any, loss: Variable, params: Sequence[Parameter]) -> b
 
     Half-precision gradients have to stay scaled, and users' rules cannot be skipped on the device.
     """
-    if not (scope.in_compiled_step and loss.size == 1 and loss.dtype == float32 and on_gpu(loss.array)):
+    if not (routes_as_a_graph() and loss.size == 1 and loss.dtype == float32 and on_gpu(loss.array)):
         return False
     trained, foreign = _trained(params), _trained(_of_other_optimizers(loss, params))
     fits = all(param.device == loss.device and param.dtype == float32 for param in trained + foreign)

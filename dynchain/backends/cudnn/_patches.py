@@ -7,7 +7,7 @@ import functools
 import math
 
 from dynchain.backends.array_ops import dense, reshape
-from dynchain.backends.ir.recorder import scope
+from dynchain.backends.cuda.runtime.kernel import is_eager
 from dynchain.backends.specs.layers import ConvolutionSpec
 from dynchain.utils._dtypes import Array
 from dynchain.utils._geometry import Window
@@ -18,7 +18,7 @@ _LEAST_CELLS = {False: 1 << 22, True: 1 << 16}
 
 def pointwise_spec(x: Array, spec: ConvolutionSpec) -> ConvolutionSpec | None:
     """The convolution of `patches_of(x)`, or None if there is none or it would be no faster."""
-    if x.shape[1] % 8 == 0 or x.itemsize != 2 or x.size < _LEAST_CELLS[scope.in_compiled_step]:
+    if x.shape[1] % 8 == 0 or x.itemsize != 2 or x.size < _LEAST_CELLS[not is_eager()]:
         return None
     return _pointwise(spec, x.shape[1])
 

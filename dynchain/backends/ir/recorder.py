@@ -37,6 +37,8 @@ class _Scope(threading.local):
     """What `dynchain.compile` is doing on this thread."""
 
     in_compiled_step = False
+    has_parts = False
+    """Whether the calls of links may be replayed."""
     prepares_a_graph = False
     """Set while a compiled step warms up or is recorded. Its shapes will recur, so tuning pays."""
     shapes_vary = False

@@ -10,8 +10,7 @@ from dynchain.backends.cpu.convolution import NumPyConvolution
 from dynchain.backends.cuda.ops.convolution import depthwise
 from dynchain.backends.cuda.ops.convolution.general import KernelConvolution, has_direct_kernels
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
-from dynchain.backends.cuda.runtime.kernel import is_eager
-from dynchain.backends.cuda.runtime.tuning import scope
+from dynchain.backends.cuda.runtime.kernel import is_eager, routes_as_a_graph
 from dynchain.backends.layout import channels_last, empty, image_order
 from dynchain.backends.ops.routes import Routes
 from dynchain.backends.specs.layers import ConvolutionSpec
@@ -27,7 +26,7 @@ _COLUMN_ROUTES = Routes(*_OWN)
 
 def reason_to_avoid_cudnn(x: Array, W_shape: Shape, spec: ConvolutionSpec) -> str | None:
     """For a grouped layer. cuDNN's ready-made depthwise kernels at best match dynchain's tiled ones."""
-    may_choose = config.use_cudnn == "auto" and (config.autocast is not None or scope.in_compiled_step)
+    may_choose = config.use_cudnn == "auto" and (config.autocast is not None or routes_as_a_graph())
     is_tuned = x.itemsize == 2 or (x.itemsize == 4 and depthwise.suits(spec.window))
     is_slow = is_tuned and has_direct_kernels(W_shape[0], W_shape[1] * spec.groups, spec)
     return depthwise.REFUSAL if may_choose and is_slow else None

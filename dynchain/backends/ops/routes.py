@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from dynchain.backends import cudnn
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.kernel import routes_as_a_graph
 from dynchain.backends.cudnn._availability import refusal
-from dynchain.backends.ir.recorder import scope
 from dynchain.configuration import config
 from dynchain.utils._dtypes import Array
 
@@ -42,7 +42,7 @@ class Routes:
         if self._declines is None or (refuse_cudnn and config.use_cudnn == "auto" and not recorder.logs):
             return self._kernel
         if cudnn.should_use_cudnn(self._level):
-            if scope.in_compiled_step and self._declines in _FASTER_IN_A_GRAPH and config.use_cudnn == "auto":
+            if routes_as_a_graph() and self._declines in _FASTER_IN_A_GRAPH and config.use_cudnn == "auto":
                 refuse_cudnn = "a compiled step prefers dynchain's own kernel"
             reason = refuse_cudnn or getattr(cudnn, self._declines)(x, *args)
             reason = reason or cudnn.device_declines(runtime.device_id(), x.dtype)

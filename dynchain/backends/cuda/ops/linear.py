@@ -9,7 +9,7 @@ from dynchain.backends.cuda.codegen import reduction
 from dynchain.backends.cuda.codegen.elementwise import convert
 from dynchain.backends.cuda.ops.products import Products
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.ir.recorder import scope
+from dynchain.backends.cuda.runtime.kernel import is_eager
 from dynchain.backends.layout import axis_order
 from dynchain.utils._dtypes import Array, Shape, accumulator
 
@@ -32,7 +32,7 @@ class Layer:
     def forward(self, x: Array, W: Array, b: Array) -> tuple[Array, Any]:
         """y, and what backward needs: W in `dtype`, or the addresses of x and W in it, with what keeps them."""
         dtype, pointer, is_contiguous = self.dtype, runtime.pointer, runtime.is_contiguous
-        if self._products and is_contiguous(x) and is_contiguous(W) and not scope.in_compiled_step:
+        if self._products and is_contiguous(x) and is_contiguous(W) and is_eager():
             y, b = runtime.empty(self._y_shape, dtype), b if b is None or is_contiguous(b) else dense(b)
             return y, (*self._products.forward(pointer(x), pointer(W), 0 if b is None else pointer(b), pointer(y)), W)
         if W.dtype != dtype:
@@ -81,7 +81,7 @@ class Layer:
         return is_direct
 
     def _is_direct(self, saved: Any, gy: Array) -> bool:
-        return type(saved) is tuple and runtime.is_contiguous(gy) and not scope.in_compiled_step
+        return type(saved) is tuple and runtime.is_contiguous(gy) and is_eager()
 
 
 def _as_matrix(x: Array, shape: Shape) -> Array:

@@ -14,6 +14,7 @@ import numpy
 
 from dynchain.backends.cuda.runtime import blas_candidates, hopper, tuning
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.cuda.runtime.kernel import is_eager
 from dynchain.backends.cuda.runtime.memo import QuickKey
 from dynchain.backends.cuda.runtime.workspace import scratch
 from dynchain.backends.ir.program import Launcher, Matmul
@@ -78,7 +79,7 @@ def aligned_length(length: int, dtype: numpy.dtype) -> int:
 def padded_sizes(a: Array, b: Array) -> tuple[int, int, int] | None:
     """The sizes with which `a @ b` is so much faster that padded copies pay, or None."""
     (rows, inner), columns = a.shape, b.shape[1]
-    volume, side = _WORTH_PADDING[scope.in_compiled_step]
+    volume, side = _WORTH_PADDING[not is_eager()]
     if rows * inner * columns < volume or min(rows, inner, columns) < side:
         return None
     a_by_columns, b_by_columns = a.strides[0] < a.strides[1], b.strides[0] < b.strides[1]

@@ -325,6 +325,11 @@ def is_eager() -> bool:
     return not (scope.in_compiled_step or config.cudnn_deterministic)
 
 
+def routes_as_a_graph() -> bool:
+    """Under `cudnn_deterministic`, code among parts takes their routes, since another call of it may be replayed."""
+    return scope.in_compiled_step or (scope.has_parts and config.cudnn_deterministic)
+
+
 def is_first_call() -> bool:
     """Whether a compiled step is running eagerly, and the kernels of its gradients may soon be needed too."""
     return scope.prepares_a_graph and scope.recorder is None

@@ -7,8 +7,7 @@ gives the very same products.
 import functools
 import math
 
-from dynchain.backends.cuda.runtime.kernel import THREADS, blocks, by_value, load
-from dynchain.backends.ir.recorder import scope
+from dynchain.backends.cuda.runtime.kernel import THREADS, blocks, by_value, is_eager, load
 from dynchain.backends.layout import empty
 from dynchain.backends.specs.layers import ConvolutionSpec
 from dynchain.utils._dtypes import Array, Shape
@@ -30,7 +29,7 @@ def folded_spec(x: Array, spec: ConvolutionSpec) -> ConvolutionSpec | None:
     if not least < x.shape[1] * rows * columns <= _MOST_CHANNELS:
         return None
     fits = len(x) * max(window.in_size[0], window.out_size[0]) * window.out_size[1] < 2**24
-    pays = len(x) * math.prod(window.out_size) >= _MIN_WINDOWS[scope.in_compiled_step]
+    pays = len(x) * math.prod(window.out_size) >= _MIN_WINDOWS[not is_eager()]
     if not (fits and pays and max(map(abs, x.strides[1:])) * max(x.shape[1:]) < 2**31):
         return None
     return spec._replace(window=_windows(x.shape[1], window)[1])
