@@ -80,13 +80,14 @@ class Copy(NamedTuple):
 class Inputs:
     """`stand_ins` have the layouts of `arrays`, and share memory as those do. `allocate(size)` gives bytes.
 
-    If it `keeps_bits`, floats are aligned as they were too.
+    If it `keeps_bits`, floats are aligned as they were too, and no array is gathered.
     """
 
     def __init__(self, arrays: Sequence[Array], allocate: Callable[[int], Array], keeps_bits: bool) -> None:
-        self._scattered = [i for i, array in enumerate(arrays) if is_scattered(array)]
+        self.keeps_bits = keeps_bits
+        self._scattered = [i for i, array in enumerate(arrays) if not keeps_bits and is_scattered(array)]
         exact = {i for i, x in enumerate(arrays) if keeps_bits and x.size and x.dtype.kind not in "iub"}
-        self._remainders = [(i, runtime.pointer(arrays[i]) % VECTOR_BYTES) for i in exact - {*self._scattered}]
+        self._remainders = [(i, runtime.pointer(arrays[i]) % VECTOR_BYTES) for i in exact]
         self._extents = list(map(extent, arrays))
         pointers = list(map(runtime.pointer, arrays))
         self.stand_ins: list[Array] = [None if x.size else runtime.empty(x.shape, x.dtype) for x in arrays]

@@ -13,7 +13,7 @@ from dynchain.backends.layout import axis_order
 from dynchain.compiler.changing import Changing, HostArgument, require_values, value_of
 from dynchain.compiler.guards.matching import Source
 from dynchain.compiler.guards.refusals import NotReplayable
-from dynchain.compiler.inputs import Inputs, gathered, is_scattered, overlapping, span
+from dynchain.compiler.inputs import VECTOR_BYTES, Inputs, gathered, is_scattered, overlapping, span
 from dynchain.compiler.trees import NUMBER_TYPES, array_of, containers_in, flatten, objects_in
 from dynchain.core.variable import Variable, wrap
 from dynchain.utils._dtypes import Array
@@ -24,6 +24,7 @@ class Outputs:
 
     `stand_ins` were its inputs' leaves. `lasting` has the ids of the objects from before it, which come out as they
     are. With `keeps_gaps`, even an array with wide gaps is copied out with all that lies between its elements.
+    So it is if the inputs keep their bits, and then it keeps its alignment too.
     """
 
     def __init__(
@@ -125,12 +126,15 @@ class Outputs:
         spans = list(map(span, copied))
         for run in overlapping(spans):
             first, block = copied[run[0]], f"blocks[{len(self.blocks)}]"
-            if len(run) == 1 and (axis_order(first) is not None or (is_scattered(first) and not keeps_gaps)):
+            unit = VECTOR_BYTES if inputs.keeps_bits else max(copied[i].dtype.itemsize for i in run)
+            may_gather = is_scattered(first) and not (keeps_gaps or inputs.keeps_bits)
+            is_shifted = inputs.keeps_bits and runtime.pointer(first) % unit
+            if len(run) == 1 and not is_shifted and (axis_order(first) is not None or may_gather):
                 names[id(first)] = block
                 self.blocks.append(gathered(first))
                 continue
             low, high = spans[run[0]][0], max(spans[i][1] for i in run)
-            low -= low % max(copied[i].dtype.itemsize for i in run)
+            low -= low % unit
             self.blocks.append(graphs.view(first, low - runtime.pointer(first), (high - low,), numpy.uint8))
             names |= {id(copied[i]): view(block, runtime.pointer(copied[i]) - low, copied[i]) for i in run}
         return names
