@@ -8,7 +8,7 @@ import itertools
 import math
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 from typing import Any
 
@@ -22,6 +22,8 @@ from dynchain.backends.ir.recorder import scope
 from dynchain.configuration import config
 from dynchain.core.clock import clock
 from dynchain.core.function_node import FunctionNode, Gradients, Indexes, has_nan
+from dynchain.core.ordered_sum import OrderedSum, as_ordered_sum
+from dynchain.core.ordering import repeatable_order
 from dynchain.core.packed_gradients import PackedGradients, Sums
 from dynchain.core.patched_gradient import HALF_PRECISION_SUMS, PatchedGradient
 from dynchain.core.thread_state import arrays_suffice, is_observed, state
@@ -30,10 +32,11 @@ from dynchain.core.variable_node import VariableNode, raised_ranks
 from dynchain.utils._dtypes import Array, Shape, float32
 
 Table = dict[VariableNode, Any]
-"""Each node's gradient so far: a Variable, a `PatchedGradient`, an `_OwnSum` or a `_WideSum`."""
+"""Each node's gradient so far: a Variable, a `PatchedGradient`, an `OrderedSum`, an `_OwnSum` or a `_WideSum`."""
 Progress = Callable[[int, Callable[[VariableNode], None]], None]
-"""Called as backward reaches each function, with its rank and `store`. All functions of higher rank have run by then,
+"""Called as backward reaches each function, with a rank and `store`. All functions of higher rank have run by then,
 so `store(node)` can put the gradient of a leaf that only those use into its `grad` early."""
+Pending = list[tuple[int, int, FunctionNode]]
 preparations: list[Callable[[Sequence[VariableNode], Collection[VariableNode], bool], None]] = []
 """For nodes that stand for many. Each is called before a walk with its starts, the nodes whose gradients are sought,
 and whether it only takes first derivatives and retains none."""
@@ -118,7 +121,7 @@ def pop_gradient(table: Table, node: VariableNode) -> Variable | None:
 def _as_variable(gradient: Any) -> Any:
     if (kind := type(gradient)) is _OwnSum:
         return wrap(gradient.array)
-    if kind is PatchedGradient:
+    if kind is PatchedGradient or kind is OrderedSum:
         return wrap(gradient.total())
     return gradient.total.astype(gradient.dtype) if kind is _WideSum else gradient
 
@@ -152,26 +155,30 @@ def walk(
     targets: Callable[[FunctionNode], Indexes] | None = None,
     outdated: dict[VariableNode, int] | None = None,
     watched: Container[Any] | None = None,
+    visit: Callable[[FunctionNode, Pending], Indexes | None] | None = None,
 ) -> None:
     """Run each function's backward, latest first. `take` gives an output's gradient; leaves' stay in `table`.
 
     `outdated` receives the leaves that were updated after a function used them, each with its optimizer's id.
     With `watched`, only those nodes need `take`, and the others' gradients are popped from `table`.
+    `visit` is shown each function first, with those that wait. It may do its work, as `_add_to_sums` does.
     """
     repair_ranks(starts)
-    pending: list[tuple[int, int, FunctionNode]] = []
+    order = repeatable_order(starts) if config.cudnn_deterministic else None
+    pending: Pending = []
     seen: set[int] = set()
     sums, reached = SumsSoFar(table), table.keys()
-    for start in starts:
-        if (creator := start._creator_node) is not None and id(creator) not in seen:
-            seen.add(id(creator))
-            heappush(pending, (-creator.rank, len(seen), creator))
+    _queue_creators(starts, pending, seen, order)
     observed, on_arrays, now = is_observed(), arrays_suffice(), clock.now
+    sums_in_order = on_arrays and order is not None
     rules_add = is_eager()  # The compiler merges sums itself.
     if state.tape is not None:
         state.tape.add_backward(starts)
     while pending:
         function = heappop(pending)[2]
+        if visit is not None and (changed := visit(function, pending)) is not None:
+            _queue_creators(map(function.inputs.__getitem__, changed), pending, seen, order)
+            continue
         outputs, indexes = function.outputs, function._wanted if targets is None else targets(function)
         # An output that was unchained is a leaf now, and keeps its gradient.
         if len(outputs) == 1:
@@ -192,7 +199,7 @@ def walk(
         on_current_device = gpu is None or gpu == runtime.device_id()
         try:
             if is_plain and on_arrays and function._place is not None:
-                gradients: Gradients = (_patched(table, function, grad_outputs[0]),)
+                gradients: Gradients = ((_in_order if sums_in_order else _patched)(table, function, grad_outputs[0]),)
             elif not (is_plain and on_arrays and on_current_device):
                 gradients = _backward_on_its_device(function, indexes, grad_outputs, is_plain)
             elif rules_add and not reached.isdisjoint(inputs):
@@ -212,7 +219,9 @@ def walk(
             node = inputs[indexes[at]]
             creator = node._creator_node
             if (earlier := table.get(node)) is not None:
-                if type(earlier) is PatchedGradient:
+                if sums_in_order:
+                    gradient = as_ordered_sum(earlier).plus(gradient._data[0])
+                elif type(earlier) is PatchedGradient:
                     gradient = earlier.plus(gradient._data[0])
                 elif gradient._data[0].itemsize == 2 and sums.would_drift(node):
                     wide = earlier if type(earlier) is _WideSum else _WideSum(_as_variable(earlier))
@@ -225,9 +234,17 @@ def walk(
             table[node] = gradient
             if creator is not None and id(creator) not in seen:
                 seen.add(id(creator))
-                heappush(pending, (-creator.rank, len(seen), creator))
+                heappush(pending, (-(creator.rank if order is None else order(creator)), len(seen), creator))
         # Dropped now, so that these arrays do not outlive the next function's work.
         gradients = grad_outputs = gradient = earlier = None  # type: ignore[assignment]
+
+
+def _queue_creators(nodes: Iterable[VariableNode], pending: Pending, seen: set[int], order: Any) -> None:
+    """`walk` has this inline for each gradient."""
+    for node in nodes:
+        if (creator := node._creator_node) is not None and id(creator) not in seen:
+            seen.add(id(creator))
+            heappush(pending, (-(creator.rank if order is None else order(creator)), len(seen), creator))
 
 
 def _backward_on_its_device(
@@ -271,6 +288,13 @@ def _patched(table: Table, function: FunctionNode, gy: Any) -> PatchedGradient:
         gradient = PatchedGradient(function, as_array(pop_gradient(table, node)))
     gradient.add(function._place, gy._data[0], math.prod(node.shape))
     return gradient
+
+
+def _in_order(table: Table, function: Any, gy: Any) -> OrderedSum:
+    """The same under `cudnn_deterministic`. The entry keeps its place, which is its turn to be stored."""
+    earlier, table[node] = table.get(node := function.inputs[0]), None
+    total = OrderedSum(function.x_dtype) if earlier is None else as_ordered_sum(earlier)
+    return total.plus_slice(function, gy._data[0])
 
 
 def _sum(a: Any, b: Variable) -> Any:
@@ -386,9 +410,17 @@ def accumulate(
     starts = [y.node for y in outputs]
     prepare(starts, (), not (retain_grad or config.enable_backprop))
     seeded = {output() for y in starts if y._creator_node is not None for output in y._creator_node.outputs or ()}
+    is_in_order = config.cudnn_deterministic
+
+    def visit(function: FunctionNode, pending: Pending) -> Indexes | None:
+        if progress is not None:  # All that is still to come lies behind these.
+            progress(max([function.rank, *[each[2].rank for each in pending]]), store)
+        if (changed := function._add_to_sums(table, take)) and function._recorded_at != clock.now:
+            _note_outdated(function, changed, outdated)
+        return changed
 
     def take(node: VariableNode) -> Variable | None:
-        if progress is not None:
+        if progress is not None and not is_in_order:
             progress(node._rank - 1, store)
         gradient = pop_gradient(table, node)
         if (retain_grad or node in seeded) and (variable := node._variable()) is not None:
@@ -418,7 +450,8 @@ def accumulate(
 
     enclosing, state.loss_scale = state.loss_scale, loss_scale
     try:
-        walk(starts, table, take, None, outdated, None if retain_grad or progress is not None else seeded)
+        watched = None if retain_grad or progress is not None else seeded
+        walk(starts, table, take, None, outdated, watched, visit if is_in_order else None)
     finally:
         state.loss_scale = enclosing
     for node in list(table):

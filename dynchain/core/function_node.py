@@ -7,7 +7,7 @@ import itertools
 import operator
 import traceback
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy
@@ -20,7 +20,8 @@ from dynchain.backends.ops.routes import recorder
 from dynchain.configuration import config
 from dynchain.core.clock import clock
 from dynchain.core.function_hook import FunctionHook
-from dynchain.core.thread_state import is_observed, state
+from dynchain.core.ordering import numbering
+from dynchain.core.thread_state import state
 from dynchain.core.variable import Input, Variable, as_variable, wrap
 from dynchain.core.variable_node import VariableNode, output_node
 from dynchain.utils._dtypes import Array, float32, is_floating
@@ -61,6 +62,8 @@ class FunctionNode:
     """The basic index by which the output is a part of the input, if it is. Such a node has `order` too."""
     _route: Any = None
     _recorded_at = 0
+    _serial = 0
+    """Its number among the functions that its thread has added to graphs."""
     _gpu: int | None = None
     _local_function_hooks: dict[str, FunctionHook] | None = None
     _input_indexes_to_retain: Any = None
@@ -100,7 +103,9 @@ class FunctionNode:
             variables.append(x)
             arrays.append(array)
         in_data = tuple(arrays)
-        observed = is_observed() or self._local_function_hooks
+        own = state.__dict__  # With the next line, this is `is_observed` without its call.
+        observed = own["function_hooks"] or own["tangent_levels"] or own["interceptor"] or recorder.logs or config.debug
+        observed = True if observed else self._local_function_hooks
         records_graph = config.enable_backprop
         if records_graph or (observed and state.tangent_levels):
             self._wanted = tuple(wanted)
@@ -120,7 +125,7 @@ class FunctionNode:
         else:
             outputs = tuple(map(wrap, out_data, itertools.repeat(requires_grad)))
 
-        if state.tape is not None:
+        if own["tape"] is not None:
             state.tape.add(self, variables, in_data)
         if records_graph or self._wanted:
             self._connect(variables, outputs, in_data, out_data, records_graph)
@@ -208,6 +213,7 @@ class FunctionNode:
             if node._rank > rank:
                 rank = node._rank
         self.inputs, self.rank, self._recorded_at = tuple(nodes), rank, clock.now
+        self._serial = next(numbering.serials)
         if len(outputs) == 1 and as_creator and (array := (y := outputs[0])._data[0]) is not None:
             y._node = node = _blank(VariableNode)  # This is `output_node`, without its call.
             node._variable, node._creator_node, node._rank = weakref.ref(y), self, rank + 1
@@ -302,6 +308,13 @@ class FunctionNode:
     def _backward_adding(self, indexes: Indexes, grad_outputs: Gradients, sums: Any) -> Gradients:
         """The same where an input has a gradient already, which the node may add to through `sums`, a `SumsSoFar`."""
         return self._backward_on_arrays(indexes, grad_outputs)
+
+    def _add_to_sums(self, table: dict[VariableNode, Any], take: Callable[[VariableNode], Any]) -> Indexes | None:
+        """Under `cudnn_deterministic`, a node that stands for many may do their whole part of a plain backward.
+
+        It then gives the numbers of the inputs whose entries in `table` it has changed.
+        """
+        return None
 
     def backward_accumulate(
         self, target_input_indexes: Indexes, grad_outputs: Gradients, grad_inputs: Gradients

@@ -9,6 +9,7 @@ from dynchain.backends import array_ops
 from dynchain.backends.devices import get_device_from_array
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.scalar import equal, where
+from dynchain.configuration import config
 from dynchain.core.thread_state import state
 from dynchain.utils._dtypes import Array, float32
 
@@ -46,7 +47,8 @@ def rounded(total: Array, dtype: numpy.dtype, is_borrowed: bool, reader: Any) ->
     """`reader` is the Variable whose `grad` was asked for, or None for an update, after which few sums go on."""
     with get_device_from_array(total).create_context(), numpy.errstate(over="ignore"):
         result = array_ops.cast(total, dtype)
-        if state.tape is not None or (is_borrowed and reader is None):
+        # A replayed update leaves no sum behind, so where bits must repeat an eager one does not either.
+        if state.tape is not None or (reader is None and (is_borrowed or config.cudnn_deterministic)):
             return result
         _unrounded[id(result)] = array_ops.copy(total) if is_borrowed else total
     weakref.finalize(result, _unrounded.pop, id(result))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from dynchain.core.ordering import distrust_serials
 from dynchain.core.thread_state import state
 from dynchain.utils._dtypes import Array, Shape
 
@@ -82,6 +83,7 @@ class VariableNode:
     def creator_node(self, node: FunctionNode | None) -> None:
         self._creator_node = node
         if node is not None:
+            distrust_serials()
             if self._rank <= node.rank:
                 raised_ranks.add(self)
             self._rank = node.rank + 1

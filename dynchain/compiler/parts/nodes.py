@@ -12,6 +12,7 @@ from dynchain.configuration import config
 from dynchain.core import backward_pass
 from dynchain.core.clock import clock
 from dynchain.core.function_node import FunctionNode, Gradients, Indexes
+from dynchain.core.ordering import reserve_serials
 from dynchain.core.packed_gradients import PackedGradients
 from dynchain.core.variable import Variable, wrap
 from dynchain.core.variable_node import VariableNode
@@ -64,7 +65,7 @@ class _Output(VariableNode):
 
     @creator_node.setter
     def creator_node(self, node: FunctionNode | None) -> None:
-        if type(self._creator_node) is Replayed:
+        if isinstance(self._creator_node, Replayed):
             self._creator_node.unfold()
         VariableNode.creator_node.fset(self, node)  # type: ignore[attr-defined]
 
@@ -80,6 +81,7 @@ class Replayed(FunctionNode):
         self.inputs, self._recorded_at = tuple(inputs), clock.now
         self._base = max([node._rank for node in inputs], default=0)
         self.rank = rank = self._base + part.depth  # Which leaves room for the pieces.
+        self._serial = reserve_serials(part.serials)
         references = []
         for y in outputs:
             y._node = node = _Output(y, y._name)
@@ -90,7 +92,8 @@ class Replayed(FunctionNode):
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         if config.enable_backprop:
             raise RuntimeError("a compiled part can be differentiated twice only by `backward` and `grad`")
-        gradients, reached = self._part.backward(self._saved, grad_outputs)
+        gys = tuple([None if gy is None else gy._data[0] for gy in grad_outputs])
+        gradients, reached = self._part.backward(self._saved, gys)
         for i, numbers in enumerate(reached, len(self.inputs) - len(reached)):
             if i in target_input_indexes:
                 self.inputs[i]._creator_node.reached.update(numbers)
@@ -141,28 +144,34 @@ class Replayed(FunctionNode):
             piece.covers, piece.siblings = frozenset(functions), siblings
             inputs = [real for _, real in sources]
             piece.join(inputs, inputs, list(outputs), self._base + maker.rank, self._recorded_at)
+            piece._serial = self._serial + maker.rank
         part.unfoldings += len(live) > 0
         self._drop_application()
+
+
+def functions_behind(starts: Sequence[VariableNode], sought: Collection[VariableNode]) -> set[Any]:
+    """But for those whose rank is too low to lead to any of `sought`."""
+    lowest, pending = min([node._rank for node in sought], default=0), [node._creator_node for node in starts]
+    seen: set[FunctionNode] = set()
+    while pending:
+        function = pending.pop()
+        if function is not None and function not in seen and function.rank >= lowest and function.inputs:
+            seen.add(function)
+            pending += [node._creator_node for node in function.inputs]
+    return seen
 
 
 def _prepare(starts: Sequence[VariableNode], sought: Collection[VariableNode], is_plain: bool) -> None:
     """Before backward: unfold the calls whose inner structure it would show."""
     folded = {*_partly_cut, *[node._creator_node for node in sought]}
     for start in starts if not sought else ():
-        if type(creator := start._creator_node) is Replayed:  # Backward starts from its siblings' gradients too.
+        if isinstance(creator := start._creator_node, Replayed):  # Backward starts from its siblings' gradients too.
             others = [node._variable() for output in creator.outputs if (node := output()) and node not in starts]
             folded.update([creator] if any(y is not None and y._grad_var is not None for y in others) else [])
     if not is_plain:
-        lowest, pending = min([node._rank for node in sought], default=0), [node._creator_node for node in starts]
-        seen: set[FunctionNode] = set()
-        while pending:
-            function = pending.pop()
-            if function is not None and function not in seen and function.rank >= lowest and function.inputs:
-                seen.add(function)
-                pending += [node._creator_node for node in function.inputs]
-        folded |= seen
+        folded |= functions_behind(starts, sought)
     for function in folded:
-        if type(function) is Replayed and function.inputs is not None:
+        if isinstance(function, Replayed) and function.inputs is not None:
             function.unfold()
 
 

@@ -45,6 +45,8 @@ class Part:
         self._results = list(map(span, replay.outputs.blocks))
         self.gpu: int | None = next(iter(template.functions))._gpu
         self.depth = max(function.rank for function in template.functions)
+        self.serials = self.depth + 1
+        """How many a call reserves, for the nodes that may take its place."""
         self.unfoldings = 0
         dtypes = [x.dtype for x in template.weights]
         groups = [[i for i, each in enumerate(dtypes) if each == dtype] for dtype in dict.fromkeys(dtypes)]
@@ -88,9 +90,8 @@ class Part:
         outputs = [j for j, y in enumerate(template.outputs) if y.node._creator_node in functions]
         return frozenset(functions), outputs, [i for i, x in enumerate(template.inputs) if x.node in used]
 
-    def backward(self, saved: Saved, grad_outputs: Gradients) -> tuple[list[Array | None], Sequence[Sequence[int]]]:
-        """The gradients of a call's inputs and then of the packings, and which of each packing's weights have one."""
-        gys = tuple([None if gy is None else gy._data[0] for gy in grad_outputs])
+    def backward(self, saved: Saved, gys: tuple[Any, ...]) -> Any:
+        """`_gradients(*gys)` for the call that has `saved`, replayed if it can be."""
         with self._memory.lock:
             self._move_in(saved)
             self._saved: Any = saved
@@ -122,7 +123,8 @@ class Part:
         is_lent = self._layout.ranges.meet(*span(array)) or self._layout.homes.is_own(array)
         return array_ops.copy(array) if is_lent else array
 
-    def _gradients(self, *gys: Array | None) -> Any:
+    def _gradients(self, *gys: Any) -> Any:
+        """The gradients of a call's inputs and then of the packings, and which of each packing's weights have one."""
         template, count = self.template, len(self.template.inputs)
         ys = [y for y, gy in zip(template.outputs, gys) if gy is not None]
         seeds = [wrap(gy, False) for gy in gys if gy is not None]

@@ -14,6 +14,7 @@ from dynchain.configuration import config, force_backprop_mode, no_backprop_mode
 from dynchain.core.backprop import grad
 from dynchain.core.clock import clock
 from dynchain.core.function_node import FunctionNode, Gradients, Indexes
+from dynchain.core.ordering import numbering
 from dynchain.core.variable import Variable, wrap
 from dynchain.core.variable_node import VariableNode
 
@@ -43,7 +44,7 @@ class Piece(FunctionNode):
     def join(self, inputs: Nodes, reached: Nodes, outputs: Nodes, rank: int, time: int) -> None:
         """Gradients flow to the `reached` inputs as they did in forward, even if those have been frozen since."""
         self.inputs, self.outputs = tuple(inputs), tuple(map(weakref.ref, outputs))
-        self.rank, self._recorded_at = rank, time
+        self.rank, self._recorded_at, self._serial = rank, time, next(numbering.serials)
         flowing = set(reached)
         self._wanted = tuple([i for i, node in enumerate(inputs) if node._requires_grad or node in flowing])
         for node in outputs:
