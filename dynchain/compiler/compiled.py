@@ -14,14 +14,13 @@ from dynchain.backends.ir.recorder import scope
 from dynchain.compiler import explain
 from dynchain.compiler.compiled_link import CompiledLink
 from dynchain.compiler.parts import splitting
-from dynchain.compiler.parts.part import Part
+from dynchain.compiler.parts.ordered import new_part
 from dynchain.compiler.ranks import Agreement
 from dynchain.compiler.recording import Step
 from dynchain.compiler.rehearsal import Rehearsal
 from dynchain.compiler.replay import Replay
 from dynchain.compiler.unrounded import unrounded_gradients
 from dynchain.compiler.versions import MAX_SIGNATURES, ON_THE_CPU, How, Miss, Versions, as_in_a_graph
-from dynchain.configuration import config
 from dynchain.core.link import Link
 from dynchain.core.thread_state import state
 
@@ -50,7 +49,7 @@ class Compiled(Generic[P, R]):
         self._name = name or getattr(function, "__name__", type(function).__name__)
         self.calls = collections.Counter(dict.fromkeys((REPLAYED, PARTLY, EAGER), 0))
         self._agreement = Agreement()
-        step = Step(function, [("the step", function)], Part, memory_limit=memory_limit)
+        step = Step(function, [("the step", function)], new_part, memory_limit=memory_limit)
         self._versions = Versions(step, self._agreement)
         self._rehearsal = Rehearsal(step)
         self._reasons: dict[str, bool] = {}
@@ -118,8 +117,7 @@ class Compiled(Generic[P, R]):
                     return splitting.undivided(self._function, args, kwargs)
                 if miss.how is not How.PLAIN:
                     return self._versions.run(miss, args, kwargs)
-                # All its calls must give the same bits, however they are run.
-                with as_in_a_graph() if config.cudnn_deterministic else splitting.in_parts(self._parts):
+                with splitting.in_parts(self._parts):
                     return self._function(*args, **kwargs)
         finally:
             self.calls[EAGER if splitting.activity.replays == replays else PARTLY] += 1

@@ -77,7 +77,7 @@ class Step:
     roots: Sequence[tuple[str, Any]]
     """Where the guards start."""
     differentiable: Any = None
-    """What gives results their graph, if they may have one: `parts.Part`."""
+    """What gives results their graph, if they may have one: it makes a `parts.Part`."""
     may_sever: bool = True
     """Whether results may lose their graph if the step has run backward itself."""
     trace: Trace = dataclasses.field(default_factory=Trace)
@@ -406,10 +406,8 @@ class _Pass:
         replay.outputs = outputs = Outputs(values, stand_ins.leaves, inputs, lasting, is_new, not tape.ran_backward)
         with_graph = [i for i, x in enumerate(outputs.variables) if has_creator(x)]
         if with_graph and not (has_learnt or outputs.hands_out_gradients):
-            if step.differentiable is None or config.cudnn_deterministic:
-                why = "its gradients would be summed in another order, which cudnn_deterministic forbids"
-                advice = "call backward inside the step, or return arrays"
-                raise NotReplayable(f"its results have a graph, and {why}; {advice}")
+            if step.differentiable is None:
+                raise NotReplayable("its results have a graph; call backward inside the step, or return arrays")
             if replay.placement is None:
                 step.shares_memory = True
                 raise Again

@@ -128,16 +128,6 @@ def test_a_link_with_parts_is_copied_and_freed(place):
     assert reference() is None
 
 
-def test_nothing_is_split_where_bits_must_repeat(place):
-    def program(run):
-        call = run.compile(run.trained()[0])
-        with dynchain.using_config("cudnn_deterministic", True):
-            yield from [call(x) for _, x in run.batches(5)]
-
-    with pytest.warns(CompileWarning, match="cudnn_deterministic"):
-        assert replays(place, program, "eager") == 5
-
-
 def test_a_program_that_looks_at_its_link_finds_what_it_put_there(place):
     class Model(dynchain.Link):
         activation = F.relu

@@ -2,11 +2,12 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
 
+from dynchain.backends.cuda.runtime import graphs
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.intake import Copier
 from dynchain.compiler.executable import Span
@@ -40,6 +41,7 @@ class Layout:
         self.outer, self.inner = [low for low, _ in outer], [low for low, _ in inner]
         outer_sizes, sizes = ([high - low for low, high in spans] for spans in (outer, inner))
         *self.offsets, self.size = itertools.accumulate([size + -size % 16 for size in sizes], initial=0)
+        self.sizes = outer_sizes + sizes
         self.copy_inner, self.copy_outer = Copier(sizes), Copier(outer_sizes)
         is_apart = not any(itertools.starmap(Ranges(inner).meet, outer))
         self.copy_both = Copier(sizes + outer_sizes) if is_apart else None
@@ -86,6 +88,28 @@ class Saved:
                 layout.copy_inner(layout.inner, copied)
                 layout.copy_outer(layout.outer, addresses)
         memory.occupant = weakref.ref(self)
+
+    def relocation(self) -> Callable[[Array], Array]:
+        """Gives, for an array of the recording, the same view of memory that is this call's for good."""
+        self.move_in()  # The call's own arrays may have been edited since.
+        self._copy = None
+        self.move_out()
+        layout = self._layout
+        owners = [(self._arrays[each.first], each.offset) for each in layout.inputs.copies]
+        owners += [(self._blocks[i], 0) for i in layout.results] + [(self._copy, offset) for offset in layout.offsets]
+        places = list(zip(layout.outer + layout.inner, layout.sizes, owners, strict=True))
+        weights = zip(layout.homes.arrays, self._weights)
+        places += [(runtime.pointer(home), home.nbytes, (x, 0)) for home, x in weights if x is not home]
+
+        def relocate(array: Array) -> Array:
+            low, high = span(array)
+            for start, size, (owner, offset) in places:
+                if start <= low < high <= start + size:
+                    at = offset + runtime.pointer(array) - start
+                    return graphs.view(owner, at, array.shape, array.dtype, array.strides)
+            return array
+
+        return relocate
 
     def protect(self) -> None:
         """Before work that may write over what is saved, which a second backward would need."""

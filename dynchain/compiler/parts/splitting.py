@@ -14,7 +14,7 @@ from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime, unavailab
 from dynchain.backends.devices import is_array
 from dynchain.backends.ir.recorder import scope
 from dynchain.compiler.guards import purity
-from dynchain.compiler.parts.part import Part
+from dynchain.compiler.parts.ordered import new_part
 from dynchain.compiler.recording import Step
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import array_of
@@ -89,7 +89,7 @@ class _Method:
     """One method of one link or optimizer."""
 
     def __init__(self, method: Callable[..., Any], name: str, is_update: bool) -> None:
-        step = Step(method, [(name, method)], Part, may_sever=False)
+        step = Step(method, [(name, method)], new_part, may_sever=False)
         self.versions = Versions(step, is_worthwhile=self._is_worthwhile, longest=_MOST_OPERATIONS)
         self.tally, self.is_running, self._is_update = Tally(name), False, is_update
         self._operations = self._calls_since_an_update = self._busy_steps = self._calls_in_vain = 0
@@ -175,7 +175,7 @@ def _call(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
         if not (is_call or is_update or _has_gpu_array([*args, *kwargs.values()])):
             return method(*args, **kwargs)
         part = methods.parts[method] = _Method(method, name if is_call else f"{name}.{method.__name__}", is_update)
-    if part.is_running or config.cudnn_deterministic or is_watched():
+    if part.is_running or is_watched():
         return method(*args, **kwargs)
     return part(args, kwargs)
 
@@ -255,14 +255,16 @@ def _install() -> None:
 def in_parts(tallies: dict[Tally, None] | None = None) -> Iterator[None]:
     """On this thread. `tallies` gets those of the parts that are tried."""
     _install()
-    before = dict(vars(activity))
-    activity.is_on, activity.tallies = True, tallies
+    before, had_parts = dict(vars(activity)), "has_parts" in vars(scope)
+    activity.is_on, activity.tallies, scope.has_parts = True, tallies, True
     try:
         yield
     finally:
         activity.tallies = before.get("tallies")
         if "is_on" not in before:
             del activity.is_on
+        if not had_parts:
+            del scope.has_parts
 
 
 @contextlib.contextmanager
@@ -275,11 +277,12 @@ def everywhere() -> Iterator[None]:
     _install()
     before = _everywhere, _Activity.is_on, global_config.compile_updaters
     _everywhere = tallies = dict[Tally, None]()
-    _Activity.is_on = global_config.compile_updaters = True
+    _Activity.is_on = type(scope).has_parts = global_config.compile_updaters = True
     try:
         yield
     finally:
         _everywhere, _Activity.is_on, global_config.compile_updaters = before
+        type(scope).has_parts = _Activity.is_on
         print(f"dynchain --compile: {summary(list(tallies))}", file=sys.stderr)
 
 
@@ -292,8 +295,7 @@ def summary(tallies: list[Tally]) -> str:
     ordered = sorted(merged.values(), key=lambda each: (each.reason in (TOO_SMALL, ON_THE_CPU), -each.calls.total()))
     replayed, others = ([str(x) for x in ordered if bool(x.calls["replayed"]) is wanted] for wanted in (True, False))
     if not ordered:
-        why = "cudnn_deterministic forbids parts" if config.cudnn_deterministic else "no link or update ran on a GPU"
-        return f"nothing was replayed: {why if gpu_is_in_use() else ON_THE_CPU}"
+        return f"nothing was replayed: {'no link or update ran on a GPU' if gpu_is_in_use() else ON_THE_CPU}"
 
     def listed(names: list[str]) -> str:
         return "; ".join(names[:5]) + f"; and {len(names) - 5} more" * (len(names) > 5)

@@ -22,7 +22,7 @@ from dynchain.core.variable import Variable
 from dynchain.core.variable_node import VariableNode
 from dynchain.utils._dtypes import Array
 
-_SHARED = (type, types.ModuleType, weakref.ref, VariableNode, Link, Parameter)
+SHARED = (type, types.ModuleType, weakref.ref, VariableNode, Link, Parameter)
 """What these hold is no call's own."""
 
 
@@ -103,13 +103,19 @@ class Template:
         """Of the arrays that the nodes hold where `move` does not look."""
         if any(each.label == "forget" for each in self.functions):  # Its backward reads the weights anew.
             return [EVERYWHERE]
-        pending = [_with_arrays(attributes[name], lambda x: None) for attributes, name in self._attributes()]
+        return self.spans_within([_with_arrays(held[name], lambda x: None) for held, name in self._attributes()])
+
+    def spans_within(self, values: Iterable[Any]) -> list[Span]:
+        """Of the GPU arrays that these attributes of its nodes hold, however deeply."""
+        pending = list(values)
         seen, spans = {id(x): x for x in (*self.functions, *self.users.nodes, *self.weights)}, []
         while pending:
-            if id(value := pending.pop()) not in seen and not isinstance(value, _SHARED):
+            if id(value := pending.pop()) not in seen and not isinstance(value, SHARED):
                 seen[id(value)] = value
                 if is_array(value):
                     spans += [span(value)] if on_gpu(value) else []
+                elif type(value).__name__ == "MemoryPointer":  # CuPy's, where only kernels see the numbers.
+                    spans.append((value.ptr, value.ptr + 1))
                 else:
                     pending += held_by(value)
         return spans
