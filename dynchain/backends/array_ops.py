@@ -302,18 +302,15 @@ def matmul(
     return add(out, y, out=out) if accumulate else copy_into(out, y)
 
 
-def product(a: Array, b: Array, transa: bool, transb: bool, total: Array = None) -> Array:
-    """`matmul`, with the last two axes of either operand swapped first.
-
-    If the same launch can add the result to `total`, which is in C order, it does, and this gives None.
-    """
+def product(a: Array, b: Array, transa: bool, transb: bool) -> Array:
+    """`matmul`, with the last two axes of either operand swapped first."""
     if on_gpu(a) and a.ndim == 2 == b.ndim and a.size and b.size and is_eager():
         (rows, inner), columns, dtype = a.shape[::-1] if transa else a.shape, b.shape[not transb], a.dtype
         if runtime.is_contiguous(a) and runtime.is_contiguous(b) and b.dtype == dtype:
             matrices = blas.packed_matrices(rows, inner, columns, transa, transb, dtype, dtype)
-            y, pointer = runtime.empty((rows, columns), dtype) if total is None else total, runtime.pointer
-            if blas.multiply(matrices, pointer(a), pointer(b), pointer(y), 0, y is total):
-                return None if y is total else y
+            y, pointer = runtime.empty((rows, columns), dtype), runtime.pointer
+            if blas.multiply(matrices, pointer(a), pointer(b), pointer(y)):
+                return y
             del y
     return matmul(a.swapaxes(-1, -2) if transa else a, b.swapaxes(-1, -2) if transb else b)
 

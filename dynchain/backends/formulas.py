@@ -12,7 +12,6 @@ import numpy
 from dynchain.backends.cuda.codegen import elementwise as on_cuda
 from dynchain.backends.cuda.codegen import multi_tensor
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import c_type
 from dynchain.backends.ir import numpy_code as on_cpu
 from dynchain.backends.ir import scalar
 from dynchain.backends.ir.expression import ScalarFunction
@@ -90,19 +89,6 @@ def gradient(original: Formula, arrays: int, given: tuple[int, ...], wanted: tup
     seeds = _fresh(original, "g", len(given))
     found = scalar.backpropagate([(original.results[j], seed) for j, seed in zip(given, seeds)])
     return _derivative(original, "grad", arrays, seeds, [found.get(original.operands[i]) for i in wanted])
-
-
-@functools.cache
-def with_terms(original: Formula, results: tuple[int, ...], dtype: numpy.dtype, arrays: int) -> Formula:
-    """For a GPU: the formula with a further operand for each of `results`, which is added to that result.
-
-    Those follow the first `arrays` operands. The result is rounded to `dtype` first, so that the bits are those of a
-    sum in a launch of its own.
-    """
-    rounded = scalar.Primitive("rounded", "{0}", f"rounded<{c_type(dtype)}>({{0}})", header="fused.cuh")
-    terms = dict(zip(results, _fresh(original, "s", len(results))))
-    sums = tuple([terms[j] + rounded(y) if j in terms else y for j, y in enumerate(original.results)])
-    return Formula(original.name, (*original.operands[:arrays], *terms.values(), *original.operands[arrays:]), sums)
 
 
 @functools.cache

@@ -10,8 +10,8 @@ import numpy
 from dynchain.backends import array_ops
 from dynchain.backends.cuda.runtime import graphs
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
+from dynchain.backends.ir.views import Span
 from dynchain.backends.layout import axis_order, dense_strides
-from dynchain.compiler.executable import Span
 from dynchain.compiler.guards.slots import Slot
 from dynchain.utils._dtypes import Array
 

@@ -15,8 +15,8 @@ from dynchain.backends.cuda.ops.scatter import MOST_SLICE_AXES, copy_slice
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Call, Program
 from dynchain.backends.ir.recorder import scope
+from dynchain.backends.ir.views import Span
 from dynchain.compiler.changing import Arithmetic, Changing, as_int, fixed_difference, is_integer, on_device
-from dynchain.compiler.executable import Span
 from dynchain.compiler.inputs import span
 from dynchain.utils._dtypes import Array
 

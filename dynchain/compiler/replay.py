@@ -10,9 +10,10 @@ from dynchain.backends import cudnn
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.graphs import is_spoilt_capture
 from dynchain.backends.cuda.runtime.intake import Intake
+from dynchain.backends.ir.views import EVERYWHERE, Span
 from dynchain.compiler.changing import Arithmetic, Changing, value_of
 from dynchain.compiler.cupy_work import Supply
-from dynchain.compiler.executable import EVERYWHERE, Executable, Span
+from dynchain.compiler.executable import Executable
 from dynchain.compiler.guards.checks import Guards
 from dynchain.compiler.guards.slots import Slot
 from dynchain.compiler.homes import Homes, Moves

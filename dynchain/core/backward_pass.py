@@ -16,7 +16,6 @@ import numpy
 
 from dynchain.backends import array_ops
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.backends.cuda.runtime.kernel import is_eager
 from dynchain.backends.devices import on_device_of
 from dynchain.backends.ir.recorder import scope
 from dynchain.configuration import config
@@ -81,38 +80,6 @@ class _OwnSum:
         self.array = array
 
 
-class SumsSoFar:
-    """Lets a backward rule on a GPU add to an input's gradient in the launch that computes its own term."""
-
-    def __init__(self, table: Table) -> None:
-        self._table = table
-        self._terms: dict[VariableNode, Iterator[int]] = collections.defaultdict(itertools.count)
-
-    def would_drift(self, node: VariableNode) -> bool:
-        """Count one more term in half precision, and say whether it is one too many."""
-        return next(self._terms[node]) >= HALF_PRECISION_SUMS
-
-    def take(self, node: VariableNode, shape: Shape, dtype: numpy.dtype) -> Array:
-        """The sum, to be read only, or None. The gradient that the rule returns must then include it."""
-        if (kind := type(earlier := self._table.get(node))) is Variable or kind is _OwnSum:
-            array = earlier._data[0] if kind is Variable else earlier.array  # type: ignore[union-attr]
-            if self._fits(node, array, shape, dtype):
-                del self._table[node]
-                return array
-        return None
-
-    def writable(self, node: VariableNode, shape: Shape, dtype: numpy.dtype) -> Array:
-        """The sum, in C order, or None. A rule that adds to it in place returns None for that input."""
-        if type(earlier := self._table.get(node)) is _OwnSum and self._fits(node, earlier.array, shape, dtype):
-            return earlier.array if runtime.is_contiguous(earlier.array) else None
-        return None
-
-    def _fits(self, node: VariableNode, array: Array, shape: Shape, dtype: numpy.dtype) -> bool:
-        if isinstance(array, runtime.host_types) or array.shape != shape or array.dtype != dtype:
-            return False
-        return dtype.itemsize > 2 or not self.would_drift(node)
-
-
 def pop_gradient(table: Table, node: VariableNode) -> Variable | None:
     gradient = table.pop(node, None)
     return gradient if type(gradient) is Variable else _as_variable(gradient)
@@ -167,11 +134,10 @@ def walk(
     order = repeatable_order(starts) if config.cudnn_deterministic else None
     pending: Pending = []
     seen: set[int] = set()
-    sums, reached = SumsSoFar(table), table.keys()
+    half_terms: dict[VariableNode, Iterator[int]] = collections.defaultdict(itertools.count)
     _queue_creators(starts, pending, seen, order)
     observed, on_arrays, now = is_observed(), arrays_suffice(), clock.now
     sums_in_order = on_arrays and order is not None
-    rules_add = is_eager()  # The compiler merges sums itself.
     if state.tape is not None:
         state.tape.add_backward(starts)
     while pending:
@@ -202,8 +168,6 @@ def walk(
                 gradients: Gradients = ((_in_order if sums_in_order else _patched)(table, function, grad_outputs[0]),)
             elif not (is_plain and on_arrays and on_current_device):
                 gradients = _backward_on_its_device(function, indexes, grad_outputs, is_plain)
-            elif rules_add and not reached.isdisjoint(inputs):
-                gradients = function._backward_adding(indexes, grad_outputs, sums)
             else:
                 gradients = function._backward_on_arrays(indexes, grad_outputs)
         except Exception as error:
@@ -223,7 +187,7 @@ def walk(
                     gradient = as_ordered_sum(earlier).plus(gradient._data[0])
                 elif type(earlier) is PatchedGradient:
                     gradient = earlier.plus(gradient._data[0])
-                elif gradient._data[0].itemsize == 2 and sums.would_drift(node):
+                elif gradient._data[0].itemsize == 2 and next(half_terms[node]) >= HALF_PRECISION_SUMS:
                     wide = earlier if type(earlier) is _WideSum else _WideSum(_as_variable(earlier))
                     wide.total, table[node] = wide.total + gradient.astype(float32), wide
                     continue  # Its creator is waiting already.

@@ -305,10 +305,6 @@ class FunctionNode:
         """`backward` of a built-in node where `arrays_suffice()` is known, which a subclass may make quicker."""
         return self.backward(indexes, grad_outputs)
 
-    def _backward_adding(self, indexes: Indexes, grad_outputs: Gradients, sums: Any) -> Gradients:
-        """The same where an input has a gradient already, which the node may add to through `sums`, a `SumsSoFar`."""
-        return self._backward_on_arrays(indexes, grad_outputs)
-
     def _add_to_sums(self, table: dict[VariableNode, Any], take: Callable[[VariableNode], Any]) -> Indexes | None:
         """Under `cudnn_deterministic`, a node that stands for many may do their whole part of a plain backward.
 

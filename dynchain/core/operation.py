@@ -7,11 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from dynchain.backends import array_ops
-from dynchain.backends.formulas import with_terms
 from dynchain.configuration import config, force_backprop_mode
 from dynchain.core.autocast import can_lower
 from dynchain.core.backprop import grad
-from dynchain.core.backward_pass import SumsSoFar
 from dynchain.core.function_node import FunctionNode, Gradients, Indexes, dtype_of
 from dynchain.core.thread_state import arrays_suffice
 from dynchain.core.variable import Input, Variable, wrap
@@ -33,9 +31,8 @@ class Operation(FunctionNode):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if "backward" in vars(cls):  # The base's short paths are those of another rule.
-            for name in {"_backward_on_arrays", "_backward_adding"} - vars(cls).keys():
-                setattr(cls, name, getattr(FunctionNode, name))
+        if "backward" in vars(cls) and "_backward_on_arrays" not in vars(cls):  # The base's is another rule's.
+            cls._backward_on_arrays = FunctionNode._backward_on_arrays  # type: ignore[method-assign]
 
     @property
     def label(self) -> str:
@@ -245,12 +242,6 @@ class Cast(LinearOperation):
 
     def compute_adjoint(self, gy: Array) -> Array:
         return array_ops.cast(gy, self.x_dtype)
-
-    def _backward_adding(self, indexes: Indexes, grad_outputs: Gradients, sums: SumsSoFar) -> Gradients:
-        if (earlier := sums.take(self.inputs[0], self.x_shape, self.x_dtype)) is None:
-            return self._backward_on_arrays(indexes, grad_outputs)
-        added = with_terms(array_ops.COPY, (0,), self.x_dtype, 1)
-        return [wrap(added.evaluate((grad_outputs[0]._data[0], earlier), (), self.x_dtype)[0])]
 
     def jvp(self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Gradients) -> Gradients:
         return super().jvp(inputs, outputs, tangents) if is_floating(self.dtype) else [None]

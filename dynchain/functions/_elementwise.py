@@ -14,7 +14,6 @@ from dynchain.backends.cuda.codegen.elementwise import evaluate_arrays
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.formulas import Derivative, Formula
 from dynchain.backends.ir.expression import result_dtype
-from dynchain.core.backward_pass import SumsSoFar
 from dynchain.core.function_node import Gradients, Indexes
 from dynchain.core.operation import Operation
 from dynchain.core.thread_state import arrays_suffice
@@ -146,9 +145,7 @@ class Elementwise(Operation):
     def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         return self._fitted(target_input_indexes, self._gradients(target_input_indexes, grad_outputs))
 
-    def _backward_on_arrays(
-        self, indexes: Indexes, grad_outputs: Gradients, sums: SumsSoFar | None = None
-    ) -> Gradients:
+    def _backward_on_arrays(self, indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         plan = self._plan
         if indexes != self._wanted or len(grad_outputs) > 1 or plan is None or self._gradient_route is cudnn:
             return self.backward(indexes, grad_outputs)
@@ -157,28 +154,12 @@ class Elementwise(Operation):
             arrays = (gy._data[0],) + self._retained_inputs + self._retained_outputs
             if self._is_small:
                 results = plan.gradient_on_host(*(arrays + self._numbers))
-            elif sums is None:
-                results = formula.evaluate(arrays, self._numbers)
             else:
-                results = self._evaluate_adding(formula, arrays, sources, sums)
+                results = formula.evaluate(arrays, self._numbers)
         gradients: list[Any] = []
         for at in sources:
             gradients.append(None if at is None else wrap(results[at]) if at >= 0 else gy)
         return gradients if self._shapes is None and self._dtypes is None else self._fitted(indexes, gradients, True)
-
-    _backward_adding = _backward_on_arrays
-
-    def _evaluate_adding(self, formula: Formula, arrays: tuple, sources: Sequence[Any], sums: SumsSoFar) -> tuple:
-        """The gradient formula's results, each added to its input's sum if it has one of that shape and dtype."""
-        shape, dtype, added, terms = arrays[0].shape, arrays[0].dtype, [], []
-        for i, at in zip(self._wanted, sources):
-            has_own_result = at is not None and at >= 0 and sources.count(at) == 1
-            if has_own_result and (earlier := sums.take(self.inputs[i], shape, dtype)) is not None:
-                added.append(at)
-                terms.append(earlier)
-        if added:
-            formula = formulas.with_terms(formula, tuple(added), dtype, len(arrays))
-        return formula.evaluate((*arrays, *terms), self._numbers)
 
     def _gradients(self, indexes: Indexes, grad_outputs: Gradients) -> list[Any]:
         if len(grad_outputs) == 1:

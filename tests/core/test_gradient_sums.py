@@ -94,7 +94,7 @@ USES = {
 
 
 @pytest.mark.parametrize("names", [*[[name] * 4 for name in USES], [*USES, *reversed(USES)]], ids=lambda n: n[0])
-def test_rules_that_add_to_a_sum(place, names):
+def test_many_uses_add_up(place, names):
     arrays, gys = small_integers(2, 4, 4), small_integers(len(names), 4, 4)
     x, W = (dynchain.Variable(place.send(array)) for array in arrays)
     seeds = place.send([*gys.copy()])
@@ -111,7 +111,7 @@ def test_one_result_for_two_inputs_is_added_to_neither_sum_twice(place):
 
 
 @pytest.mark.parametrize("use", [lambda x, W: x * W, F.linear, F.matmul])
-def test_rules_do_not_go_on_adding_in_half_precision(place, use):
+def test_sums_do_not_go_on_in_half_precision(place, use):
     """In float16, 2048 + 1 is 2048."""
     x, W = dynchain.Variable(place.send(numpy.ones((1, 1), "e"))), place.send(numpy.ones((1, 1), "e"))
     terms = [2048, 0, 0, 0] + [1] * 8

@@ -196,7 +196,7 @@ def test_normalizations_of_long_channels_in_one_launch(place, groups):
 
 @pytest.mark.parametrize("way", ["plain", "turned"])
 @pytest.mark.parametrize("size", [24, 7])
-def test_a_normalization_adds_to_the_gradient_that_went_around_it(place, size, way):
+def test_a_gradient_that_also_goes_around_a_normalization(place, size, way):
     def block(x, gamma, beta):
         h = x + F.layer_normalization(x, gamma, beta)
         return h + F.rms_normalization(h, gamma)

@@ -111,6 +111,15 @@ def test_lengths_of_transforms(place, length):
         numpy.testing.assert_allclose(real + 1j * imag, expected, atol=5e-6)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f", 5e-6), ("d", 1e-13)])
+@pytest.mark.parametrize("shape", [(70, 30, 1), (3, 512, 1), (1, 2048, 1), (5, 28, 21), (1, 320, 2)])
+def test_many_lines_and_long_ones(place, shape, dtype, tolerance):
+    z = numpy.random.randn(2, *shape).astype(dtype)
+    real, imag = map(place.fetch, F.fft(list(map(place.send, z)), axis=1, norm="ortho"))
+    expected = numpy.fft.fft(z[0] + 1j * z[1].astype(float), axis=1, norm="ortho")
+    numpy.testing.assert_allclose(real + 1j * imag, expected, atol=tolerance)
+
+
 @given(st.integers(1, 9), st.integers(1, 20))
 def test_the_inverse_of_a_real_transform_at_any_length(given_length, n):
     real, imag = numpy.random.randn(2, given_length)

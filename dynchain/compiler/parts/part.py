@@ -7,7 +7,7 @@ from typing import Any
 from dynchain.backends import array_ops
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.recorder import scope
-from dynchain.compiler.executable import Span
+from dynchain.backends.ir.views import Span
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.homes import Moves
 from dynchain.compiler.inputs import span

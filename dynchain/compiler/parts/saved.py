@@ -10,7 +10,7 @@ import numpy
 from dynchain.backends.cuda.runtime import graphs
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.intake import Copier
-from dynchain.compiler.executable import Span
+from dynchain.backends.ir.views import Span
 from dynchain.compiler.inputs import Ranges, overlapping, span
 from dynchain.compiler.memory import nobody
 from dynchain.compiler.replay import Replay

@@ -10,7 +10,7 @@ from typing import Any
 
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu
 from dynchain.backends.devices import is_array
-from dynchain.compiler.executable import EVERYWHERE, Span
+from dynchain.backends.ir.views import EVERYWHERE, Span
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.homes import Moves
 from dynchain.compiler.inputs import span

@@ -12,11 +12,10 @@ from dynchain.backends.cuda.runtime.kernel import is_eager
 from dynchain.backends.ops import float8
 from dynchain.configuration import config
 from dynchain.core.autocast import can_lower
-from dynchain.core.backward_pass import SumsSoFar
 from dynchain.core.function_node import Gradients, Indexes
 from dynchain.core.operation import Arrays, FusedOperation
 from dynchain.core.thread_state import arrays_suffice, is_observed, state
-from dynchain.core.variable import Input, Variable, as_array, wrap
+from dynchain.core.variable import Input, Variable, as_array
 from dynchain.functions.array._broadcast import sum_to
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.math._matmul import matmul
@@ -123,18 +122,6 @@ class Linear(FusedOperation):
         return [rules[i]() for i in target_input_indexes]
 
     _backward_on_arrays = FusedOperation._backward_on_arrays  # `backward` differs only when it is differentiated.
-
-    def _backward_adding(self, indexes: Indexes, grad_outputs: Gradients, sums: SumsSoFar) -> Gradients:
-        layer, inputs, gy = self._layer, self._retained_inputs, grad_outputs[0]._data[0]
-        if type(layer) is not on_cuda.Layer:
-            return self._backward_on_arrays(indexes, grad_outputs)
-        left = []
-        for i in indexes:
-            total = sums.writable(self.inputs[i], *layer.gradients[i]) if i < 2 else None
-            if total is None or not layer.add_gradient(i, self._W, gy, total):
-                left.append(i)
-        gradients = layer.backward(inputs[0], self._W, gy, tuple(left), inputs[-1].dtype)
-        return [None if gradients[i] is None else wrap(gradients[i]) for i in indexes]
 
     def composed(self, x: Variable, W: Variable, b: Variable | None = None) -> Variable:
         x = cast(x, self._layer.dtype) if self._rounds_x else x

@@ -5,7 +5,6 @@ from typing import Any
 import numpy
 
 from dynchain.backends import array_ops
-from dynchain.core.backward_pass import SumsSoFar
 from dynchain.core.function_node import Gradients, Indexes
 from dynchain.core.operation import BilinearOperation
 from dynchain.core.thread_state import arrays_suffice
@@ -36,17 +35,12 @@ class _MatMul(BilinearOperation):
             gradients.append(sum_to(_MatMul(transa, transb)(left, right), self.shapes[i]))
         return gradients
 
-    def _backward_on_arrays(
-        self, indexes: Indexes, grad_outputs: Gradients, sums: SumsSoFar | None = None
-    ) -> Gradients:
+    def _backward_on_arrays(self, indexes: Indexes, grad_outputs: Gradients) -> Gradients:
         (a, b), gy, gradients = self.factors(True), grad_outputs[0]._data[0], []
         for i in indexes:
-            total = sums.writable(self.inputs[i], self.shapes[i], gy.dtype) if sums else None
-            gx = array_ops.product(*self._gradient_as_product(i, a, b, gy), total)
-            gradients.append(None if gx is None else wrap(array_ops.sum_to(gx, self.shapes[i])))
+            gx = array_ops.product(*self._gradient_as_product(i, a, b, gy))
+            gradients.append(wrap(array_ops.sum_to(gx, self.shapes[i])))
         return gradients
-
-    _backward_adding = _backward_on_arrays
 
     def _gradient_as_product(self, index: int, a: Any, b: Any, gy: Any) -> tuple[Any, Any, bool, bool]:
         """Two factors, and whether each is transposed."""

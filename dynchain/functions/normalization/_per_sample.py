@@ -7,10 +7,9 @@ from dynchain.backends.cuda.ops import row_normalization as rows_on_cuda
 from dynchain.backends.layout import empty_like
 from dynchain.backends.ops.routes import Routes
 from dynchain.backends.specs.channels import MAX_GROUP
-from dynchain.core.backward_pass import SumsSoFar
-from dynchain.core.function_node import Gradients, Indexes
+from dynchain.core.function_node import Indexes
 from dynchain.core.operation import Arrays, FusedOperation
-from dynchain.core.variable import Input, Variable, wrap
+from dynchain.core.variable import Input, Variable
 from dynchain.functions._on_arrays import full_like
 from dynchain.functions.array._views import cast, reshape
 from dynchain.functions.normalization._batch import OWN_ROUTES as CHANNEL_ROUTES
@@ -51,19 +50,12 @@ class _RowNormalization(FusedOperation):
         y, self.statistics = self._route.row_normalization_forward(x, gamma, beta, self.eps, self.centred)
         return y
 
-    def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays, *sums: Array) -> Arrays:
+    def compute_gradient(self, wanted: Indexes, inputs: Arrays, outputs: Arrays, gys: Arrays) -> Arrays:
         x, gamma = inputs[0], inputs[1] if len(inputs) > 1 else None
         if not x.size:
             return zero_gradients(inputs)
         saved = self.statistics, self.centred, inputs[1].dtype if any(wanted) else None
-        return self._route.row_normalization_backward(x, gamma, gys[0], *saved, *sums)
-
-    def _backward_adding(self, indexes: Indexes, grad_outputs: Gradients, sums: SumsSoFar) -> Gradients:
-        x = self._retained_inputs[0]
-        if indexes[0] or not x.size or (earlier := sums.take(self.inputs[0], x.shape, x.dtype)) is None:
-            return self._backward_on_arrays(indexes, grad_outputs)
-        gradients = self.compute_gradient(indexes, self._retained_inputs, (), [grad_outputs[0]._data[0]], earlier)
-        return [wrap(gradients[i]) for i in indexes]
+        return self._route.row_normalization_backward(x, gamma, gys[0], *saved)
 
     def composed(self, x: Variable, gamma: Variable | None = None, beta: Variable | None = None) -> Variable:
         last = (x.ndim - 1,)

@@ -52,7 +52,7 @@ class Layer:
     def backward(self, x: Array, saved: Any, gy: Array, wanted: Shape, b_dtype: Any) -> tuple[Array, Array, Array]:
         """The gradients of x, W and b, of those whose numbers are `wanted`."""
         pointer, empty, (of_x, of_W) = runtime.pointer, runtime.empty, self.gradients
-        if not (is_direct := self._is_direct(saved, gy)):
+        if not (is_direct := type(saved) is tuple and runtime.is_contiguous(gy) and is_eager()):
             gy, (x, W) = _as_matrix(gy, self._y_rows), self.factors(x, saved)
         gx = gW = gb = None
         if 2 in wanted:  # First, while gy is still in the cache.
@@ -72,16 +72,6 @@ class Layer:
             else:
                 matmul(gy.T, _as_matrix(x, self._x_rows), out=gW)
         return gx, gW, gb
-
-    def add_gradient(self, index: int, saved: Any, gy: Array, total: Array) -> bool:
-        """Add the gradient of x (0) or W (1) to `total`. False if that would take copies."""
-        if is_direct := self._is_direct(saved, gy):
-            product = self._products.of_W if index else self._products.of_x
-            product.run(runtime.pointer(gy), saved[1 - index], runtime.pointer(total), 0, True)
-        return is_direct
-
-    def _is_direct(self, saved: Any, gy: Array) -> bool:
-        return type(saved) is tuple and runtime.is_contiguous(gy) and is_eager()
 
 
 def _as_matrix(x: Array, shape: Shape) -> Array:

@@ -22,14 +22,14 @@ class _Product:
         self._matrices = blas.packed_matrices(rows, inner, columns, transa, transb, source, target)
         self._stored = ((rows, inner), transa, source), ((inner, columns), transb, source), (sizes[::2], False, target)
 
-    def run(self, a: int, b: int, y: int, bias: int = 0, accumulate: bool = False) -> None:
-        if not blas.multiply(self._matrices, a, b, y, bias, accumulate):
+    def run(self, a: int, b: int, y: int, bias: int = 0) -> None:
+        if not blas.multiply(self._matrices, a, b, y, bias):
             left, right, out = (
                 runtime.array_at(at, shape[::-1], dtype, None).T if turned else runtime.array_at(at, shape, dtype, None)
                 for at, (shape, turned, dtype) in zip((a, b, y), self._stored)
             )
             row = runtime.array_at(bias, out.shape[1:], out.dtype, None) if bias else None
-            matmul(left, right, row, out=out, accumulate=accumulate)
+            matmul(left, right, row, out=out)
 
 
 class Products:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from dynchain.backends.array_ops import added, dense
+from dynchain.backends.array_ops import dense
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import THREADS, Kernel, Module, blocks, ceil_power_of_two, load
 from dynchain.backends.cuda.runtime.workspace import cells
@@ -75,19 +75,18 @@ def row_normalization_forward(x: Array, gamma: Array, beta: Array, eps: float, c
 
 
 def row_normalization_backward(
-    x: Array, gamma: Array, gy: Array, statistics: Any, centred: bool, parameter_dtype: Any, earlier: Array = None
+    x: Array, gamma: Array, gy: Array, statistics: Any, centred: bool, parameter_dtype: Any
 ) -> tuple[Array, Array, Array]:
-    """The gradients of x, plus any `earlier`, and with `parameter_dtype` those of gamma and (if `centred`) beta."""
-    (x, gy, gamma, earlier), aligned = _dense(x, gy, gamma, earlier)
+    """The gradients of x, and with `parameter_dtype` those of gamma and (if `centred`) beta."""
+    (x, gy, gamma), aligned = _dense(x, gy, gamma)
     if isinstance(statistics, tuple):  # Forward was recorded, even if this is not.
-        gx, ggamma, gbeta = spelled_out.row_normalization_backward(x, gamma, gy, statistics, centred, parameter_dtype)
-        return gx if earlier is None else added(earlier, gx), ggamma, gbeta
+        return spelled_out.row_normalization_backward(x, gamma, gy, statistics, centred, parameter_dtype)
     shape, dtype = x.shape, (x if gamma is None else gamma).dtype if parameter_dtype is None else parameter_dtype
     rows, length, kinds = x.size // shape[-1], shape[-1], 1 + centred
     module, threads, _, parts, fold, span = _plan(rows, length, aligned, x.dtype, dtype, centred, runtime.device_id())
     gx = runtime.empty(shape, x.dtype)
     partials = None if parameter_dtype is None else cells(parts * kinds * length, accumulator(x.dtype), True)
-    module.backward(parts, threads, x, gy, gamma, statistics, earlier, gx, partials, rows, length)
+    module.backward(parts, threads, x, gy, gamma, statistics, gx, partials, rows, length)
     if partials is None:
         return gx, None, None
     ggamma, gbeta = runtime.empty(length, dtype), runtime.empty(length, dtype) if centred else None

@@ -334,7 +334,7 @@ def packed_matrices(
     return QuickKey((matrix(rows, inner, transa, source), matrix(inner, columns, transb, source), y))
 
 
-def multiply(matrices: tuple | None, a: int, b: int, y: int, bias: int = 0, accumulate: bool = False) -> bool:
+def multiply(matrices: tuple | None, a: int, b: int, y: int, bias: int = 0) -> bool:
     """`matmul` on addresses, outside a compiled step. It spares the views that would make matrices of the arrays."""
     if matrices is None or _library() is None:
         return False
@@ -342,7 +342,7 @@ def multiply(matrices: tuple | None, a: int, b: int, y: int, bias: int = 0, accu
     place = threading.get_ident(), runtime.device_id()
     plan = _plan(*place, matrices, bits & -bits, bias != 0, config.allow_tf32, tuning.is_wanted())
     if plan.candidates:
-        plan.run(a, b, y, bias, accumulate)
+        plan.run(a, b, y, bias, False)
     return plan.candidates > 0
 
 

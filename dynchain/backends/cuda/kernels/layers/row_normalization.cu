@@ -86,9 +86,9 @@ KERNEL __launch_bounds__(THREADS) forward(
 }
 
 // Each block takes every gridDim.x-th set of rows. `partials`, unless null, is (gridDim.x, 1 + CENTRED, length), and
-// takes the block's share of the gradients of gamma and beta. `earlier`, unless null, is added to gx.
+// takes the block's share of the gradients of gamma and beta.
 KERNEL __launch_bounds__(THREADS, 512 / THREADS) backward(
-    const T* x, const T* gy, const P* gamma, const Statistics* statistics, const T* earlier,
+    const T* x, const T* gy, const P* gamma, const Statistics* statistics,
     T* __restrict__ gx, A* partials, Index rows, Index length) {
     constexpr int KINDS = 1 + CENTRED;
     Values totals[ITEMS][2] = {};
@@ -121,10 +121,6 @@ KERNEL __launch_bounds__(THREADS, 512 / THREADS) backward(
             Values out = parameter(gamma, column, 1);
             UNROLL for (int i = 0; i < VEC; i++)
                 out[i] = in[1][i] * (out[i] * inv_std) + ((in[0][i] - first) * slope + offset);
-            if (earlier) {
-                Values terms = load<VEC>(earlier + at * length + column);
-                UNROLL for (int i = 0; i < VEC; i++) out[i] += terms[i];
-            }
             store(gx + at * length + column, out);
         });
     }
