@@ -60,14 +60,14 @@ def _in_passes(z: Pair, axis: int, sign: int, scale: float, radices: list[int]) 
         width = min(cells // length, THREADS)
         width = width - 1 | 1 if inner == 1 else width - width % _FEWEST_NEIGHBOURS
         geometry: Any = lines, length, inner, width, int("".join(map(str, reversed(radices))))
-        load("arrays/fourier_in_a_block.cu", T=dtype, CELLS=cells).fourier_in_a_block(
+        load("algebra/fourier_in_a_block.cu", T=dtype, CELLS=cells).fourier_in_a_block(
             blocks(lines, width), THREADS, *z, *y, *geometry, sign, scale
         )
         return y
     for radix in radices:
         y, threads = (runtime.empty(shape, dtype), runtime.empty(shape, dtype)), z[0].size // radix
         geometry = threads, length, inner, done
-        load("arrays/fourier.cu", T=dtype, RADIX=radix).fourier_pass(
+        load("algebra/fourier.cu", T=dtype, RADIX=radix).fourier_pass(
             blocks(threads), THREADS, *z, *y, *geometry, sign * 2 * math.pi, scale, _roots(radix, sign)
         )
         z, done, scale = y, done * radix, 1.0

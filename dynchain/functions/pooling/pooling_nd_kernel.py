@@ -1,6 +1,6 @@
 """The source of the GPU's pooling kernels, for any number of spatial axes.
 
-Each is given in ElementwiseKernel's form, with backends/cuda/kernels/pooling.cuh as its preamble.
+Each is given in ElementwiseKernel's form, with backends/cuda/kernels/include/pooling.cuh as its preamble.
 backends/cuda/ops/pooling.py turns small windows and strides into constants, and launches it.
 """
 

@@ -26,14 +26,14 @@ _LARGEST_TEAM = 16
 def _extended(a: Array, width: int) -> Array:
     """Square matrices in float64, with columns of the identity matrix to their right, up to `width`."""
     work, a = runtime.empty((*a.shape[:-1], width), float64), array_ops.converted(a, float64)
-    load("arrays/linalg.cu").extend(blocks(work.size), THREADS, a, work, work.size, a.shape[-1], width)
+    load("algebra/linalg.cu").extend(blocks(work.size), THREADS, a, work, work.size, a.shape[-1], width)
     return work
 
 
 def _eliminate(work: Array, fault: int | None) -> tuple[Array, Array]:
     """Gauss-Jordan elimination of the leading square of `work`, which is overwritten; and the determinants."""
     batch, (n, width) = work.shape[:-2], work.shape[-2:]
-    count, module = math.prod(batch), load("arrays/linalg.cu")
+    count, module = math.prod(batch), load("algebra/linalg.cu")
     spare, determinants = runtime.empty(work.shape, float64), array_ops.full(work, batch, 1, float64)
     threads = min(max(ceil_power_of_two(n * width), 32), THREADS)
     grid = count, min(blocks(n * width, threads * _CELLS_PER_THREAD), 1024)
@@ -64,7 +64,7 @@ def cholesky(a: Array, operation: str) -> Array:
     wide, factor = array_ops.dense(array_ops.cast(a, float64)), runtime.empty(a.shape, float64)
     fault = faults.mailbox(operation, faults.INDEFINITE)
     for column in range(n):
-        load("arrays/linalg.cu").cholesky_column(blocks(rows, 32), 32, wide, factor, rows, n, column, fault)
+        load("algebra/linalg.cu").cholesky_column(blocks(rows, 32), 32, wide, factor, rows, n, column, fault)
     return array_ops.cast(factor, a.dtype)
 
 
@@ -81,7 +81,7 @@ def _upper(reflected: Any, diagonal: Any, row: Any, column: Any) -> Any:
 
 def qr(a: Array, full: bool) -> tuple[Array, Array]:
     batch, (m, n) = a.shape[:-2], a.shape[-2:]
-    count, module, steps = math.prod(batch), load("arrays/decompositions.cu"), min(m, n)
+    count, module, steps = math.prod(batch), load("algebra/decompositions.cu"), min(m, n)
     kept, threads = m if full else steps, min(max(ceil_power_of_two(m) // 4, 32), THREADS)
     columns, diagonal = array_ops.rearranged(a.swapaxes(-1, -2), float64, None), runtime.empty((*batch, steps), float64)
     for k in range(steps):
@@ -107,7 +107,7 @@ def _orthogonalized(a: Array) -> Array:
     most = 12 + 4 * n.bit_length()
     sweeps, passes = (1, most) if teams == 2 else (most, 1)
     turned, before = array_ops.zeros(a, (sweeps, *batch, 1, 1), _INT32), None
-    rotate_teams = load("arrays/decompositions.cu").rotate_teams
+    rotate_teams = load("algebra/decompositions.cu").rotate_teams
     for sweep in range(sweeps):
         marks = turned[sweep]
         for meeting in range(teams - 1):
