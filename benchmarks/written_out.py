@@ -27,6 +27,24 @@ def attention(device, shape, causal=False, ratio=0.0):
     return [drawn(device, shape, "bfloat16") for _ in "qkv"], built_in, written_out
 
 
+def biased_attention(device, shape):
+    def written_out(q, k, v, bias):
+        return F.matmul(F.softmax(F.matmul(q, k, transb=True) / shape[3] ** 0.5 + bias, -1), v)
+
+    shapes = shape, shape, shape, (*shape[1:3], shape[2])
+    return [drawn(device, each, "bfloat16") for each in shapes], F.scaled_dot_product_attention, written_out
+
+
+def instance_norm(device, shape):
+    def written_out(x, gamma, beta):
+        centred = x - F.mean(x, (2, 3), keepdims=True)
+        variance = F.mean(centred * centred, (2, 3), keepdims=True)
+        return centred * F.rsqrt(variance + 1e-5) * gamma[:, None, None] + beta[:, None, None]
+
+    arrays = [drawn(device, each, "bfloat16") for each in (shape, shape[1:2], shape[1:2])]
+    return arrays, F.instance_normalization, written_out
+
+
 def batch_norm(device, shape, dtype):
     def written_out(x, gamma, beta):
         centred = x - F.mean(x, (0, 2, 3), keepdims=True)
@@ -41,6 +59,8 @@ CASES = {
     "the same, with dropout": lambda device: attention(device, (32, 12, 512, 64), ratio=0.1),
     "causal attention, 16 x 12 x 1024 x 64": lambda device: attention(device, (16, 12, 1024, 64), True),
     "causal attention, 4 x 16 x 2048 x 128": lambda device: attention(device, (4, 16, 2048, 128), True),
+    "attention with a trained bias, 16 x 12 x 512 x 64": lambda device: biased_attention(device, (16, 12, 512, 64)),
+    "instance norm, 8 x 32 x 256 x 256, bf16": lambda device: instance_norm(device, (8, 32, 256, 256)),
     "batch norm, 128 x 64 x 56 x 56, float32": lambda device: batch_norm(device, (128, 64, 56, 56), "float32"),
     "the same, bf16": lambda device: batch_norm(device, (128, 64, 56, 56), "bfloat16"),
 }
@@ -48,14 +68,15 @@ CASES = {
 
 def microseconds(device, arrays, function, use_cudnn):
     link, gy = dynchain.Link(), arrays[0].copy()
+    inputs = list(map(dynchain.Parameter, arrays))
     with link.init_scope():
-        for name, array in zip("abc", arrays):
-            setattr(link, name, dynchain.Parameter(array))
+        for name, x in zip("abcd", inputs):
+            setattr(link, name, x)
 
     @dynchain.compile(strict=True)
     def step():
         link.cleargrads()
-        y = function(link.a, link.b, link.c)
+        y = function(*inputs)
         y.grad = gy
         y.backward()
         return y.array
