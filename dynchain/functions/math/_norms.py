@@ -159,8 +159,8 @@ def _deviations(name: str, x: Input, axis: Axes, ddof: float) -> tuple[Variable,
 
 
 @formula
-def _share_of_variance(x: Any, freedom: Any) -> Any:
-    return x / freedom * x
+def _share_of_variance(x: Any, share: Any) -> Any:
+    return x * share * x
 
 
 def var(x: Input, axis: Axes = None, ddof: float = 0, keepdims: bool = False) -> Variable:
@@ -169,7 +169,7 @@ def var(x: Input, axis: Axes = None, ddof: float = 0, keepdims: bool = False) ->
     PyTorch's default is `ddof=1`.
     """
     deviations, axes, freedom = _deviations("var", x, axis, ddof)
-    y = _reduction.sum(Elementwise(_share_of_variance, freedom)(deviations), axes, True)
+    y = _reduction.sum(Elementwise(_share_of_variance, 1 / freedom)(deviations), axes, True)
     return _finished(y if x.size else y / freedom, x, axes, keepdims)
 
 
