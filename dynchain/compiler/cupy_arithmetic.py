@@ -22,6 +22,7 @@ _COMPARISONS = {"less": _a < _b, "less_equal": _a <= _b, "greater": _a > _b, "gr
 _COMPARISONS |= {"equal": scalar.equal(_a, _b), "not_equal": scalar.not_equal(_a, _b)}
 _EXPRESSIONS = {name: getattr(scalar, name)(_a) for name in _OF_ONE} | {"square": _a * _a, "true_divide": _a / _b}
 _EXPRESSIONS |= {name: getattr(scalar, name)(_a, _b) for name in _OF_TWO} | {"where": scalar.where(_a, _b, _c)}
+_EXPRESSIONS |= {"reciprocal": 1 / _a}
 _FORMULAS = {"copy": COPY} | {
     name: Formula(name, tuple([x for x in (_a, _b, _c) if x in scalar.ordered((result,))]), (result,))
     for name, result in (_EXPRESSIONS | _COMPARISONS).items()
@@ -41,22 +42,24 @@ class Override(threading.local):
     def _call(self, kernel: Any, *args: Any, **options: Any) -> Any:
         self._is_inside = True
         try:
-            is_known = type(kernel) is runtime.xp.ufunc and options.keys() <= {"out"}
-            result = recorded(kernel, kernel.name.removeprefix("cupy_"), *args, **options) if is_known else None
+            name = kernel.name.removeprefix("cupy_") if type(kernel) is runtime.xp.ufunc else ""
+            is_known = name in _FORMULAS and options.keys() <= {"out", "dtype"}
+            result = recorded(kernel, name, *args, **options) if is_known else None
             return kernel(*args, **options) if result is None else result
         finally:
             self._is_inside = False
 
 
-def recorded(ufunc: Any, name: str, *args: Any, out: Any = None) -> Array:
-    """The result of `ufunc(*args, out=out)`, or None if there is no formula that gives just that."""
-    if (formula := _FORMULAS.get(name)) is None or len(args) - len(formula.operands) not in (0, out is None):
+def recorded(ufunc: Any, name: str, *args: Any, out: Any = None, dtype: Any = None) -> Array:
+    """The result of that call of `ufunc`, or None if there is no formula that gives just that."""
+    formula = _FORMULAS[name]
+    if len(args) - len(formula.operands) not in (0, out is None):
         return None
     operands, out = args[: len(formula.operands)], (*args, out)[len(formula.operands)]
     arrays = [x for x in operands if type(x) not in (int, float)]
     if not arrays or not all(_is_usual(x) for x in (*arrays, *[out] * (out is not None))):
         return None
-    if (dtypes := _dtypes(ufunc, name, operands, arrays, out)) is None:
+    if (dtypes := _dtypes(ufunc, name, operands, arrays, out)) is None or (dtype is not None and dtype != dtypes[1]):
         return None
     try:
         shape = numpy.broadcast_shapes(*[x.shape for x in arrays], () if out is None else out.shape)

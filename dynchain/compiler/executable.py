@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from dynchain.backends import array_ops
-from dynchain.backends.cuda.runtime import driver, graphs, hopper, seams, tuning
+from dynchain.backends.cuda.runtime import graphs, hopper, seams, tuning
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Program
 from dynchain.backends.ir.recorder import Recorder, scope
@@ -72,8 +72,7 @@ class Executable:
             if runtime.device_id() != device_id:
                 raise RuntimeError(f"it works on GPU {runtime.device_id()} as well as {device_id}")
             if (captured := capture.take()) is not None:
-                # One past the end counts, as a range is often given so.
-                self.foreign += [EVERYWHERE] if captured[1] is None else [(at - 1, at + 1) for at in captured[1]]
+                self.foreign += [EVERYWHERE] if captured[1] is None else [(at, at + 1) for at in captured[1]]
             return captured
 
         @contextlib.contextmanager
@@ -85,7 +84,7 @@ class Executable:
             finally:
                 scope.recorder, scope.fusing = before
 
-        recorder = self._recorder = Recorder(runtime.pointer, user_line, take_captured)
+        recorder = self._recorder = Recorder(runtime.pointer, user_line, take_captured, capture.has_work)
         with self._memory.allocating(recorder.note_allocation), capture:
             scope.recorder, scope.fusing = recorder, None if self.keeps_bits else recorder
             scope.saves_memory, scope.aside = saves_memory and not self.keeps_bits, aside
@@ -140,7 +139,7 @@ class Executable:
             # What the recording made is young. A full collection takes longer with each recording that is kept.
             gc.collect(1 if scope.shapes_vary else 2)
         outputs = [view for view in self._kept if type(view) is View] + self._returned
-        program, pinned = recorder.finish(outputs, driver.allocation_at)
+        program, pinned = recorder.finish(outputs, graphs.allocation_of)
         self._pinned_bytes, self._arrays = self._memory.keep_only(pinned), recorder.kept
         self.recorded = program = rewrite(program)
         try:

@@ -61,7 +61,8 @@ def narrowed_in_place(xp, x, y):
 
 
 FUSED = [
-    lambda xp, x, y: (1 - x) * y / 3 + x**2,
+    lambda xp, x, y: (1 - x) * y / 3,
+    lambda xp, x, y: x**2 + y**0.5 + x**-1,
     lambda xp, x, y: xp.where(x > 0.1, xp.sqrt(x), -y) * (y <= 1),
     lambda xp, x, y: (x == 0.1).astype("f") + xp.maximum(y, 0).astype("d"),
     lambda xp, x, y: (x.T * 2).reshape(-1),
@@ -83,7 +84,7 @@ FOREIGN = [
     ("function", "dtypes"),
     [
         *itertools.product(FUSED + FOREIGN, [("float32",) * 2, ("float16",) * 2]),
-        *itertools.product(FUSED[:3], [("float16", "float64"), ("bfloat16",) * 2]),
+        *itertools.product(FUSED[:4], [("float16", "float64"), ("bfloat16",) * 2]),
     ],
 )
 def test_a_step_of_raw_cupy(function, dtypes):

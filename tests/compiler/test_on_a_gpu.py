@@ -295,7 +295,7 @@ def test_raw_cupy_holds_back_only_what_it_is_given(gpu, cupy, changes_the_mask):
             q = dynchain.Variable(F.cast(x.reshape(2, 2, 16, 8), "float16").array)
             s = F.matmul(q, q, transb=True) * 0.1
             y = F.matmul(F.softmax(F.where(masks[1], s, cupy.full(s.shape, -math.inf, s.dtype)), -1), q)
-            cupy.logical_not(masks, out=masks) if changes_the_mask else cupy.cumsum(x)
+            cupy.logical_not(masks, out=masks) if changes_the_mask else cupy.arctan(x)
             F.sum(y * y).backward()
             cupy.logical_not(masks, out=masks) if changes_the_mask else None
             return y.array, q.grad

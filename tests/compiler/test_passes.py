@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Call, Launcher
 from dynchain.backends.ir.recorder import scope
-from dynchain.backends.ir.views import EVERYWHERE, Storage
+from dynchain.backends.ir.views import Storage
 from dynchain.compiler import pipeline
 from dynchain.compiler.analysis.order import dependencies
 from dynchain.compiler.analysis.recipes import recipes
@@ -48,12 +48,11 @@ class Recorded:
     def __init__(self, seed, steps, kind=Drawn):
         self.count, executable = seed, Executable(keeps_bits=False)
         drawn = kind(seed, numpy.array, self.opaque)
-        spans = [*map(span, drawn.inputs), EVERYWHERE]
         with executable.recording():
             recorder = scope.recorder
             outputs = [recorder.view(x) for x in drawn.run(steps) + drawn.inputs]
             drawn.arrays.clear()
-        self.program, _ = recorder.finish(outputs, lambda at: next(x for x in spans if x[0] <= at < x[1]))
+        self.program, _ = recorder.finish(outputs, lambda x: span(x if x.base is None else x.base))
         self.fixed = {
             view.buffer: runner._array_at(view.buffer.address, (view.buffer.size,), numpy.dtype("u1"), None).copy()
             for view in [

@@ -234,6 +234,9 @@ class _Capture:
     def __exit__(self, *error):
         _capturing.pop()
 
+    def has_work(self):
+        return bool(self._lanes[0])
+
     def take(self):
         work, self._lanes[0][:] = self._lanes[0][:], []
         return (work, None) if work else None

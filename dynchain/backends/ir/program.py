@@ -349,7 +349,7 @@ class Foreign(Instruction):
     graph: Any
     line: str = ""
     addresses: Sequence[int] | None = None
-    """If known: sorted numbers, among which is the start of every array that it touches."""
+    """If known: sorted numbers, among which is an address in every array that it touches."""
     name = "foreign"
     reads = writes = ()
 
@@ -357,11 +357,10 @@ class Foreign(Instruction):
         return self
 
     def may_touch(self, span: Span) -> bool:
-        """Its end counts, as a range is often given so."""
         if self.addresses is None:
             return True
         at = bisect.bisect_left(self.addresses, span[0])
-        return at < len(self.addresses) and self.addresses[at] <= span[1]
+        return at < len(self.addresses) and self.addresses[at] < span[1]
 
 
 class Program(NamedTuple):

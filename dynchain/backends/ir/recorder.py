@@ -68,13 +68,18 @@ class Recorder:
 
     `pointer(array)` gives an address, and `line()` the user's line. `take_captured()` gives None unless work has
     reached the stream since it was last called. Then it gives a graph of that, and the numbers through which alone it
-    can reach memory, if those are known.
+    can reach memory, if those are known. `has_captured()` only looks whether there is any.
     """
 
     def __init__(
-        self, pointer: Callable[[Array], int], line: Callable[[], str], take_captured: Callable[[], Any]
+        self,
+        pointer: Callable[[Array], int],
+        line: Callable[[], str],
+        take_captured: Callable[[], Any],
+        has_captured: Callable[[], bool],
     ) -> None:
         self._pointer, self._line, self._take_captured = pointer, line, take_captured
+        self._has_captured = has_captured
         self._instructions: list[Instruction] = []
         self._starts: list[int] = []
         self._allocations: list[Buffer] = []
@@ -92,6 +97,8 @@ class Recorder:
     def note_allocation(self, address: int, size: int, owner: Any) -> None:
         """The memory is in use for as long as `owner` lives."""
         buffer, freed = Buffer(size, Storage.TEMPORARY, address), self._freed
+        if freed and not self._has_captured():  # Foreign work on this array would seem to touch the one before it.
+            self._forget_freed()
         first, last = bisect.bisect_left(self._starts, address), bisect.bisect_left(self._starts, address + size)
         self._starts[first:last], self._allocations[first:last] = [address], [buffer]
         self._owners[buffer] = weakref.ref(owner, lambda _: freed.append(buffer))
@@ -196,6 +203,9 @@ class Recorder:
             work = Foreign(graph, f"after {self._last_line}" if self._last_line else "at the start", addresses)
             self._instructions.append(work)
             self._pin([x for x in self._owners if work.may_touch((x.address, x.address + x.size))])
+        self._forget_freed()
+
+    def _forget_freed(self) -> None:
         while self._freed:
             self._owners.pop(self._freed.pop(), None)
 
@@ -211,7 +221,7 @@ class Recorder:
         return sum(buffer.size for buffer in self._pinned)
 
     def finish(
-        self, outputs: Sequence[View], allocation_at: Callable[[int], Span] = lambda address: EVERYWHERE
+        self, outputs: Sequence[View], allocation_of: Callable[[Array], Span] = lambda array: EVERYWHERE
     ) -> tuple[Program, list[int]]:
         """The program, and the addresses of the temporaries that must stay where they are.
 
@@ -222,8 +232,9 @@ class Recorder:
         if any(type(each) is Foreign and each.addresses is not None for each in self._instructions):
             for home in homes.values():
                 home.allocation = home.address, home.address + home.size
-            for buffer in self._earlier.values():  # It may be a slice of an array that foreign work is given.
-                homes[buffer].allocation = allocation_at(buffer.address)
+            for buffer, array in zip(self._earlier.values(), self.kept):  # It may be a slice of what that is given.
+                spans = homes[buffer].allocation, allocation_of(array)
+                homes[buffer].allocation = min(low for low, _ in spans), max(high for _, high in spans)
 
         def settled(view: View) -> View:
             if (home := homes.get(view.buffer)) is None:

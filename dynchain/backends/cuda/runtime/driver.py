@@ -10,7 +10,6 @@ from typing import Any
 KERNEL_NODE, _COPY_NODE, FILL_NODE = range(3)
 _RELAXED, _SPOILT = 2, 901
 _CAPTURING, _SET_DEPENDENCIES, _DEVICE_MEMORY = 1, 1, 2
-_RANGE_START, _RANGE_SIZE = 11, 12
 # Cells of CUDA_KERNEL_NODE_PARAMS and of CUDA_MEMCPY3D, eight bytes each.
 _FUNCTION, _ARGUMENTS, _SOURCE_KIND, _TARGET_KIND = 0, 5, 4, 15
 _PLAIN_KERNELS = (b"cupy_", b"_ZN3cub")
@@ -102,15 +101,6 @@ def kind_of(node: c_void_p) -> int:
     return kind.value
 
 
-def allocation_at(address: int) -> tuple[int, int]:
-    """The first address and the end of the allocation that has `address`."""
-    start, size = c_size_t(), c_size_t()
-    for cell, attribute in (start, _RANGE_START), (size, _RANGE_SIZE):
-        if library().cuPointerGetAttribute(byref(cell), attribute, c_void_p(address)):
-            return 0, 1 << 64
-    return start.value, start.value + size.value
-
-
 def addresses_in(graph: int) -> list[int] | None:
     """Sorted numbers that include every address through which a graph reaches memory, or None if that is unsure."""
     driver, found = library(), []
@@ -146,4 +136,6 @@ def _arguments(node: c_void_p) -> list[int] | None:
         argument = ctypes.c_uint64.from_address(cells[_ARGUMENTS] + 8 * number).value
         found += (ctypes.c_uint64 * (size.value // 8)).from_address(argument)
         number += 1
+    if not (name.value or b"").startswith(_PLAIN_KERNELS[0]):  # CUB may be given a range by its end.
+        found += [address - 1 for address in found]
     return found if number else None

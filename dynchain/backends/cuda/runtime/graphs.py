@@ -10,6 +10,7 @@ from typing import Any, Self
 from dynchain.backends.cuda.runtime import driver, reserved, seams
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.cuda.runtime.kernel import Kernel
+from dynchain.backends.ir.views import EVERYWHERE, Span
 from dynchain.utils._dtypes import Array, Shape
 
 _SMALL_BYTES = 1 << 20
@@ -57,6 +58,12 @@ def ordinary_work() -> Callable[[], Any]:
 def view(base: Array, offset: int, shape: Shape, dtype: Any, strides: Shape | None = None) -> Array:
     """An array on the memory of `base`, whose first element lies `offset` bytes after that one's."""
     return runtime.xp.ndarray(shape, dtype, base.data + offset, strides)
+
+
+def allocation_of(array: Array) -> Span:
+    """Where the arrays that may overlap it lie. Only a pool's memory tells."""
+    memory = array.data.mem
+    return (memory.ptr, memory.ptr + memory.size) if type(memory).__name__ == "PooledMemory" else EVERYWHERE
 
 
 class _Lease:
@@ -195,12 +202,14 @@ class Capture:
             reserved.open_captures.discard(self)
             reserved.release_retired()
 
+    def has_work(self) -> bool:
+        return bool(driver.nodes_of(driver.capture_state(self._streams[0].ptr)[0]))
+
     def take(self) -> Any:
         """The graph of what has been captured so far, and its `addresses_in`; or None. The capture goes on afresh."""
-        main = self._streams[0]
-        if not driver.nodes_of(driver.capture_state(main.ptr)[0]):
+        if not self.has_work():
             return None
-        graph = Graph(driver.end_capture(main.ptr, begins_anew=True))
+        graph = Graph(driver.end_capture(self._streams[0].ptr, begins_anew=True))
         return graph, driver.addresses_in(graph.graph)
 
     def insert(self, piece: Any) -> None:
