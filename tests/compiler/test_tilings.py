@@ -40,6 +40,16 @@ def transposed(x, gamma, beta, other):
     return F.tanh(F.swapaxes(x, 0, 1).reshape(x.shape) * other) * gamma + beta
 
 
+def rotated_in_pairs(x, gamma, beta, other):
+    h = F.rms_normalization(x, gamma) + beta
+    even, odd, angle = h[..., ::2], h[..., 1::2], other[..., ::2] + other[..., 1::2]
+    return F.stack([even * F.cos(angle) - odd * F.sin(angle), even * F.sin(angle) + odd], -1).reshape(x.shape)
+
+
+def gated(x, gamma, beta, other):
+    return F.tile(F.lstm(other[:, : x.shape[1] // 4], x)[1], 4) * gamma + beta
+
+
 CASES = [
     (residual, (9, 24, 23, 11), channels_last, "float32"),
     (residual, (9, 8, 23, 47), contiguous, "float32"),
@@ -52,6 +62,10 @@ CASES = [
     (modulated, (3, 70, 96), contiguous, "float32"),
     (softmax, (77, 1024), contiguous, "bfloat16"),
     (transposed, (72, 136), contiguous, "float32"),
+    (rotated_in_pairs, (3, 37, 48), contiguous, "float32"),
+    (rotated_in_pairs, (50, 20), contiguous, "bfloat16"),
+    (gated, (37, 96), contiguous, "float32"),
+    (gated, (9, 64), contiguous, "float16"),
 ]
 
 
@@ -75,7 +89,7 @@ def replayed(at, work):
     ("function", "shape", "layout", "dtype", "varying"),
     [(*case, None) for case in CASES]
     + [(*CASES[i], "small") for i in (0, 3, 5, 9, 10)]
-    + [(*CASES[i], "large") for i in (0, 1, 5, 10)]
+    + [(*CASES[i], "large") for i in (0, 1, 5, 10, 11)]
     + [(softmax, (3, 8190), contiguous, "float32", "small"), (residual, (700, 3), contiguous, "float32", "small")],
 )
 def test_against_float64(at, function, shape, layout, dtype, varying, monkeypatch):

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Container
 from typing import Any
 
 import numpy
@@ -134,6 +135,17 @@ class Addressing:
         unit = min(count * view.dtype.itemsize, 16)
         others = [step * view.dtype.itemsize for at, step in enumerate(view.strides) if at != axis]
         return view.strides[axis] == 1 and not any(n % unit for n in (view.start, *others))
+
+    def _interleaved(self, view: View, among: Container[View]) -> tuple[View, ...]:
+        """It and the views whose elements take turns with its own, as gates do, if a vector of each moves at once."""
+        axis, size = self.tiling.across[-1], view.dtype.itemsize
+        if (count := view.strides[axis]) not in (2, 4) or not view.buffer.is_in_memory:
+            return ()
+        first = view.offset - view.start % (count * size)
+        views = tuple([view._replace(offset=first + i * size) for i in range(count)])
+        joined = views[0]._replace(strides=(*view.strides[:axis], 1, *view.strides[axis + 1 :]))
+        is_packed = self._is_packed(joined, axis, count * self.tiling.vector) and not self._is_packed_down(view)
+        return views if is_packed and all(each in among for each in views) else ()
 
     def _is_packed_down(self, view: View) -> bool:
         tiling = self.tiling

@@ -130,6 +130,10 @@ class Writer(Addressing):
         self.functions: dict[str, str] = {}
         self.names = (f"v{number}" for number in itertools.count())
         self.values: dict[View, Value] = {}
+        self.interleaved: dict[tuple[View, ...], str] = {}
+        self.unstored: dict[View, Value] = {}
+        """Results that wait for those with which they are interleaved."""
+        self.last_writers = {view: member for member in group.members for view in member.writes}
         self.used = {view for member in group.members for view in member.reads}
         self.before_the_loop: list[str] = []
         self.loads: list[str] = []
@@ -143,9 +147,8 @@ class Writer(Addressing):
         """The source of the function `work`, whose parameters `place` say where it is, and its job."""
         group, tiling = self.group, self.tiling
         opening, going_down = self._place_across(), self._place_down()
-        last_writers = {view: member for member in group.members for view in member.writes}
         for member in group.members:
-            stored = [view.buffer.is_in_memory and last_writers[view] is member for view in member.writes]
+            stored = [view.buffer.is_in_memory and self.last_writers[view] is member for view in member.writes]
             write: Any = {Map: self._map, Reduce: self._reduce, Gather: self._gather, Scatter: self._scatter}[
                 type(member)
             ]
@@ -221,6 +224,14 @@ class Writer(Addressing):
             lines.append(f"PackBits<{kind}, DEEP> {name}[WIDE][VEC];")
             lines.append(f"EACH(k, WIDE) EACH(i, VEC) fetch({name}[k][i], {self._address(view, '0', 'i')});")
             return Value(f"Acc<{kind}>({name}[{{k}}][{{i}}].pack[{{j}}])", level)
+        if views := self._interleaved(view, self.group.reads):
+            if self.interleaved.setdefault(views, name) is name:
+                lines.append(f"PackBits<{kind}, {len(views)} * VEC> {name}[{deep}][{wide}];")
+                cell, address = Value(name + "[{j}][{k}]", level), self._address(views[0])
+                lines = self.at_once if self.tiling.loads_at_once else lines
+                lines.append(f"{_loops((*level[:2], False))}fetch({cell.at()}, {address});")
+            place = f"{len(views)} * {{i}} + {views.index(view)}"
+            return Value(f"Acc<{kind}>({self.interleaved[views]}[{{j}}][{{k}}].pack[{place}])", level)
         cell = Value(name + "[{j}][{k}]", level)
         lines.append(f"PackBits<{kind}, {vector}> {name}[{deep}][{wide}];")
         lines = self.at_once if self.tiling.loads_at_once else lines
@@ -285,8 +296,20 @@ class Writer(Addressing):
             gathering = f"Pack<Acc<{kind}>, DEEP> out; EACH(j, DEEP) out[j] = {value.at()};"
             storing = f"if (in_depth[0] && in_width[k]) store({self._address(view, '0', 'i')}, out);"
             nest.afterwards.append(f"EACH(k, WIDE) EACH(i, VEC) {{ {gathering} {storing} }}")
+        elif views := self._interleaved(view, [x for x, member in self.last_writers.items() if type(member) is Map]):
+            self.unstored[view] = value
+            if all(each in self.unstored for each in views):
+                self._store_interleaved(views, list(map(self.unstored.pop, views)))
         else:
             nest.each_vector.append(f"if ({condition}) " * bool(condition) + self._storing(view, value))
+
+    def _store_interleaved(self, views: tuple[View, ...], values: list[Value]) -> None:
+        level, count = self._level(views[0]), len(views)
+        filling = " ".join(f"out[{count} * i + {n}] = {value.at()};" for n, value in enumerate(values))
+        storing = f"Pack<Acc<{c_type(views[0].dtype)}>, {count} * VEC> out; EACH(i, VEC) {{ {filling} }}"
+        self._nest(max(value.stage for value in values), level).each_vector.append(
+            f"if ({_is_first(level)}) {{ {storing} store({self._address(views[0])}, out); }}"
+        )
 
     def _store_function(self, view: View) -> str:
         return "store"

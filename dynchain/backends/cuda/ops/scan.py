@@ -13,7 +13,7 @@ from dynchain.backends.formulas import formula
 from dynchain.backends.ir.scalar import equal, where
 from dynchain.utils._dtypes import Array, float64
 
-_CHUNK = 32
+_CHUNK, _ROW_THREADS = 32, 64  # As in scan.cu.
 _INT32 = numpy.dtype("int32")
 
 
@@ -34,7 +34,10 @@ def recurrence(a: Array | None, b: Array | None, axis: int, reverse: bool) -> Ar
         totals = [None if x is None else runtime.empty((outer, chunks, inner), float64) for x in (a, b)]
         module.summarize_chunks(grid, THREADS, a, b, *totals, *geometry)
         carried = recurrence(totals[0], totals[1], 1, False)
-    module.scan_chunks(grid, THREADS, a, b, carried, y, *geometry)
+    if inner == 1 and length > 4:
+        module.scan_rows(blocks(outer * chunks, _ROW_THREADS), _ROW_THREADS, a, b, carried, y, *geometry)
+    else:
+        module.scan_chunks(grid, THREADS, a, b, carried, y, *geometry)
     return y
 
 

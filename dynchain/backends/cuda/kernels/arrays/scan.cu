@@ -42,3 +42,26 @@ KERNEL scan_chunks(const T* a, const T* b, const double* carried, T* y, Index ou
         y[at] = T(Acc<T>(value));
     }
 }
+
+// The same where `inner` is 1, for chunks of up to 32. A warp moves its threads' chunks through shared memory, one at a time.
+KERNEL scan_rows(const T* a, const T* b, const double* carried, T* y, Index outer, Index length, Index inner, Index chunk, bool reverse) {
+    __shared__ T cells[2][64][33];
+    Walk walk(outer, length, inner, chunk, reverse);
+    int lane = threadIdx.x % 32;
+    auto each_cell = [&](auto visit) {
+        UNROLL for (int i = 0; i < 32; i++) {
+            Index at = __shfl_sync(~0u, walk.at, i) + lane * walk.step;
+            if (lane < __shfl_sync(~0u, int(walk.steps), i)) visit(threadIdx.x - lane + i, at);
+        }
+    };
+    if (a) each_cell([&](int row, Index at) { cells[0][row][lane] = a[at]; });
+    if (b) each_cell([&](int row, Index at) { cells[1][row][lane] = b[at]; });
+    __syncwarp();
+    double value = walk.chunk_number && walk.steps ? carried[thread_index() - 1] : b ? 0 : 1;
+    for (int k = 0; k < walk.steps; k++) {
+        value = advance(value, a ? cells[0][threadIdx.x] : nullptr, b ? cells[1][threadIdx.x] : nullptr, k);
+        cells[0][threadIdx.x][k] = T(Acc<T>(value));
+    }
+    __syncwarp();
+    each_cell([&](int row, Index at) { y[at] = cells[0][row][lane]; });
+}

@@ -67,6 +67,8 @@ template <> struct Word<4> { using type = unsigned; };
 template <> struct Word<8> { using type = uint2; };
 template <> struct Word<16> { using type = uint4; };
 template <> struct Word<32> { using type = Pack<uint4, 2>; };
+template <> struct Word<64> { using type = Pack<uint4, 4>; };
+template <> struct Word<128> { using type = Pack<uint4, 8>; };
 #endif
 
 // Going through a built-in word keeps the compiler from splitting the access.
