@@ -103,13 +103,13 @@ def with_two_trained_biases(q, k, v, masks):
 
 
 def trained_and_chosen(q, k, v, masks):
-    s = F.where(masks["visible"], scores(q, k) * 0.3 + F.tile(q[0], 2), constant(q, -3e38))
+    s = F.where(masks["causal"], scores(q, k) * 0.3 + F.tile(q[0], 2), constant(q, -numpy.inf))
     return F.matmul(F.softmax(s, -1), v)
 
 
 def biased_as_low_as_its_mask(q, k, v, masks):
-    s = F.where(masks["visible"], F.cast(scores(q, k), "f"), F.cast(constant(q, -1e4), "f"))
-    return F.matmul(F.softmax(s - 9984 * F.cast(masks["visible"], "f"), -1), v)
+    s = F.where(masks["causal"], F.cast(scores(q, k), "f"), F.cast(constant(q, -3e4), "f"))
+    return F.matmul(F.softmax(s - 29952 * F.cast(masks["causal"], "f"), -1), v)
 
 
 def in_windows(q, k, v, masks):
@@ -140,6 +140,31 @@ def widened(q, k, v, masks, weigh=lambda k: k * -0.5, dtype="bfloat16"):
     with dynchain.using_config("autocast", None):
         s = scores(F.cast(q, "f") * -3, weigh(F.cast(k, "f"))) * 0.2
         return F.cast(F.matmul(F.softmax(s, -1), F.cast(v, "f")), dtype)
+
+
+def widened_from_float16(q, k, v, masks):
+    return widened(*[F.cast(x, "e") for x in (q, k, v)], masks, dtype="e")
+
+
+def with_a_bias_that_the_scores_offset(q, k, v, masks):
+    with dynchain.using_config("autocast", None):
+        q, k, v = (F.cast(x, "f") for x in (q, k, v))
+        s = 8 * scores(q, k) - F.sum(4 * k * k, 3).array[:, :, None]
+        return F.cast(F.matmul(F.softmax(s, -1), v), "bfloat16")
+
+
+def with_a_mask_that_changes(q, k, v, masks):
+    s = F.where(array_ops.copy_into(masks["spare"], masks["causal"]), scores(q, k) * 0.3, constant(q, -3e4))
+    array_ops.copy_into(masks["spare"], masks["visible"])
+    return F.matmul(F.softmax(s, -1), v)
+
+
+def with_a_rounded_scale(q, k, v, masks):
+    return F.matmul(F.softmax(scores(q, k) * F.cast(F.cast(constant(q, 1.7), "i"), q.dtype), -1), v)
+
+
+def built_in_with_a_trained_float32_mask(q, k, v, masks):
+    return F.scaled_dot_product_attention(q, k, v, F.cast(F.tile(q[0], 2), "f") * 0.3)
 
 
 def with_keys_in_float32(q, k, v, masks):
@@ -283,6 +308,8 @@ FUSED = [
     trained_and_chosen,
     in_windows,
     widened,
+    with_a_rounded_scale,
+    built_in_with_a_trained_float32_mask,
     built_in_with_a_trained_mask,
     chosen_in_groups,
     with_a_scale_that_is_data,
@@ -297,7 +324,10 @@ REASONS = {
     with_a_trained_scale: "needed for something else",
     with_keys_in_float32: "not in half precision",
     with_a_result_in_float32: "not in half precision",
-    biased_as_low_as_its_mask: "more than scaled",
+    biased_as_low_as_its_mask: "as low as its mask",
+    widened_from_float16: "not in half precision",
+    with_a_bias_that_the_scores_offset: "bias are in float32",
+    with_a_mask_that_changes: "more than scaled",
     along_the_queries: "more than a softmax along the keys",
     nearly_hard: "scale is too",
     uniform: "scale is too",
@@ -355,6 +385,7 @@ def compiled(place, attend):
     visible = numpy.tri(LENGTH, k=-1, dtype=bool)  # The first query sees nothing.
     padding = numpy.where(numpy.arange(LENGTH) < [[9], [16]], 0, -numpy.inf).astype("f")[:, None, None]
     masks = {"visible": visible, "padding": padding, "distance": rng.rand(LENGTH, LENGTH).astype("f")}
+    masks |= {name: numpy.tri(LENGTH, dtype=bool) for name in ("causal", "spare")}
     masks = {name: place.send(mask) for name, mask in masks.items()}
     packed = F.cast(place.send(rng.randn(BATCH, LENGTH, 3, HEADS, SIZE).astype("f")), "bfloat16").array
 

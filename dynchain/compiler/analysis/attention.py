@@ -15,14 +15,12 @@ from dynchain.backends.ir.views import View
 from dynchain.backends.specs.spelled_out import Dropout, dropout_in
 from dynchain.compiler.analysis.order import Writes, readers
 from dynchain.compiler.analysis.softmax import Softmax, is_plain
-from dynchain.utils._dtypes import is_floating, is_half
+from dynchain.utils._dtypes import is_bfloat16, is_floating, is_half
 
 HIDING = -1e4
 """A score up to this gets no weight beside an ordinary one."""
 NOT_HALF = "it is not in half precision"
 NEEDED = "its scores or weights are needed for something else, or their gradient is not the usual one"
-_OUT_OF_REACH = -1e30
-"""No bias is as low as a mask of this, beside which it would have to be told apart."""
 _MOST_STEPS = 96
 """Between the two products."""
 
@@ -163,10 +161,11 @@ class Search:
             return Attention(first, at, half, chain, softmax.dropout, self._backward(first, at, softmax, chain))
 
     def _precision(self, view: View) -> numpy.dtype:
+        """In float16, the scores' gradient would lose the range that float32 products give it."""
         uses = [self.instructions[at] for at in self._reading(view)]
         is_cast = len(uses) == 1 and type(uses[0]) is Map and uses[0].is_copy and not is_half(view.dtype)
         is_hidden = view.buffer.is_temporary and view.buffer not in self._outputs
-        return uses[0].writes[0].dtype if is_cast and is_hidden else view.dtype
+        return narrow if is_cast and is_hidden and is_bfloat16(narrow := uses[0].writes[0].dtype) else view.dtype
 
     def _softmax_behind(self, weights: View, peaks: list[View]) -> tuple[View, Softmax]:
         for x in map(self._uncast, filter(is_plain, peaks)):
@@ -185,8 +184,9 @@ class Search:
         for step, scores in reversed(steps):
             self._extend(chain, step, scores, True)
             at = self.source(step.writes[0], Map)[0]
-            _require(all(self.writes.is_unchanged(factor, at, last) for factor, _ in chain.factors))
-        _require(0 < chain.scale < math.inf and not (chain.adds and chain.hiding > _OUT_OF_REACH))
+            _require(all(self.writes.is_unchanged(view, at, last) for view, _ in (*chain.factors, *chain.masks)))
+        _require(0 < chain.scale < math.inf)
+        _require(not chain.adds or chain.hiding == -math.inf, "a bias might be as low as its mask, which is finite")
         return first, chain
 
     def _scores_among(self, views: tuple[View, ...], size: int) -> View:
@@ -201,9 +201,10 @@ class Search:
         writes = self.writes.to(operand.buffer)
         if operand.buffer.is_temporary and len(writes) == 1 and writes[0][1].is_whole:
             found = self.instructions[writes[0][0]]
-            if type(found) is Map and (found.is_copy or is_product(found)):
+            if type(found) is Map and (found.is_copy or is_product(found)) and is_floating(operand.dtype):
                 factors: Any = list(map(self._constant, found.operands))
-                return None if None in factors else math.prod(factors)
+                with numpy.errstate(over="ignore"):
+                    return None if None in factors else float(operand.dtype.type(math.prod(factors)))
         return None
 
     def _extend(self, chain: Chain, step: Map, scores: View, is_forward: bool) -> None:

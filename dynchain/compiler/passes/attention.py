@@ -58,7 +58,7 @@ def attention(program: Program, refuse: Callable[[Any, Any, str], None] = lambda
     for first, last, peaks in search.candidates():
         try:
             rewrite = _Rewrite(search, search.ending_at(last, peaks))
-            with because("its bias has another shape, or an operand is written to meanwhile"):
+            with because("its bias does not line up with its heads, or an operand is written to meanwhile"):
                 edits[rewrite] = rewrite.edits()
         except NoMatch as error:
             refuse(search.instructions[first], search.instructions[last], str(error))
@@ -140,7 +140,7 @@ class _Rewrite:
         """The queries, or their gradient, with what the chain does to whole rows of the scores."""
         for factor, divides in self.found.chain.factors:
             q = self._map(_divided if divides else multiply, (q, factor.broadcast_to(q.shape)), q.dtype, instructions)
-        if self.found.chain.masks:  # A query that sees no key has equal scores, and no gradient.
+        if self.found.chain.hiding > -math.inf:  # A query that sees no key has equal scores, and no gradient.
             operands = q, self._stretched(peak, q.shape), self.found.chain.hiding / 2
             q = self._map(_unless_blind, operands, q.dtype, instructions)
         return q
@@ -205,6 +205,13 @@ class _Rewrite:
         instructions.append(Map(function, operands, (result := dense_view(operands[0].shape, dtype),), self.line))
         return result
 
+    def _is_narrow(self, view: View) -> bool:
+        """Whether it has no digits that the kernels' bias would lose."""
+        writers = [self.search.instructions[at] for at, _ in self.search.writes.to(view.buffer)]
+        if view.buffer.is_temporary and len(writers) == 1 and type(writers[0]) is Map and writers[0].is_copy:
+            return all(x.dtype == self.found.dtype or self._is_narrow(x) for x in writers[0].reads)
+        return view.dtype == self.found.dtype or view.dtype == bool or view.size == 1
+
     def _copy_behind(self, view: View) -> Any:
         """The copy that stacked some matrices for a product, if its source stays as it is."""
         try:
@@ -233,10 +240,12 @@ class _Rewrite:
         others = [view for step, scores in chain.steps for view in step.reads if view != scores]
         if not (chain.adds or chain.masks):
             return None, None
+        if self.scores.a.dtype != self.found.dtype and not all(map(self._is_narrow, others)):
+            raise NoMatch("its scores and its bias are in float32")
         heads = len(self.finest) - 1
         varying = {heads + 1, heads + 2}.union(*[_refined(view, full).axes for view in others])
         if min(varying) < heads:  # The kernels can repeat some samples' biases in turn, but a formula cannot.
-            varying.update(range(0 if chain.masks else min(varying), heads))
+            varying.update(range(0 if chain.hiding > -math.inf else min(varying), heads))
         shape = tuple([n if axis in varying else 1 for axis, n in enumerate(full)])
         bias: Any = 0.0
         for step, scores in chain.steps:

@@ -36,7 +36,7 @@ from dynchain.utils._checks import (
     require_floating,
     require_same_dtype,
 )
-from dynchain.utils._dtypes import Array, Shape, float32, is_floating
+from dynchain.utils._dtypes import Array, Shape, float32, is_bfloat16, is_floating
 
 _NAME = "scaled_dot_product_attention"
 _EVERY_KEY = Band()
@@ -228,6 +228,8 @@ def scaled_dot_product_attention(
     q, k, v = as_variable(q), as_variable(k), as_variable(v)
     if (half := config.autocast) is not None:
         q, k, v = [cast(x, half) if x.dtype == float32 and can_lower(x, half) else x for x in (q, k, v)]
+        if isinstance(mask, Variable) and mask.requires_grad and mask.dtype == float32 and is_bfloat16(q.dtype):
+            mask = cast(mask, q.dtype)  # As cuDNN's are. A compiled step can then do without the scores.
         with using_config("autocast", None):  # The composition chooses its own precision.
             return scaled_dot_product_attention(
                 q, k, v, mask, dropout_ratio, causal, scale, window=window, lengths=lengths, offset=offset

@@ -8,6 +8,7 @@ from typing import Any
 import numpy
 
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu
+from dynchain.backends.ir.recorder import scope
 from dynchain.configuration import config, force_backprop_mode, no_backprop_mode, using_config
 from dynchain.core.backprop import grad
 from dynchain.core.function_node import Gradients, Indexes
@@ -50,6 +51,8 @@ def mix(weights: Variable, v: Variable) -> Variable:
 
 def _whole(band: Band, scale: float, drop: Any, q: Variable, k: Variable, v: Variable, mask: Input = None) -> Variable:
     bias, blind = bias_and_blind(mask, band, q, k)
+    if bias is not None and scope.fusing and (mask is None or mask.dtype in (bool, q.dtype)):
+        bias = cast(cast(bias, q.dtype), bias.dtype)  # This shows the compiler that q's precision holds it.
     weights = weights_of(q, k, bias, scale)
     return unless_blind(mix(drop(weights) if drop else weights, v), blind)
 
