@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,6 +32,8 @@ _LOOK_SECONDS = 5.0
 """A recording that stands still from one look to the next may need a lock that a waiting thread has."""
 _turn, _ending = threading.Lock(), contextlib.ExitStack()
 _holder: int | None = None
+_slow_picklers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+"""The threads that are not waited for again, as one that writes to a full pipe would stall every attempt."""
 
 
 def _others() -> list[threading.Thread]:
@@ -73,10 +76,12 @@ def held() -> Iterator[None]:
 def _await_pickling() -> None:
     """It stops at its next Variable, but must not have taken that from the recording."""
     deadline = time.monotonic() + _PICKLING_SECONDS
-    while any(map(_is_pickling, others_frames().values())):
-        if time.monotonic() > deadline:
+    while busy := {thread for thread, frame in others_frames().items() if _is_pickling(frame)}:
+        if time.monotonic() > deadline or any(thread.ident in busy for thread in _slow_picklers):
+            _slow_picklers.update(thread for thread in _others() if thread.ident in busy)
             raise Unforeseen("another thread is pickling, and might read what is not yet computed")
         time.sleep(_POLL_SECONDS)
+    _slow_picklers.clear()
 
 
 def _is_pickling(top: types.FrameType) -> bool:

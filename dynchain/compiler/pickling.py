@@ -2,7 +2,7 @@
 
 import dis
 import functools
-import itertools
+import inspect
 import pickle
 import types
 from collections.abc import Sequence
@@ -20,13 +20,28 @@ def is_under_way(frames: Sequence[types.FrameType]) -> bool:
 
 
 def _calls_it(frame: types.FrameType) -> bool:
-    """A call starts in the source where the name of its function does."""
-    code = frame.f_code
-    if not (names := {x for x in code.co_names if x in _NAMES or _pickles(frame.f_globals.get(x))}):
-        return False
-    line, _, column, _ = next(itertools.islice(code.co_positions(), max(frame.f_lasti, 0) // 2, None))
-    loads = [x.positions for x in dis.get_instructions(code) if x.opcode in dis.hasname and x.argval in names]
-    return any(x and (x.lineno, x.col_offset) == (line, column) for x in loads)
+    loads = _callee(frame.f_code, frame.f_lasti)
+    if not loads or not all(x.opname.startswith("LOAD_") and type(x.argval) is str for x in loads):
+        return bool(loads) and loads[-1].argval in _NAMES  # As in `Pickler(file).dump`, which cannot be looked up.
+    first, *attributes = loads
+    names = frame.f_globals if first.opname == "LOAD_GLOBAL" else {**frame.f_globals, **frame.f_locals}
+    value = names.get(first.argval)
+    for each in attributes:
+        value = inspect.getattr_static(value, each.argval, None)
+    return _pickles(value)
+
+
+@functools.lru_cache(1024)
+def _callee(code: types.CodeType, offset: int) -> list[dis.Instruction]:
+    """The instructions that find the function of the call at `offset`. They start in the source where that does."""
+    done: list[Any] = [x for x in dis.get_instructions(code) if x.offset <= offset]
+    if not done or "CALL" not in (call := done[-1]).opname:
+        return []
+    start = call.positions.lineno, call.positions.col_offset
+    within = [
+        x for x in done if (x.positions.lineno, x.positions.col_offset) == start and x.positions != call.positions
+    ]
+    return [x for x in within if x.opname != "PUSH_NULL"]
 
 
 def _was_given_it(frame: types.FrameType) -> bool:
@@ -40,4 +55,4 @@ def _pickles(value: Any) -> bool:
     if type(value) is tuple:
         return any(map(_pickles, value[:1]))
     is_a_method = type(value) is types.BuiltinFunctionType and isinstance(value.__self__, pickle.Pickler)
-    return is_a_method or value is pickle.dump or value is pickle.dumps
+    return is_a_method or any(value is each for each in (pickle.dump, pickle.dumps, pickle.Pickler.dump))

@@ -370,7 +370,18 @@ def pickles_in_a_function(model, file):
     )
 
 
+def pickles_by_a_local_name(model, file, save=pickle.dump):
+    save(model, file=file)
+
+
+def pickles_by_an_attribute(model, file):
+    writer = types.SimpleNamespace(save=pickle.Pickler(file))
+    writer.save.dump(model)
+
+
 STARTS = {
+    "local": lambda pool, *both: pool.submit(pickles_by_a_local_name, *both),
+    "attribute": lambda pool, *both: pool.submit(pickles_by_an_attribute, *both),
     "function": lambda pool, *both: pool.submit(pickles_in_a_function, *both),
     "alias": lambda pool, *both: pool.submit(exec, "save(*both)", {"save": pickle.dump, "both": both}),
     "method": lambda pool, model, file: pool.submit(lambda: pickle.Pickler(file).dump(model)),
@@ -426,8 +437,9 @@ def test_a_recording_waits_for_a_pickle_only_until_that_comes_to_a_variable():
         "made = pickle.dumps(jobs.get())",
         "made = pickle.dumps(jobs.get(timeout=len(pickle.dumps(0)) * 60))",
         "def dump(): return jobs.get()\nmade = pickle.dumps(dump())",
+        "dump = jobs\nmade = pickle.dumps(dump.get())",
     ],
-    ids=["before", "after", "of its own"],
+    ids=["before", "after", "of its own", "of that name"],
 )
 def test_a_thread_that_waits_near_a_pickle_holds_nothing_up(text):
     scope = {"pickle": pickle, "jobs": queue.SimpleQueue()}
