@@ -7,6 +7,7 @@ enter the graph as arguments do. So the draws are the very ones that eager calls
 import collections
 import contextlib
 import functools
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -93,12 +94,15 @@ class CupyWork:
             return on_device(alone, runtime.empty(0, float32), (1,) * _depth(value), example.dtype)
         if type(value) is HostArgument:
             number, example = value.number, self._holes[value.number]
+            turn = operator.attrgetter("T") if example.flags.fnc else lambda array: array  # CuPy keeps Fortran order.
             supply = Supply(
                 (number, fingerprint(dtype)),
-                lambda holes: _uploaded(numpy.asarray(holes[number], dtype, "C")),
-                functools.partial(runtime.empty, example.shape, dtype or example.dtype),
+                lambda holes: _uploaded(numpy.asarray(turn(holes[number]), dtype, "C")),
+                functools.partial(runtime.empty, turn(example).shape, dtype or example.dtype),
             )
-            return self._take(supply)
+            return turn(self._take(supply))
+        if type(value) is numpy.ndarray and value.flags.fnc:
+            return self.upload(value.T, dtype).T
         host = numpy.array(value, dtype, order="C")
         if not on_gpu(constant := self._constants.setdefault((host.shape, host.dtype, host.tobytes()), host)):
             self._is_complete = False

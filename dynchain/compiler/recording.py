@@ -22,7 +22,7 @@ from dynchain.compiler.guards.checks import Guards, changed_slots, may_move, und
 from dynchain.compiler.guards.identities import require_recognisable
 from dynchain.compiler.guards.reach import Reach
 from dynchain.compiler.guards.reads import Reads
-from dynchain.compiler.guards.refusals import Again, NotReplayable, Spoilt, Unforeseen
+from dynchain.compiler.guards.refusals import Again, NotReplayable, NotUndone, Spoilt, Unforeseen
 from dynchain.compiler.guards.rules import left_unchanged, reach_of_rules, refusing_changes
 from dynchain.compiler.guards.slots import Place, Slot
 from dynchain.compiler.guards.trace import GRADIENTS, Trace, Watch
@@ -145,7 +145,7 @@ def record(
                 moving |= again.moving
                 step.moving |= {place for place in again.moving - attempt.aliases if place[1] != "_grad_var"}
             except (Converted, Exception, NotReplayable) as error:
-                if isinstance(error, MemoryLimitError) and step.memory_limit is not None:
+                if type(error) is NotUndone or (isinstance(error, MemoryLimitError) and step.memory_limit is not None):
                     raise
                 if not attempt.learn_from(error):
                     raise attempt.refusal(error) from None
@@ -155,6 +155,13 @@ def record(
             for slot in emptied:
                 slot.assign(None)
         reserved.give_memory_to_survivors()
+
+
+def _laid_out_alike(array: numpy.ndarray) -> numpy.ndarray:
+    twin = array.copy(order="K")
+    if any(n > 1 and a != b for n, a, b in zip(array.shape, array.strides, twin.strides)):
+        raise NotReplayable("it computes on the host with an argument that is a NumPy view with gaps or repeats")
+    return twin
 
 
 def _needs_another(witness: Witness | None, step: Step, reach: Reach, waits: int) -> bool:
@@ -237,7 +244,10 @@ class _Pass:
                     tape.take_back()
                     tape.at_update = None
                     self._spare_what_others_did(stand_ins)
-                    emptied += undo(reach)
+                    try:
+                        emptied += undo(reach)
+                    except Exception as error:
+                        raise NotUndone("compile: what recording the step changed could not be put back") from error
                 updates_fit = tape.updates_fit()
             if not updates_fit:
                 raise NotReplayable("it changes a hyperparameter after an update")
@@ -297,7 +307,7 @@ class _Pass:
                     raise NotReplayable("it computes on the host with an argument that is a large NumPy array")
                 replay.guarded_holes.append((i, contents_of(value)))
                 replay.pinned_holes += [(i, value)] if self._reach.words.identifies_values else []
-                holes.append(value if is_number else value.copy())
+                holes.append(value if is_number else _laid_out_alike(value))
             else:
                 self._as_data.add(i)
                 replay.number_holes += [i] * is_number
@@ -332,6 +342,7 @@ class _Pass:
         reach, tape, watch, inputs = self._reach, self._tape, self._watch, replay.inputs
         holes = self._holes(replay)
         replay.host_arrays = HostArrays(self._call.holes, holes, reach)
+        as_given = [(i, contents_of(holes[i])) for i, _ in replay.guarded_holes]
         numbers = self._numbers()
         (args, kwargs), *carried = stand_ins.build(holes, watch)
         containers = list(containers_in((self._call.given, *[slot.value for slot in reach.inputs])))
@@ -366,7 +377,7 @@ class _Pass:
         replay.guards = guards = Guards(reach, reads.used, numbers, carried)
         replay.cuts = stand_ins.require_unchanged([result, reports, [slot.current() for slot in guards.written]])
         replay.repeats, replay.sharing = stand_ins.repeats, Sharing(containers, reach, guards)
-        if any(contents_of(holes[i]) != contents for i, contents in replay.guarded_holes):
+        if any(contents_of(holes[i]) != contents for i, contents in as_given):
             raise NotReplayable("it changes an argument on the host")
         if tape.ran_backward and tape.extension:
             raise NotReplayable(tape.extension)

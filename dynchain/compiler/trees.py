@@ -63,7 +63,7 @@ def can_be_guarded(hole: Any) -> bool:
 
 def contents_of(hole: Any) -> Any:
     """Of a number or a NumPy array among the arguments."""
-    return hole.tobytes() if type(hole) is numpy.ndarray else fingerprint(hole)
+    return (hole.tobytes(), hole.strides) if type(hole) is numpy.ndarray else fingerprint(hole)
 
 
 def same(a: Any, b: Any) -> bool:
@@ -93,6 +93,8 @@ class Hole(NamedTuple):
     kind: type
     shape: tuple[int, ...] | None = None
     dtype: Any = None
+    is_fortran: bool = False
+    """CuPy keeps that order."""
 
 
 def array_of(leaf: Any) -> Array:
@@ -155,7 +157,7 @@ def flatten(value: Any, leaves: list[Any], holes: list[Any] | None = None, whole
         if holes is None or kind not in NUMBER_TYPES:
             return Constant(value)
         holes.append(value)
-        return tuple.__new__(Hole, (kind, None, None))
+        return tuple.__new__(Hole, (kind, None, None, False))
     if kind is not Variable and (parts := _parts(value)) is not None:
         keys = tuple(map(Constant, value)) if issubclass(kind, dict) else None
         return (kind, keys, *[flatten(item, leaves, holes, whole) for item in parts])
@@ -167,7 +169,7 @@ def flatten(value: Any, leaves: list[Any], holes: list[Any] | None = None, whole
         if holes is None or array is not value or value.dtype.hasobject:
             return Constant(value)
         holes.append(value)
-        return Hole(kind, value.shape, value.dtype)
+        return Hole(kind, value.shape, value.dtype, value.flags.fnc)
     leaves.append(value)
     flags = None
     if array is not value:

@@ -1,15 +1,17 @@
 """Lists, dicts and host arrays that a step is given, and also reaches in another way."""
 
 import array
+import contextlib
 import types
 from unittest import mock
 
 import numpy
 import pytest
 
+import dynchain
 import dynchain.functions as F
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
-from dynchain.compiler import CompileWarning, cupy_work, user_code
+from dynchain.compiler import CompileWarning, cupy_work, recording, user_code
 from tests.compiler.running import replays
 
 
@@ -81,7 +83,7 @@ def with_host_arrays(send, text, given, calls):
 
     def program(run):
         raw = array.array("h", [1] * 8)
-        scope = {"raw": raw, "w": numpy.frombuffer(raw, numpy.int16), "F": F, "send": send}
+        scope = {"raw": raw, "w": numpy.frombuffer(raw, numpy.int16), "F": F, "send": send, "numpy": numpy}
         exec(f"def step(x, a, b):\n {text}\n return y", scope)
         step = run.compile(scope["step"])
         for i, x in run.batches(calls):
@@ -119,3 +121,48 @@ def test_a_host_array_that_is_only_read_may_be_given_and_reached_too(place, send
 
     text = f"y = F.relu(x) * {read} * float(w[1]) * float(b[0])"
     assert replays(place, with_host_arrays(send, text, given, 16)) >= 14 and len(recordings) == 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y = F.relu(x) * float(a.ravel('K')[1] + a.strides[0])",
+        "y = F.relu(x) * send(a, 'f') * send(a, 'f').strides[0]",
+        "y = F.relu(x) * float(a[0, 1]) * send(a, 'f').strides[0]",
+        "y = F.relu(x) * (1 + numpy.shares_memory(a, b))",
+    ],
+    ids=["read", "sent", "both", "shared"],
+)
+def test_the_layout_of_a_host_array_shows(place, send, text):
+    def given(i, w):
+        cells = numpy.arange(128, dtype="h").reshape(8, 16)
+        a = [cells[:, :8].copy(), cells[:, :8].copy("F"), cells[:, :8]][i // 4]
+        return a, a if i % 2 else a.copy()
+
+    is_only_sent = "a[" not in text and "a." not in text and "shares" not in text
+    with contextlib.nullcontext() if is_only_sent else pytest.warns(CompileWarning, match="with gaps|shares_memory"):
+        replays(place, with_host_arrays(send, text, given, 12))
+
+
+def test_a_view_of_any_format_is_put_back_after_a_recording(place):
+    def program(run):
+        counts, seen = memoryview(array.array("d", [0])), [0]
+
+        def step(x):
+            counts[0] += 1
+            seen[0] += 1
+            return F.relu(x) * seen[0]
+
+        step = run.compile(step)
+        for _, x in run.batches():
+            yield from (step(x), numpy.array(counts))
+
+    with pytest.warns(CompileWarning, match="on the host"):
+        replays(place, program)
+
+
+def test_a_recording_that_cannot_be_put_back_is_an_error(place):
+    step = dynchain.compile(lambda x: F.relu(x).array)
+    with mock.patch.object(recording, "undo", side_effect=ValueError), pytest.raises(RuntimeError, match="put back"):
+        for _ in range(3):
+            step(place.send(numpy.ones(3, "f")))

@@ -95,6 +95,7 @@ class Source:
                 self.require(
                     f"{x}.shape == {self.name(description.shape)} and {x}.dtype == {self.name(description.dtype)}"
                 )
+                self.require(f"{x}.flags.fnc == {description.is_fortran}")
         else:
             kind, keys, *parts = description
             self.require(f"type({x}) is {self.name(kind)} and len({x}) == {len(parts)}")

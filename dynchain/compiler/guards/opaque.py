@@ -175,12 +175,12 @@ def _visit_cache(walk: Walk, function: Any, path: str, parent: int) -> None:
 
 
 def _visit_buffer(walk: Walk, buffer: Any, path: str, parent: int) -> None:
-    is_numpys = isinstance(buffer, numpy.ndarray)
+    is_numpys = isinstance(buffer, numpy.ndarray | memoryview)  # A view's cells may be of any format and shape.
     view: Any = numpy.asarray(buffer) if is_numpys else memoryview(buffer)
     walk.add_host_bytes(view.nbytes, path)
     if is_numpys and view.dtype.hasobject:
         walk.refuse(None, f"{path} (an array of objects)")
-    saved = view.copy() if is_numpys else buffer[:] if type(buffer) is not memoryview else bytes(buffer)
+    saved = view.copy() if is_numpys else buffer[:]
     restore = functools.partial((view if is_numpys else buffer).__setitem__, ... if is_numpys else slice(None), saved)
     walk.add_contents(fact(slots.buffer_contents, buffer, path, parent, restore))
 

@@ -20,7 +20,8 @@ _IMPURE_NAMES = {
     "builtins": "__import__ breakpoint compile eval exec globals input locals open print",
     "weakref": "finalize",
     "numpy": "datetime64 fromfile fromregex genfromtxt info load loadtxt memmap save savetxt savez savez_compressed "
-    "get_printoptions array2string array_repr array_str set_printoptions seterr geterr setbufsize",
+    "get_printoptions array2string array_repr array_str set_printoptions seterr geterr setbufsize "
+    "shares_memory may_share_memory byte_bounds",
     "cupy": "fromfile genfromtxt loadtxt clear_memo get_default_memory_pool get_default_pinned_memory_pool "
     "show_config reset_states seed set_random_state default_rng from_dlpack",
 }

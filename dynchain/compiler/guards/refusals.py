@@ -1,4 +1,4 @@
-"""The ways in which an attempt to record ends early. None is an `Exception`, so that a step does not catch it."""
+"""The ways in which an attempt to record ends early. A step must not catch one, so most are no `Exception`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +14,10 @@ class Unforeseen(NotReplayable):
 
 class Spoilt(NotReplayable):
     """The capture was broken off, perhaps by another thread."""
+
+
+class NotUndone(RuntimeError):
+    """What a recording did could not be put back, so to run the step now would do it twice."""
 
 
 class Again(BaseException):
