@@ -17,8 +17,8 @@ from dynchain.compiler.analysis.order import Writes, readers
 from dynchain.compiler.analysis.softmax import Softmax, is_plain
 from dynchain.utils._dtypes import is_bfloat16, is_floating, is_half
 
-HIDING = -1e4
-"""A score up to this gets no weight beside an ordinary one."""
+HIDING = -9984
+"""A score up to this, which is -1e4 in bfloat16, gets no weight beside an ordinary one."""
 NOT_HALF = "it is not in half precision"
 NEEDED = "its scores or weights are needed for something else, or their gradient is not the usual one"
 _MOST_STEPS = 96
