@@ -39,7 +39,7 @@ class ResNet(chainer.Chain):
         return self.fc(F.average_pooling_2d(h, h.shape[2:]))
 
 
-def main():
+def set_up():
     watch = Stopwatch(10, batchsize=16, depth=3, width=16, side=16)
     args = watch.args
     model = ResNet(args.depth, args.width)
@@ -49,9 +49,14 @@ def main():
     optimizer.add_hook(chainer.optimizer_hooks.WeightDecay(1e-4))
     images = np.random.randn(1024, 3, args.side, args.side).astype(np.float32)
     labels = np.random.randint(10, size=1024).astype(np.int32)
+    return watch, model, optimizer, images, labels
+
+
+def main():
+    watch, model, optimizer, images, labels = set_up()
     total = 0.0
     for _ in range(watch.iterations):
-        chosen = np.random.randint(len(images), size=args.batchsize)
+        chosen = np.random.randint(len(images), size=watch.args.batchsize)
         loss = F.softmax_cross_entropy(model(model.xp.asarray(images[chosen])), model.xp.asarray(labels[chosen]))
         model.cleargrads()
         loss.backward()

@@ -65,7 +65,7 @@ def make_batch(batchsize, length, n_vocab):
     return words, np.where(is_padding, -1, words), (is_padding * np.float32(-1e9))[:, None, None]
 
 
-def main():
+def set_up():
     watch = Stopwatch(400, batchsize=8, layers=2, units=64, lengths=100, vocabulary=1000, round=100)
     args = watch.args
     model = Tagger(args.vocabulary, 8 + args.lengths, args.layers, args.units)
@@ -73,6 +73,11 @@ def main():
         model.to_gpu(args.gpu)
     optimizer = WarmUpAdam().setup(model)
     batches = [make_batch(args.batchsize, 8 + i, args.vocabulary) for i in range(args.lengths)]
+    return watch, model, optimizer, batches
+
+
+def main():
+    watch, model, optimizer, batches = set_up()
     for i in range(watch.iterations):
         if i % len(batches) == 0:
             np.random.shuffle(batches)

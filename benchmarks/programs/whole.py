@@ -14,7 +14,6 @@ import language_model
 import numpy as np
 import resnet
 import transformer
-from stopwatch import Stopwatch
 
 import dynchain
 
@@ -73,31 +72,18 @@ def training_step(optimizer, loss_of):
 
 
 def train_resnet():
-    watch = Stopwatch(10, batchsize=16, depth=3, width=16, side=16)
-    args = watch.args
-    model = resnet.ResNet(args.depth, args.width)
-    if args.gpu >= 0:
-        model.to_gpu(args.gpu)
-    optimizer = chainer.optimizers.MomentumSGD(0.01).setup(model)
-    optimizer.add_hook(chainer.optimizer_hooks.WeightDecay(1e-4))
-    images = np.random.randn(1024, 3, args.side, args.side).astype(np.float32)
-    labels = np.random.randint(10, size=1024).astype(np.int32)
+    watch, model, optimizer, images, labels = resnet.set_up()
     step, total = training_step(optimizer, lambda x, t: F.softmax_cross_entropy(model(x), t)), 0.0
     for _ in range(watch.iterations):
-        chosen = np.random.randint(len(images), size=args.batchsize)
+        chosen = np.random.randint(len(images), size=watch.args.batchsize)
         loss = step(model.xp.asarray(images[chosen]), model.xp.asarray(labels[chosen]))
         total += float(loss.data)
         watch(loss)
 
 
 def train_transformer():
-    watch = Stopwatch(400, batchsize=8, layers=2, units=64, lengths=100, vocabulary=1000, round=100)
-    args = watch.args
-    model = transformer.Tagger(args.vocabulary, 8 + args.lengths, args.layers, args.units)
-    if args.gpu >= 0:
-        model.to_gpu(args.gpu)
-    step = training_step(transformer.WarmUpAdam().setup(model), model)
-    batches = [transformer.make_batch(args.batchsize, 8 + i, args.vocabulary) for i in range(args.lengths)]
+    watch, model, optimizer, batches = transformer.set_up()
+    step = training_step(optimizer, model)
     for i in range(watch.iterations):
         if i % len(batches) == 0:
             np.random.shuffle(batches)

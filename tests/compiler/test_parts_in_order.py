@@ -288,17 +288,6 @@ def test_a_users_node_keeps_its_call_eager(place):
         assert replays(place, program, "partly replayed") >= 2
 
 
-def test_an_update_through_an_outdated_part_is_refused(place):
-    run = Run(place, True)
-    model, optimizer = run.trained(Trunk())
-    with compiler.in_parts():
-        for _, x in run.batches(4):
-            old = model(x)[1]
-            optimizer.update(lambda: total(model(x)[1]))  # noqa: B023
-        with pytest.raises(RuntimeError, match="before this optimizer's last update"):
-            optimizer.update(lambda: total(old))
-
-
 OPERATIONS = [
     operator.mul,
     operator.add,

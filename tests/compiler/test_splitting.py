@@ -37,11 +37,12 @@ def test_a_step_with_effects_is_replayed_in_parts(place):
         assert replays(place, program, "partly replayed") >= 9
 
 
-def test_an_update_through_an_outdated_part_is_refused(place):
+@pytest.mark.parametrize(("keeps_bits", "steps"), [(False, 5), (True, 4)])
+def test_an_update_through_an_outdated_part_is_refused(place, keeps_bits, steps):
     run = Run(place, True)
     model, optimizer = run.trained(Trunk())
-    with compiler.in_parts():
-        for _, x in run.batches(5):
+    with dynchain.using_config("cudnn_deterministic", keeps_bits), compiler.in_parts():
+        for _, x in run.batches(steps):
             old = model(x)[1]
             optimizer.update(lambda: total(model(x)[1]))  # noqa: B023
         with pytest.raises(RuntimeError, match="before this optimizer's last update"):
