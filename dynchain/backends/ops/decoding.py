@@ -8,7 +8,7 @@ import numpy
 from dynchain.backends import array_ops, faults
 from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.cuda.runtime.kernel import THREADS, blocks, by_value, ceil_power_of_two, load
-from dynchain.backends.layout import empty
+from dynchain.backends.layout import HEADS_INSIDE, empty
 from dynchain.utils._dtypes import Array
 
 FEW_QUERIES = 4
@@ -89,7 +89,7 @@ def append_and_attend(
 def _plan(q: Array, v: Array, window: int | None, rotates: bool) -> tuple[Any, tuple[int, int], Array]:
     """The kernels, their grid and block, and the result."""
     (batch, heads, queries, size), (key_heads, _, value_size) = q.shape, v.shape[1:]
-    y = empty(q, (batch, heads, queries, value_size), q.dtype, (0, 2, 1, 3))
+    y = empty(q, (batch, heads, queries, value_size), q.dtype, HEADS_INSIDE)
     lanes = ceil_power_of_two(max(size, value_size) * q.itemsize // 16)
     threads = 512 if batch * heads * queries <= 256 else 128  # Few blocks leave most of a GPU idle, unless wide.
     sizes = {"HEADS": heads, "KEY_HEADS": key_heads, "QUERIES": queries, "SIZE": size, "VALUE_SIZE": value_size}

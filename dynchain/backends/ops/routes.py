@@ -42,7 +42,7 @@ class Routes:
         if self._declines is None or (refuse_cudnn and config.use_cudnn == "auto" and not recorder.logs):
             return self._kernel
         if cudnn.should_use_cudnn(self._level):
-            if routes_as_a_graph() and self._declines in _FASTER_IN_A_GRAPH and config.use_cudnn == "auto":
+            if self._declines in _FASTER_IN_A_GRAPH and routes_as_a_graph() and config.use_cudnn == "auto":
                 refuse_cudnn = "a compiled step prefers dynchain's own kernel"
             reason = refuse_cudnn or getattr(cudnn, self._declines)(x, *args)
             reason = reason or cudnn.device_declines(runtime.device_id(), x.dtype)
