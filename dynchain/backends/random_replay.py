@@ -25,6 +25,10 @@ def _has_cudnn_generators() -> bool:
     return runtime.device_id() in cudnn_dropout._per_thread.by_device
 
 
+def _cudnn_states() -> Array:
+    return cudnn_dropout.get_cudnn_dropout_states().states
+
+
 class RandomMark:
     """The present position of NumPy's global generator and, with `gpu`, of dynchain's on the current GPU."""
 
@@ -33,7 +37,7 @@ class RandomMark:
         self._device_id = runtime.device_id() if gpu else None
         if gpu:
             self._philox, self._seed = array_ops.copy(_philox()), philox.current_seed()
-            self._cudnn = cudnn_dropout.get_cudnn_dropout_states().states.copy() if _has_cudnn_generators() else None
+            self._cudnn = array_ops.copy(_cudnn_states()) if _has_cudnn_generators() else None
 
     def _restore(self) -> None:
         numpy.random.set_state(self._numpy)
@@ -41,7 +45,7 @@ class RandomMark:
             return
         array_ops.copy_into(_philox(), self._philox)
         if self._cudnn is not None:
-            cudnn_dropout.get_cudnn_dropout_states().states[...] = self._cudnn
+            array_ops.copy_into(_cudnn_states(), self._cudnn)
         elif _has_cudnn_generators():  # They were made after the mark, and so began from its seed.
             cudnn_dropout.get_cudnn_dropout_states().reseed(*self._seed)
 

@@ -372,6 +372,8 @@ def test_other_cards_have_cudnn(place, attend, mocker):
 def test_dropout_that_is_repeated_at_once(place):
     if not hopper.is_present():
         pytest.skip("this is for Hopper")
+    if place.on_gpu:
+        dynchain.cuda.get_cudnn_dropout_states()  # Once there are any, `forget` saves and restores these too.
 
     def attend(q, k, v, masks):
         return F.forget(lambda *x: WITH_DROPOUT[0](*x, masks), q, k, v)
