@@ -101,11 +101,18 @@ def _require_array(array: Any) -> None:
         raise TypeError(f"Only NumPy and CuPy arrays can be sent to a device, got {type(array).__name__}")
 
 
+class _NumPy:
+    """`numpy` as a class's attribute, in a way that shows when a compiled step takes it."""
+
+    def __get__(self, device: Any, owner: Any = None) -> Any:
+        return numpy
+
+
 class CpuDevice(Device):
     """The CPU, with NumPy's arrays."""
 
     name = "@numpy"
-    xp = numpy
+    xp = _NumPy()
     supported_array_types = (numpy.ndarray,)
 
     def __repr__(self) -> str:

@@ -1,6 +1,8 @@
 """CuPy's elementwise arithmetic on floats, recorded as formulas so that it fuses. The rest stays foreign work."""
 
+import functools
 import math
+import sys
 import threading
 from typing import Any
 
@@ -29,20 +31,36 @@ _FORMULAS = {"copy": COPY} | {
 }
 
 
+Site = tuple[str, int, int]
+"""The file, line and instruction of a call."""
+
+
 class Override(threading.local):
-    """For `cupy.ndarray.__cupy_override_elementwise_kernel__`, which CuPy looks for before each elementwise kernel."""
+    """For `cupy.ndarray.__cupy_override_elementwise_kernel__`, which CuPy looks for before each elementwise kernel.
+
+    CuPy does not pass on an `ElementwiseKernel`'s `size`, `block_size` and `stream`. So `active.work` is told where one
+    is called, and the step is recorded again with the hook hidden there.
+    """
 
     _is_inside = False
 
-    def __get__(self, array: Any, owner: Any = None) -> Any:
-        if scope.fusing is None or self._is_inside:
-            raise AttributeError
-        return self._call
+    def __init__(self, active: Any) -> None:
+        self._active = active
 
-    def _call(self, kernel: Any, *args: Any, **options: Any) -> Any:
+    def __get__(self, array: Any, owner: Any = None) -> Any:
+        if scope.fusing is None or self._is_inside or self._active.work is None:
+            raise AttributeError
+        caller = sys._getframe(1)
+        if not self._active.work.may_fuse_at(site := (caller.f_code.co_filename, caller.f_lineno, caller.f_lasti)):
+            raise AttributeError
+        return functools.partial(self._call, site)
+
+    def _call(self, site: Site, kernel: Any, /, *args: Any, **options: Any) -> Any:
         self._is_inside = True
         try:
-            name = kernel.name.removeprefix("cupy_") if type(kernel) is runtime.xp.ufunc else ""
+            if not isinstance(kernel, runtime.xp.ufunc):
+                return self._active.work.leave_to_cupy(site, lambda: kernel(*args, **options))
+            name = kernel.name.removeprefix("cupy_")
             is_known = name in _FORMULAS and options.keys() <= {"out", "dtype"}
             result = recorded(kernel, name, *args, **options) if is_known else None
             return kernel(*args, **options) if result is None else result

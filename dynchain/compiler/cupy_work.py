@@ -20,7 +20,7 @@ from dynchain.backends.cuda.runtime.cupy_calls import on_gpu, runtime
 from dynchain.backends.devices import get_device, is_array
 from dynchain.backends.ir.recorder import scope
 from dynchain.compiler.changing import Changing, HostArgument, fixed_difference, is_integer, on_device, value_of
-from dynchain.compiler.cupy_arithmetic import Override
+from dynchain.compiler.cupy_arithmetic import Override, Site
 from dynchain.compiler.guards import purity
 from dynchain.compiler.guards.refusals import Again
 from dynchain.compiler.guards.trace import Watch
@@ -51,7 +51,8 @@ class CupyWork:
 
     serves_libraries = False
 
-    def __init__(self) -> None:
+    def __init__(self, kernel_sites: set[Site]) -> None:
+        self._kernel_sites = kernel_sites
         self.supplies: list[Supply] = []
         self._examples: dict[Any, Array] = {}
         self._constants: dict[Any, Any] = {}
@@ -87,6 +88,17 @@ class CupyWork:
         if (example := self._examples.get(supply.key)) is None:
             self._watch.end(Again())
         return runtime.empty(example.shape, example.dtype)
+
+    def may_fuse_at(self, site: Site) -> bool:
+        return site not in self._kernel_sites
+
+    def leave_to_cupy(self, site: Site, launch: Callable[[], Any]) -> Any:
+        """From the next pass on. This one goes on while it can, to find more such sites."""
+        self._kernel_sites.add(site)
+        self._is_complete = False
+        with contextlib.suppress(ValueError):
+            return launch()
+        self._watch.end(Again())
 
     def upload(self, value: Any, dtype: Any) -> Array:
         if (alone := _alone_in_lists(value)) is not None:
@@ -269,7 +281,7 @@ def _matmul(work: CupyWork, original: Any, *args: Any, **options: Any) -> Any:
 def _targets(cupy: Any) -> Iterator[tuple[Any, str, Any]]:
     yield from [(cupy, "array", _upload), (cupy, "asarray", _upload), (cupy, "full", _full)]
     yield cupy, "full_like", _full_like
-    yield cupy.ndarray, "__cupy_override_elementwise_kernel__", Override()
+    yield cupy.ndarray, "__cupy_override_elementwise_kernel__", Override(_active)
     for value, name in enumerate(("zeros", "ones")):
         for like in ("", "_like"):
             yield cupy, name + like, functools.partial(_filled, value, getattr(cupy, "empty" + like))

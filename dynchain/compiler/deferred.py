@@ -17,7 +17,7 @@ from dynchain.backends.ir.recorder import scope
 from dynchain.compiler import cupy_work
 from dynchain.compiler.executable import Executable
 from dynchain.compiler.guards.trace import Trace, Watch
-from dynchain.compiler.replay import Severed
+from dynchain.compiler.severed import Severed
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import array_of, flatten
 from dynchain.configuration import config
@@ -31,6 +31,10 @@ class _Uploads:
     """Stands for a `CupyWork`. What comes from the host, or from CuPy's generator, waits for no recorded work."""
 
     serves_libraries = True
+
+    def may_fuse_at(self, site: Any) -> bool:
+        """A call that turned out to be no ufunc's could not be made again."""
+        return False
 
     def upload(self, value: Any, dtype: Any) -> Array:
         with scope.aside():
@@ -101,4 +105,4 @@ def sever(tape: Tape) -> None:
     """What the graph has retained would have to be stored. A replay's results have no graph either."""
     nodes = [reference() for function in tape.nodes for reference in function.outputs or ()]
     results = [x for node in nodes if node is not None and (x := node.get_variable_or_none()) is not None]
-    Severed(list(range(len(results)))).connect(results)
+    Severed(dict(enumerate(results))).connect(results)

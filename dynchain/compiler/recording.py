@@ -33,7 +33,8 @@ from dynchain.compiler.inputs import Inputs, private_bytes
 from dynchain.compiler.memory import Memory, Placement
 from dynchain.compiler.outputs import Outputs
 from dynchain.compiler.positions import Positions
-from dynchain.compiler.replay import Replay, Severed
+from dynchain.compiler.replay import Replay
+from dynchain.compiler.severed import Severed
 from dynchain.compiler.sharing import HostArrays, Sharing, watching_shared
 from dynchain.compiler.stand_ins import StandIns
 from dynchain.compiler.tape import Tape
@@ -87,6 +88,8 @@ class Step:
     """Those whose numbers are data."""
     firm: set[Any] = dataclasses.field(default_factory=set)
     """Those whose numbers or NumPy arrays cannot be."""
+    kernel_sites: set[Any] = dataclasses.field(default_factory=set)
+    """Where its code calls one of CuPy's `ElementwiseKernel`s."""
     shares_memory: bool = False
     memory_limit: int | None = None
     has_overflowed: bool = False
@@ -111,7 +114,7 @@ def record(
 
     `waits` is how often this has lately been put off by an `Unforeseen`.
     """
-    moving, work, emptied = set(step.moving), CupyWork(), list[Slot]()
+    moving, work, emptied = set(step.moving), CupyWork(step.kernel_sites), list[Slot]()
     hold, is_holding = contextlib.ExitStack(), False
 
     def before_building(tape: Tape) -> None:
@@ -415,7 +418,7 @@ class _Pass:
         lasting = reach.seen.keys() | guards.held.keys() | {id(slot.value) for slot in guards.gpu_arrays}
         has_learnt = bool(tape.updates or tape.counters or any(slot.current() is not None for slot in gradients))
         replay.outputs = outputs = Outputs(values, stand_ins.leaves, inputs, lasting, is_new, not tape.ran_backward)
-        with_graph = [i for i, x in enumerate(outputs.variables) if has_creator(x)]
+        with_graph = {i: x for i, x in enumerate(outputs.variables) if has_creator(x)}
         if with_graph and not (has_learnt or outputs.hands_out_gradients):
             if step.differentiable is None:
                 raise NotReplayable("its results have a graph; call backward inside the step, or return arrays")

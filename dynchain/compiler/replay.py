@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -22,56 +21,19 @@ from dynchain.compiler.lending import borrowed
 from dynchain.compiler.marks import Marker
 from dynchain.compiler.memory import Memory, Placement
 from dynchain.compiler.outputs import Outputs
+from dynchain.compiler.severed import Severed
 from dynchain.compiler.sharing import CHANGES_A_SHARED_CONTAINER, HostArrays, Sharing
 from dynchain.compiler.tape import Tape
 from dynchain.compiler.trees import contents_of, repeats_in
 from dynchain.core.clock import clock
-from dynchain.core.function_node import FunctionNode, Gradients, Indexes
 from dynchain.core.reporter import current_reporter_or_none
 from dynchain.core.variable import Variable, wrap
-from dynchain.core.variable_node import output_node
 from dynchain.utils._dtypes import Array
 
 Fit = tuple[list[Any], list[Array], list[int]]
 """All of a call's inputs, the arguments first: their leaves, their arrays, and those ones' addresses."""
 _LAUNCHES_APART, _SHORT_PROGRAM = 8, 512
 """After so many, a graph of up to so many instructions is worth a copy with the intake in it."""
-
-
-class _Gone(FunctionNode):
-    """Stands where an eager call's result would have its graph, so that backward fails and is not silently empty."""
-
-    _wanted, inputs, _hides_a_graph = (0,), (wrap(None).node,), True
-
-    def backward(self, target_input_indexes: Indexes, grad_outputs: Gradients) -> Gradients:
-        raise RuntimeError("The results of a compiled step that runs backward itself have no graph; use their arrays")
-
-
-class Severed:
-    """What the results with these numbers get in place of their graph."""
-
-    def __init__(self, numbers: list[int]) -> None:
-        self._numbers = numbers
-
-    def finish(self) -> None:
-        pass
-
-    def objection(self) -> None:
-        pass
-
-    def pinned_spans(self) -> list[Span]:
-        return []
-
-    def move(self, moves: Moves) -> None:
-        pass
-
-    def connect(self, variables: list[Variable], *call: Any) -> None:
-        for i in self._numbers:
-            y, gone = variables[i], _Gone()
-            y._node = node = output_node(y, gone, 1)
-            gone.outputs = (weakref.ref(node),)
-            if y._name is not None:
-                node.name = y._name
 
 
 class Replay:

@@ -54,6 +54,30 @@ def test_grad_through_the_results_of_a_training_step_is_an_error(place):
         numpy.testing.assert_array_equal(place.fetch(dynchain.grad([later * 3 + y], [sought])[0].array), expected)
 
 
+@pytest.mark.parametrize("unchained", ["loss", "h", "aside"])
+def test_unchaining_a_result_cuts_those_that_lay_behind_it(place, unchained):
+    def program(run):
+        model, optimizer = run.trained(L.LSTM(8, 8))
+
+        def step(x):
+            model.cleargrads()
+            first = model(x)
+            (loss := F.sum(model(x) ** 2)).backward()
+            optimizer.update()
+            return {"loss": loss, "h": model.h, "c": model.c, "first": first, "aside": F.tanh(first)}
+
+        step = run.compile(step)
+        for _, x in run.batches(6):
+            results = step(x)
+            results[unchained].unchain_backward()
+            yield numpy.array([y.creator is None for y in results.values()])
+            results["loss"].unchain_backward()
+            model.h.unchain_backward()
+            yield results["loss"]
+
+    assert replays(place, program) >= 3
+
+
 @pytest.mark.parametrize("does", ["seeds", "sets", "updates"])
 def test_results_keep_their_graph_unless_the_step_ran_backward(place, does):
     def program(run):
@@ -287,6 +311,33 @@ def test_a_step_finds_its_own_report_in_the_observation(place, is_given):
             return [step(x, observation if is_given else None) for _, x in run.batches(6)]
 
     with pytest.warns(CompileWarning, match="observation"):
+        replays(place, program)
+
+
+@pytest.mark.parametrize("name", ["weight", "observation"])
+def test_a_step_reads_the_current_reporter(place, name):
+    class Weighing(dynchain.Reporter):
+        weight = 1.0
+
+    class Environment:
+        observation = None
+
+    def program(run):
+        def weight(x):
+            return F.tanh(x) * dynchain.get_current_reporter().weight
+
+        def observation(x):
+            return F.tanh(namesake.observation) * dynchain.get_current_reporter().observation["weight"]
+
+        namesake, reporter = Environment(), Weighing()
+        namesake.observation = run.array()
+        step = run.compile(weight if name == "weight" else observation)
+        with reporter.scope(observed := {}):
+            for i, x in run.batches(6):
+                reporter.weight = observed["weight"] = 1.0 + i // 4
+                yield step(x)
+
+    with pytest.warns(CompileWarning, match=f"reporter's {name}"):
         replays(place, program)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import sys
 import types
 import warnings
 from unittest import mock
@@ -260,6 +261,31 @@ def test_what_a_line_skips_is_no_part_of_the_step(place, line):
     on, off = ([f"whole = thing.own = table['a'] = {value}"] for value in (3, 1))
     between = [off, [], [], [], on, off, []]
     assert require_eager_outcome(place, ["y = y * 2.0", line], between)["replayed"] == 5
+
+
+@pytest.mark.parametrize("xp", ["dynchain.backend.get_array_module(1)", "layer.xp", "layer.device.xp"])
+def test_an_xp_that_is_numpy_draws_in_every_call(place, xp, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", sys.modules.get("cupy", types.ModuleType("cupy")))
+    assert require_eager_outcome(place, [f"y = y * {xp}.random.rand()"], [[]] * 5)["replayed"] == 0
+
+
+@pytest.mark.parametrize(("owner", "lost"), [("module", "spare"), ("Thing", "spare"), ("dynchain", None)])
+def test_a_name_comes_as_another_goes(place, owner, lost):
+    first, change = ([f"{owner}.{lost} = 1"], [f"del {owner}.{lost}"]) if lost else ([], [])
+    between = [first, [], [], [*change, f"{owner}.gain = 2.0"], [], [], [f"del {owner}.gain"]]
+    assert require_eager_outcome(place, [f"y = y * getattr({owner}, 'gain', 1.0)"], between)["replayed"] >= 4
+
+
+def test_the_defaults_of_a_librarys_function_are_guarded(place):
+    setting = "dynchain.functions.leaky_relu.__defaults__ = ({},)".format
+    between = [[], [], [], [setting(0.5)], [], [], [setting(0.2)]]
+    assert require_eager_outcome(place, ["y = dynchain.functions.leaky_relu(-y)"], between)["replayed"] >= 4
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("line", ["y = y * float(numpy.matlib.rand(1)[0, 0])", "large.dump(os.devnull); y = y * 2.0"])
+def test_only_the_listed_parts_of_numpy_are_trusted(place, line):
+    assert require_eager_outcome(place, [line], [["import numpy.matlib"], [], [], []])["replayed"] == 0
 
 
 def test_another_threads_draws_are_not_the_steps(place):

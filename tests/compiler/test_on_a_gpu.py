@@ -224,6 +224,35 @@ def test_users_kernels_read_and_write_between_fused_work(gpu, cupy):
     assert replays(gpu, program) >= 4
 
 
+@pytest.mark.parametrize("memory_limit", [None, 1 << 30])
+@pytest.mark.parametrize("options", [{"size": 40}, {"block_size": 32}], ids=str)
+def test_a_users_kernel_gets_its_options(gpu, cupy, options, memory_limit):
+    raw = "raw " * ("size" in options)
+    kernel = cupy.ElementwiseKernel(f"{raw}T x", f"{raw}T y", "y[i] += x[i]" if raw else "y += x * blockDim.x")
+
+    def step(x):
+        return kernel(x * 2, cupy.ones_like(x), **options) - 1
+
+    compiled = dynchain.compile(step, strict=True, memory_limit=memory_limit)
+    for _, x in Run(gpu, False).batches(4):
+        assert_close([gpu.fetch(compiled(x))], [gpu.fetch(step(x))], 1e-6, "result")
+    assert compiled.calls["replayed"] >= 2
+
+
+def test_indices_that_change(gpu, cupy):
+    def program(run):
+        def step(x, rows, columns):
+            x = dynchain.Variable(x)
+            y = F.scatter_add(F.tanh(x), (rows, columns), x[columns, rows]) * x[rows] + x.array.take(columns, 1) * 2
+            return y.array, dynchain.grad([F.sum(y * y)], [x])[0].array
+
+        step = run.compile(step)
+        for _, x in run.batches(6):
+            yield from step(x, *[gpu.send(run.rng.randint(8, size=8).astype("i")) for _ in range(2)])
+
+    assert replays(gpu, program) >= 4
+
+
 def test_scratch_space_from_an_abandoned_recording_is_real(gpu, cupy, monkeypatch):
     def written(executable):
         cache.append(cupy.empty(1 << 22, "i"))

@@ -25,8 +25,12 @@ _IMPURE_NAMES = {
     "cupy": "fromfile genfromtxt loadtxt clear_memo get_default_memory_pool get_default_pinned_memory_pool "
     "show_config reset_states seed set_random_state default_rng from_dlpack",
 }
+_PURE_OF_NUMPY = {
+    *("", "char", "core", "dtypes", "exceptions", "fft", "globals", "lib", "linalg", "ma", "matrixlib", "polynomial"),
+    *("rec", "strings", "typing", "utils"),
+}
 _IMPURE_MODULES = (
-    *("numpy.random", "numpy.ctypeslib", "numpy.testing", "cupy._io", "cupy.cuda", "cupy.testing"),
+    *("cupy._io", "cupy.cuda", "cupy.testing"),
     *("numpy.lib.format", "numpy.lib._format", "numpy.lib.npyio", "numpy.lib._npyio", "numpy.lib._datasource"),
     *("cupy.random._generator_api", "cupy.random._bit_generator", "cupyx.profiler", "cupyx.distributed"),
     *("cupy.fft", "cupyx.scipy.fft"),  # A graph would not keep their plans alive.
@@ -57,7 +61,7 @@ EFFECTS = {
 """What functions with these modules and names do on the host."""
 WAITS = {("dynchain.core.variable", "item"), ("dynchain.backends.cuda._transfer", "to_cpu")}
 IMPURE_ATTRIBUTES = {
-    *("tofile", "cache_clear", "cache_info", "mpi_comm", "observation"),
+    *("tofile", "dump", "cache_clear", "cache_info", "mpi_comm", "observation", "__array_namespace__"),
     *("__globals__", "__closure__", "__subclasses__", "f_back", "f_globals", "f_builtins", "f_locals"),
 }
 """Objects that are otherwise trusted have these."""
@@ -101,7 +105,10 @@ def is_pure(module: str | None, name: str) -> bool:
         return True
     if module is None or not is_trusted(module) or module.startswith(_IMPURE_MODULES):
         return False
-    return name not in _IMPURE_NAMES.get(module.partition(".")[0], "").split()
+    package, part, *_ = *module.split("."), ""
+    if package == "numpy" and part.lstrip("_") not in _PURE_OF_NUMPY:
+        return False
+    return name not in _IMPURE_NAMES.get(package, "").split()
 
 
 def reflects(value: Any) -> bool:

@@ -18,7 +18,7 @@ from dynchain.compiler.guards import identities, opaque, purity, relevance
 from dynchain.compiler.guards.bytecode import names_all
 from dynchain.compiler.guards.refusals import NotReplayable
 from dynchain.compiler.guards.slots import MISSING, Attributes, Members, Place, Slot, fact, read, shape_of, strides_of
-from dynchain.compiler.guards.trace import GRADIENTS
+from dynchain.compiler.guards.trace import GRADIENTS, NUMPY_AS_XP
 from dynchain.compiler.guards.vocabulary import Path, Vocabulary, member_of, used_by_library_bases
 from dynchain.compiler.guards.walk import Walk
 from dynchain.compiler.trees import OWN_ATTRIBUTES, PLAIN_TYPES, has_creator
@@ -26,6 +26,7 @@ from dynchain.compiler.user_code import is_standard
 from dynchain.core.function_node import FunctionNode
 from dynchain.core.link import Link
 from dynchain.core.parameter import Parameter
+from dynchain.core.reporter import Reporter, current_reporter_or_none, get_current_reporter
 from dynchain.core.variable import Variable
 from dynchain.optimizers import Hyperparameter, HyperparameterProxy, Optimizer, UpdateRule
 
@@ -40,6 +41,13 @@ _IN_EVERY_STEP = (Variable, Parameter, FunctionNode)
 
 def _is_a_finalizer(reference: Any) -> bool:
     return type(reference) is weakref.ref and type(reference.__callback__) is weakref.finalize
+
+
+def _of_the_reporter(words: Vocabulary) -> set[str]:
+    """The attributes that the step may use of it. No guard reaches it, and an Evaluator has a new one each time."""
+    reporter, used = current_reporter_or_none(), words.of_anything
+    names = set() if reporter is None else set(dir(reporter)) - set(dir(Reporter))
+    return names if words.reflects else names & (used.loaded | used.stored)
 
 
 class Reach(Walk):
@@ -60,6 +68,8 @@ class Reach(Walk):
         of_arrays = purity.WHERE_AN_ARRAY_LIES - words.stored - words.strings - self._keys()
         if names := (purity.IMPURE_ATTRIBUTES | of_arrays) & words.of_anything.loaded - self._users_attributes:
             raise NotReplayable(purity.complaint(None, f"the attribute {min(names)}"))
+        if id(get_current_reporter) in self.seen and (names := _of_the_reporter(words)):
+            raise NotReplayable(purity.complaint(None, f"the current reporter's {min(names)}"))
         for key in words.codes.keys() - self._functions - words.made_by_the_step():
             code = words.codes[key]
             raise NotReplayable(f"no guard reaches {code.co_qualname} at {code.co_filename}:{code.co_firstlineno}")
@@ -83,6 +93,8 @@ class Reach(Walk):
         self.watch(sys.modules, sorted(self.words.imports), "{}{}", "", -1)
         if not {"xp", "get_array_module"}.isdisjoint(self._mentioned()) and not self._on_host:
             self.pending += [(sys.modules[name], "xp", -1) for name in ("cupy", "numpy") if name in sys.modules][:1]
+        if NUMPY_AS_XP in self.words.habits:
+            self.pending.append((sys.modules["numpy"], "xp", -1))
         self._finish()
         for path in self.words.paths.values():
             self.line = f" at {path.line}"
@@ -205,6 +217,8 @@ class Reach(Walk):
         elif purity.is_trusted(module):
             if not purity.is_pure(module, code.co_name):
                 self.refuse(module, path)
+            defaults = [name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
+            self.slots += [Slot(Attributes(function), x, getattr(function, x), f"{path}.{x}", parent) for x in defaults]
             # A decorator's wrapper may be a library's, and still lead to the user's function.
             wrapped: Any = getattr(function, "__wrapped__", None)
             if purity.is_trusted(getattr(wrapped, "__globals__", {}).get("__name__")):
@@ -234,11 +248,14 @@ class Reach(Walk):
         found = [name for name in sorted(wanted) if name in vars(module) and name not in _OF_EVERY_MODULE]
         self.watch(vars(module), found, "{}.{}", path, parent)
         if not is_trusted:
-            self.count_entries(vars(module), path, parent)
+            self.pin_names(vars(module), path, parent)
         if not is_trusted or module.__name__.startswith("dynchain") or module.__name__ == "numpy":
             for name in sorted(wanted - vars(module).keys()):
                 if module.__name__ != "numpy" or name == "random":
                     self._namespace(module, name, path)
+        if is_trusted:  # A library adds names of its own as it goes.
+            missing = frozenset(wanted - vars(module).keys())
+            self.facts.append(fact(vars(module).keys().isdisjoint, missing, f"the attributes of {path}", parent))
 
     def _visit_class(self, kind: type, path: str, parent: int) -> None:
         module, members = purity.module_of(kind), vars(kind)
@@ -255,7 +272,7 @@ class Reach(Walk):
         if is_trusted:
             self._librarys_classes.append(kind)
         else:
-            self.count_entries(members, path, parent, Members(kind))
+            self.pin_names(members, path, parent, Members(kind))
             self.watch(Attributes(kind), ["__bases__", *relevance.labels(kind, self.words)], "{}.{}", path, parent)
             if isinstance(kind, abc.ABCMeta) and not {"isinstance", "issubclass"}.isdisjoint(self.words.taken):
                 self.facts.append(fact(operator.call, abc.get_cache_token, "the registry of abstract classes", parent))

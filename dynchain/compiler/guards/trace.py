@@ -34,6 +34,8 @@ class _Kind(enum.Enum):
     """Any other part of Python. It is traced unless it works for a library."""
     DRAWING = enum.auto()
     """dynchain's, and it may draw from NumPy's generator."""
+    GIVES_XP = enum.auto()
+    """A library's, and it returns `numpy` or `cupy`."""
     UNWATCHED = enum.auto()
     """An import, an initialisation or a rule's formula, which run once; NVIDIA's code; or what CuPy calls when it
     allocates, which a replay does not. What these call is not traced either."""
@@ -55,11 +57,11 @@ ORIGINALS: dict[int, types.CodeType] = {}
 _MOST_STOPS = 1000
 """A step that has caught so many is retrying for ever, and may run no further line."""
 
-_HABITS = "gradients", "counts", "items", "waits", "ranks", "fills", "is"
+_HABITS = "gradients", "counts", "items", "waits", "ranks", "fills", "numpy", "is"
 """What a step may do through library code: use gradients, read a rate that follows from the count of updates, take a
-chain's attribute as an item, read an array's values, ask for a Variable's depth in its graph, and call an initializer.
-The last is its own: to use `is` on what may be equal values."""
-GRADIENTS, COUNTS, ITEMS, WAITS, RANKS, FILLS, IDENTIFIES = _HABITS
+chain's attribute as an item, read an array's values, ask for a Variable's depth in its graph, call an initializer, and
+get `numpy` for an `xp`. The last is its own: to use `is` on what may be equal values."""
+GRADIENTS, COUNTS, ITEMS, WAITS, RANKS, FILLS, NUMPY_AS_XP, IDENTIFIES = _HABITS
 
 
 def _classify(frame: types.FrameType) -> tuple[_Kind, str | None, types.CodeType]:
@@ -73,6 +75,8 @@ def _classify(frame: types.FrameType) -> tuple[_Kind, str | None, types.CodeType
         kind = _Kind.PURE if purity.is_trusted(module) or (module, name) in _SPELLING_PATHS else _Kind.STANDARD
     elif not purity.is_trusted(module):
         return _Kind.UNWATCHED if _serves_allocation(frame) else _Kind.USERS, None, code
+    elif name in ("xp", "get_array_module") or (module, name) == ("dynchain.backends.devices", "__get__"):
+        kind = _Kind.GIVES_XP
     else:
         kind = _Kind.DRAWING if is_ours and {"numpy", "random"} <= {*code.co_names} else _Kind.LIBRARY
     if module.startswith(("dynchain.optimizers", "dynchain.distributed.optimizers")):
@@ -226,6 +230,9 @@ class Watch:
         if kind is _Kind.DRAWING:
             frame.f_trace_lines = False
             return self._note_draw
+        if kind is _Kind.GIVES_XP:
+            frame.f_trace_lines, is_known = False, NUMPY_AS_XP in self._trace.habits
+            return None if is_known or self.is_in_a_rule or _is_for_a_library(frame.f_back) else self._note_xp
         if kind is _Kind.UNWATCHED:
             self._is_paused, frame.f_trace_lines = True, False
             return self._resume_on_return
@@ -307,6 +314,13 @@ class Watch:
                 _rearmed(frame)
                 self.end(NotReplayable(self.host_draw))
         return self._note_draw
+
+    def _note_xp(self, frame: types.FrameType, event: str, result: Any) -> Tracer:
+        if event == "return" and result is numpy:
+            if self._forbids:
+                _rearmed(frame)
+            self._note(frame, NUMPY_AS_XP)
+        return self._note_xp
 
     def _resume_on_return(self, frame: types.FrameType, event: str, argument: Any) -> Tracer:
         if event == "return":

@@ -230,6 +230,11 @@ class Walk:
         restore = functools.partial(_remove_others, namespace, set(namespace), container or namespace)
         self.facts.append(fact(len, namespace, f"the attributes of {path}", parent, restore))
 
+    def pin_names(self, namespace: Any, path: str, parent: int, container: Any = None) -> None:
+        """The count alone would miss a name that comes as another goes."""
+        self.count_entries(namespace, path, parent, container)
+        self.facts.append(fact(namespace.keys().__ge__, frozenset(namespace), f"the attributes of {path}", parent))
+
 
 def _remove_others(namespace: Any, names: Iterable[str], container: Any) -> None:
     for name in namespace.keys() - names:

@@ -53,7 +53,7 @@ class Tally:
 
     def __str__(self) -> str:
         replayed, total = self.calls["replayed"], self.calls.total() + self.skipped
-        is_explained = self.reason is not None and 2 * replayed < total
+        is_explained = self.reason is not None and replayed < 0.9 * total
         return f"{self.name}, {replayed} of {total} calls" + f" ({self.reason})" * is_explained
 
 
