@@ -69,15 +69,27 @@ def passes(
     def note_attention(scores: Matmul, mixing: Matmul, why: str) -> None:
         note(scores, mixing, scores.result.nbytes, f"this attention stores its scores, since {why}")
 
+    def note_apart(a: Instruction, b: Instruction, why: str) -> None:
+        between = {view.buffer for view in a.writes}
+        if size := sum(view.nbytes for view in b.reads if view.buffer in between):
+            note(a, b, size, why)
+
+    def noting(function: Callable[..., Program], what: str, **options: Any) -> Pass:
+        return _given(function, refuse=lambda a, b, why: note_apart(a, b, f"no {what}, since {why}"), **options)
+
     def note_obstacles(program: Program) -> Program:
         remaining = set(program.instructions)
         for (a, b), why in refused.items():
             if a in remaining and b in remaining:
-                between = {view.buffer for view in a.writes}
-                if size := sum(view.nbytes for view in b.reads if view.buffer in between):
-                    note(a, b, size, why)
+                note_apart(a, b, why)
         return program
 
+    into_kernels = (
+        noting(epilogues, "epilogue", judge=judge),
+        noting(openings, "formula on the kernel's loads"),
+        noting(endings, "group on the kernel's results"),
+        noting(prologues, "prologue", judge=judge),
+    )
     return (
         *[centres] * bool(judge),
         _given(thin_products, has_epilogues=bool(judge)),
@@ -99,7 +111,7 @@ def passes(
         *(group, whole_lines),
         # Each of these makes room for the other.
         *(fusing, recompute, fusing, _given(stages, refused=refused), recompute, fusing, vector_norms, note_obstacles),
-        *([_given(epilogues, judge=judge), openings, endings, _given(prologues, judge=judge)] if judge else []),
+        *into_kernels * bool(judge),
         additions,
         # A reduction's second kernel is joined with what follows it.
         *(split_reductions, fusing, tile, horizontal, overlap, tail),

@@ -1,6 +1,5 @@
 """Gives a product and a group that reads it one kernel, wherever that is timed to be faster."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -29,9 +28,19 @@ class Choice(NamedTuple):
 
 Judge = Callable[[Sequence[Choice], Program], Sequence[bool]]
 """Says of each whether it is faster together."""
+Refuse = Callable[[Instruction, Instruction, str], None]
+"""Is told of a writer and its reader that stay apart, and why."""
+SLOWER = "one kernel did not win its trial"
 
 
-def epilogues(program: Program, judge: Judge) -> Program:
+def plan_for(graph: Graph, first: int, second: int) -> tuple[bool, set[int]]:
+    """Raises `Unfit` if the two cannot meet."""
+    if isinstance(plan := graph.plan_merge(first, second), str):
+        raise Unfit(plan)
+    return plan
+
+
+def epilogues(program: Program, judge: Judge, refuse: Refuse) -> Program:
     program = keep_in_registers(program)
     instructions: Any = program.instructions
     graph, reading, writes = Graph(instructions, program.outputs), readers(instructions), Writes(instructions)
@@ -43,22 +52,29 @@ def epilogues(program: Program, judge: Judge) -> Program:
             continue
         buffer = product.result.buffer
         users = sorted(set(reading[buffer]) - {at}) if _is_own(product) and len(writes.to(buffer)) == 1 else []
+        refused = {}
         for user in users:
             if type(group := instructions[user]) is Group and user not in taken:
-                with contextlib.suppress(Unfit):
-                    if not isinstance(graph.plan_merge(at, user), str):
-                        together = _together(template, product, group, len(users) > 1 or buffer in outputs)
-                        choices[at, user] = Choice((each, group), together)
-                        taken.add(user)
-                        break
+                try:
+                    plan_for(graph, at, user)
+                    together = _together(template, product, group, len(users) > 1 or buffer in outputs)
+                    choices[at, user] = Choice((each, group), together)
+                    taken.add(user)
+                    break
+                except Unfit as reason:
+                    refused[group] = str(reason)
         else:
+            for group, why in refused.items():
+                refuse(each, group, why)
             if template is small_product and not any(map(product.result.overlaps, (product.a, product.b))):
                 choices[at,] = Choice((each,), _alone(product))
     replaced: dict[Instruction, Sequence[Instruction]] = {}
     for (nodes, (apart, together)), is_faster in zip(choices.items(), judge(list(choices.values()), program)):
-        if is_faster and len(nodes) == 1:
-            replaced[apart[0]] = together
-        elif is_faster and not isinstance(plan := graph.plan_merge(nodes[0], nodes[1]), str):
+        if len(nodes) == 1:
+            replaced[apart[0]] = together if is_faster else apart
+        elif isinstance(plan := graph.plan_merge(nodes[0], nodes[1]) if is_faster else SLOWER, str):
+            refuse(apart[0], apart[1], plan)
+        else:
             graph.merge(nodes[0], nodes[1], together[0], plan)
             replaced[together[0]] = together
     return program.with_instructions(new for each in graph.instructions() for new in replaced.get(each, [each]))

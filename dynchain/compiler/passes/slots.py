@@ -1,6 +1,5 @@
 """Fills the slots of hand-written kernels: formulas run on the cells as they are loaded, and a group on the results."""
 
-import contextlib
 import dataclasses
 from typing import Any
 
@@ -12,7 +11,7 @@ from dynchain.backends.ir.views import View
 from dynchain.compiler.analysis import costs
 from dynchain.compiler.analysis.axes import aligned, locate, moved, simplest
 from dynchain.compiler.analysis.order import Graph, Writes, readers
-from dynchain.compiler.passes.epilogues import before_and_after_sums, in_registers
+from dynchain.compiler.passes.epilogues import Refuse, before_and_after_sums, in_registers, plan_for
 from dynchain.compiler.passes.recompute import with_members
 from dynchain.compiler.passes.tile import in_parts, keep_in_registers
 
@@ -22,13 +21,14 @@ _INSTRUCTION = 2 * costs.INSTRUCTION
 """These kernels have few threads and arithmetic of their own, so less of a slot's hides behind the loads."""
 _FEW = 16
 """A group that reads no more than such a share of an opening's result computes that itself."""
+_COSTLY = "its arithmetic would cost more than the trip through memory"
 
 
 def has_slots(each: Any) -> bool:
     return type(each) is Call and each.slots is not None
 
 
-def openings(program: Program) -> Program:
+def openings(program: Program, refuse: Refuse) -> Program:
     """A result that only such kernels need is not stored. Each of them makes it from what it was made of."""
     if not any(map(has_slots, program.instructions)):
         return program
@@ -40,22 +40,29 @@ def openings(program: Program) -> Program:
             continue
         (result,) = group.writes
         users = sorted(set(reading[result.buffer]))
-        calls = sum(has_slots(instructions[user]) for user in users)
+        calls = [instructions[user] for user in users if has_slots(instructions[user])]
         if not calls or result.buffer in outputs or not _is_own(result, writes) or users[0] <= at:
             continue
-        is_cheap = all(type(each) is Map for each in group.members) and calls * _cost(group) < 2 * result.nbytes
-        if is_cheap and all(writes.is_unchanged(view, at, users[-1]) for view in group.reads):
-            with contextlib.suppress(Unfit):
-                old = [instructions[user] for user in users]
-                new = [_opening(each, group) if has_slots(each) else computing(each, group, result) for each in old]
-                for user, each in zip(users, new):
-                    instructions[user] = each
-                instructions[at] = None
-                reading = readers(instructions)
+        try:
+            if any(type(each) is not Map for each in group.members):
+                raise Unfit("its cells need others")
+            if len(calls) * _cost(group) >= 2 * result.nbytes:
+                raise Unfit(_COSTLY)
+            if not all(writes.is_unchanged(view, at, users[-1]) for view in group.reads):
+                raise Unfit("what it is made of changes meanwhile")
+            old = [instructions[user] for user in users]
+            new = [_opening(each, group) if has_slots(each) else computing(each, group, result) for each in old]
+        except Unfit as reason:
+            refuse(group, calls[0], str(reason))
+            continue
+        for user, each in zip(users, new):
+            instructions[user] = each
+        instructions[at] = None
+        reading = readers(instructions)
     return program.with_instructions(instructions)
 
 
-def endings(program: Program) -> Program:
+def endings(program: Program, refuse: Refuse) -> Program:
     if not any(map(has_slots, program.instructions)):
         return program
     program = keep_in_registers(program)
@@ -66,15 +73,21 @@ def endings(program: Program) -> Program:
         if not (has_slots(call) and call.slots.has_ending and _is_own(call.outputs[0], writes)):
             continue
         users = sorted(set(reading[call.outputs[0].buffer]) - {at})
+        refused = {}
         for user in users:
-            group = graph.nodes.get(user)
-            if type(group) is not Group or isinstance(plan := graph.plan_merge(at, user), str):
+            if type(group := graph.nodes.get(user)) is not Group:
                 continue
-            with contextlib.suppress(Unfit):
+            try:
+                plan = plan_for(graph, at, user)
                 together = _ending(call, group, len(users) > 1 or call.outputs[0].buffer in outputs)
                 graph.merge(at, user, together[0], plan)
                 replaced[together[0]] = together
                 break
+            except Unfit as reason:
+                refused[group] = str(reason)
+        else:
+            for group, why in refused.items():
+                refuse(call, group, why)
     return program.with_instructions(new for each in graph.instructions() for new in replaced.get(each, [each]))
 
 
@@ -133,7 +146,7 @@ def _ending(call: Call, group: Group, is_stored: bool) -> list[Instruction]:
     members, later = before_and_after_sums(members, frozenset([0]))
     ending = Group(matrix.shape, tuple(members))
     if _cost(ending) > 2 * output.nbytes + costs.LAUNCH:
-        raise Unfit("its arithmetic would cost more than the trip through memory")
+        raise Unfit(_COSTLY)
     split: Any = in_parts(ending, call.slots.tiling_for(Slot(ending, (cell,))))
     filled = call.slots.filled(call.inputs, output, call.line, Slot(split[0], (cell,)))
     return [dataclasses.replace(filled, slots=None), *split[1:], *[simplest(later) for _ in later[:1]]]
