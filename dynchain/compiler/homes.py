@@ -104,7 +104,7 @@ class Homes:
         self.given = now
         return True
 
-    def settle(self) -> None:
+    def stop_copying_steady_arrays(self) -> None:
         """After `fit`: arrays that have long stayed the same are used where they lie."""
         if self._replay.count >= self._calm_from:
             given = self.given

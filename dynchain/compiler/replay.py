@@ -257,7 +257,7 @@ class Replay:
         """The step's result in a tuple, or None with nothing done if the graph can no longer be used."""
         tape, memory, inputs, executable = self.tape, self.memory, self.inputs, self.executable
         if (homes := self.homes).copied:
-            homes.settle()
+            homes.stop_copying_steady_arrays()
         if executable.stopgap and executable.stopgap.is_over():
             executable.end_stopgap()
             self._start_afresh()
