@@ -26,15 +26,16 @@ def _means(a: Array, b: Array) -> Array:
 
 
 def row_normalization_forward(x: Array, gamma: Array, beta: Array, eps: float, centred: bool) -> tuple[Array, Array]:
-    """y, and the statistics that backward needs: each row's mean relative to its first cell, and its inverse scale."""
+    """y, and the statistics for backward: each row's mean less its first cell, its inverse scale, and that cell."""
     rows = _as_rows(x)
     gamma, beta = (None if parameter is None else _as_rows(parameter) for parameter in (gamma, beta))
-    y, statistics = host_empty(rows.shape, rows.dtype), numpy.empty((2, len(rows), 1), rows.dtype)
+    y, statistics = host_empty(rows.shape, rows.dtype), numpy.empty((3, len(rows), 1), rows.dtype)
     ones = numpy.ones(rows.shape[1], rows.dtype)
     for block in _blocks(rows):
         cells, out = rows[block], y[block]
         if centred:
-            cells = numpy.subtract(cells, cells[:, :1], out=out)
+            statistics[2, block] = first = cells[:, :1]
+            cells = numpy.subtract(cells, first, out=out)
             statistics[0, block] = mean = _means(cells, ones)
             cells -= mean
         statistics[1, block] = inv_std = inverse_deviation(_means(cells, cells) + eps)
@@ -57,7 +58,7 @@ def row_normalization_backward(
     for block in _blocks(rows):
         cells, g, out, inv_std = rows[block], gy[block], gx[block], statistics[1, block]
         if centred:
-            cells = numpy.subtract(cells, cells[:, :1], out=out)
+            cells = numpy.subtract(cells, statistics[2, block], out=out)
             cells -= statistics[0, block]
         normalized = numpy.multiply(cells, inv_std, out=out)
         if parameter_dtype is not None:

@@ -69,7 +69,7 @@ def row_normalization_forward(x: Array, gamma: Array, beta: Array, eps: float, c
     shape, dtype, parameter = x.shape, x.dtype, gamma if beta is None else beta
     rows, length, parameter_dtype = x.size // shape[-1], shape[-1], dtype if parameter is None else parameter.dtype
     plan = _plan(rows, length, aligned, dtype, parameter_dtype, centred, runtime.device_id())
-    y, statistics = runtime.empty(shape, dtype), cells(2 * rows, accumulator(dtype))
+    y, statistics = runtime.empty(shape, dtype), cells((4 if centred else 2) * rows, accumulator(dtype))
     plan.module.forward(plan.sets, plan.threads, x, gamma, beta, y, statistics, rows, length, eps)
     return y, statistics
 

@@ -45,12 +45,12 @@ class _Launch(NamedTuple):
 class _Saved(NamedTuple):
     x: Array
     order: Shape
-    t: Array
+    is_weighted: bool
     parts: list[tuple[slice, _Launch, Array]]
-    """Chunks of rows, each with the statistics of its lines."""
+    """Chunks of rows, each with the statistics and the labels of its lines."""
     scale: Array = None
-    joinable: tuple[Array, int, int] | None = None
-    """The weights, the ignored label and the divisor, if the gradient may share the loss's pass over the scores."""
+    joinable: tuple[Array, Array, int] | None = None
+    """The labels, the weights and the ignored label, if the gradient may share the loss's pass over the scores."""
 
 
 class _SavedByFormulas(NamedTuple):
@@ -136,9 +136,11 @@ def cross_entropy_forward(
     ):
         return _by_formulas(x, t, ignore, divisor, dtype)
     loss, saved = _whole(x, order, t, weights, ignore, divisor, dtype, normalized)
-    is_mean_of_rows = x.size and x.shape[1] > _FEW_CLASSES and order[-1] == 1 and divisor is not None and not normalized
-    joinable: Any = (weights, ignore, divisor) if is_mean_of_rows and scope.fusing is not None else None
-    return loss, saved._replace(joinable=joinable)
+    are_long_rows = x.size and x.shape[1] > _FEW_CLASSES and order[-1] == 1 and not normalized
+    if are_long_rows and divisor is not None and scope.fusing is not None:
+        scale = _scale_from_labels(t, ignore, divisor, saved.scale.dtype)
+        saved = saved._replace(scale=scale, joinable=(t, weights, ignore))
+    return loss, saved
 
 
 def _by_formulas(x: Array, t: Array, ignore: int, divisor: int | None, dtype: Any) -> tuple[Array, _SavedByFormulas]:
@@ -151,7 +153,8 @@ def _by_formulas(x: Array, t: Array, ignore: int, divisor: int | None, dtype: An
         scale = _share(count, dtype=accumulator(x.dtype))
     else:
         lookup.record_check(scope.fusing)
-    labels = array_ops.cast(t, _INT64).reshape(len(x), 1, *x.shape[2:])
+    # Always a copy, since t may be refilled before backward. If it is not, the compiler does without.
+    labels = array_ops.rearranged(t, _INT64, None).reshape(len(x), 1, *x.shape[2:])
     losses, lines = spelled_out.cross_entropy_forward(x, labels, array_ops.is_counted(labels, ignore))
     if divisor is None:
         return array_ops.cast(losses.reshape(t.shape), dtype), _SavedByFormulas(lines)
@@ -164,15 +167,16 @@ def _whole(
     x: Array, order: Shape, t: Array, weights: Array, ignore: int, divisor: int | None, dtype: Any, normalized: bool
 ) -> tuple[Array, _Saved]:
     launch = module, grid, block, geometry, _ = _launch(x, order, 1, x, t.dtype)
-    lines, wide = geometry[0], accumulator(x.dtype)
+    lines, wide, is_weighted = geometry[0], accumulator(x.dtype), weights is not None
     if normalized:
         grid, block, geometry = blocks(lines), THREADS, (*geometry[:3], 1)
-    rows = runtime.empty((5, lines), wide)
+    # From the fifth on they hold integers' bits, which a formula's copy would not keep.
+    rows = runtime.empty((5 + (t.itemsize > wide.itemsize) + is_weighted, lines), wide)
     fault = faults.mailbox(*_LABELS)
     if divisor is None:
         module.cross_entropy_rows(grid, block, x, t, weights, rows, normalized, ignore, fault, 0, None, None, *geometry)
         losses = array_ops.copy_into(runtime.empty(t.shape, dtype), rows[0].reshape(t.shape))
-        return losses, _Saved(x, order, t, [(slice(None), launch, rows)])
+        return losses, _Saved(x, order, is_weighted, [(slice(None), launch, rows)])
     loss, scale = mean = runtime.empty((), wide), runtime.empty((), wide)
     if is_one_block := 0 < lines * geometry[3] <= 1024:
         grid, block = 1, max(ceil_power_of_two(lines * geometry[3]), 32)
@@ -180,7 +184,7 @@ def _whole(
     module.cross_entropy_rows(grid, block, x, t, weights, rows, normalized, ignore, fault, divisor, *at_once, *geometry)
     if not is_one_block:
         _write_mean(module, rows, divisor, *mean)
-    return array_ops.cast(loss, dtype), _Saved(x, order, t, [(slice(None), launch, rows)], scale)
+    return array_ops.cast(loss, dtype), _Saved(x, order, is_weighted, [(slice(None), launch, rows)], scale)
 
 
 def _write_mean(module: Module, rows: Array, divisor: int, loss: Array, scale: Array) -> None:
@@ -198,10 +202,11 @@ def _in_chunks(
         ((_, launch, rows),) = _whole(x[chunk], (0, 1), t[chunk], weights, ignore, None, wide, is_log)[1].parts
         array_ops.copy_into(sums[:, chunk], rows[:2])
         parts.append((chunk, launch, rows))
+    saved = _Saved(x, (0, 1), weights is not None, parts)
     if divisor is None:
-        return array_ops.copy_into(runtime.empty(t.shape, dtype), sums[0]), _Saved(x, (0, 1), t, parts)
+        return array_ops.copy_into(runtime.empty(t.shape, dtype), sums[0]), saved
     _write_mean(launch.module, sums, divisor, loss := runtime.empty((), wide), scale := runtime.empty((), wide))
-    return array_ops.cast(loss, dtype), _Saved(x, (0, 1), t, parts, scale)
+    return array_ops.cast(loss, dtype), saved._replace(scale=scale)
 
 
 def cross_entropy_backward(saved: Any, gy: Array) -> Array:
@@ -209,19 +214,17 @@ def cross_entropy_backward(saved: Any, gy: Array) -> Array:
         lines, scale = saved
         g = array_ops.reshape(gy, lines.labels.shape) if scale is None else array_ops.multiply(scale, gy)
         return spelled_out.cross_entropy_backward(lines, g)
-    x, order, t, parts, scale, joinable = saved
+    x, order, is_weighted, parts, scale, joinable = saved
     gx, gy = empty(x, x.shape, x.dtype, order), array_ops.dense(array_ops.cast(gy, accumulator(x.dtype)))
-    if recorder := scope.fusing if joinable else None:
-        weights, ignore, divisor = joinable
-        scale = _scale_from_labels(t, ignore, divisor, gy.dtype)
     for chunk, (module, grid, block, geometry, _), rows in parts:
-        scores, labels, g, result = x, t, gy, gx
+        scores, g, result = x, gy, gx
         if len(parts) > 1:
-            scores, labels, g, result = x[chunk], t[chunk], gy[chunk] if scale is None else gy, gx[chunk]
-        module.cross_entropy_backward(grid, block, scores, labels, rows, g, scale, result, *geometry)
+            scores, g, result = x[chunk], gy[chunk] if scale is None else gy, gx[chunk]
+        module.cross_entropy_backward(grid, block, scores, rows, g, scale, result, is_weighted, *geometry)
         if scope.recorder is not None and x.size:  # A language model's scores are its largest array by far.
             scope.recorder.allow_overwriting(scores, result)
-    if recorder:
+    if recorder := scope.fusing if joinable else None:
+        t, weights, ignore = joinable
         threads, kept = _at_once_block(x.shape[1] // (width := parts[0][1].width))
         module = load(
             "layers/cross_entropy_at_once.cu", T=x.dtype, VEC=width, Label=t.dtype, THREADS=threads, KEPT=kept

@@ -62,8 +62,8 @@ KERNEL __launch_bounds__(THREADS, (HELD > 4 ? 768 : 1152) / THREADS) cross_entro
     if (threadIdx.x == 0) {
         if (counts && !is_valid) report_index(fault, label, length);
         A log_total = log(found[1]), log_share = counts && is_valid ? A(x[rest.first + label]) - peak - log_total : 0;
-        A results[] = {-weight * log_share, A(counts), weight, peak, log_total};
-        UNROLL for (int i = 0; i < 5; i++) rows[Index(i) * gridDim.x + blockIdx.x] = results[i];
+        A results[] = {-weight * log_share, A(counts), peak, log_total};
+        save_line(rows, gridDim.x, blockIdx.x, results, label, weights != nullptr, weight);
         at_label = factor * (exponential(log_share) - 1);
     }
     __syncthreads();  // The label's score has been read.

@@ -2,12 +2,13 @@
 // Parameters: T and P, the types of x and of gamma and beta; CENTRED, whether the mean is subtracted; VEC, elements to
 // an access; THREADS to a block; LANES, threads to a row; ITEMS, accesses that a thread keeps in registers; HELD,
 // whether those cover the row, which is otherwise read again for each pass, by a whole block.
-// Means are taken, and saved, relative to a row's first cell, so that a large offset costs no accuracy.
+// Means are taken relative to a row's first cell, so that a large offset costs no accuracy. That cell is saved too,
+// since x may be written to before backward.
 #include "block.cuh"
 
 using A = Acc<T>;
 using Values = Pack<A, VEC>;
-using Statistics = Pack<A, 2>;  // The mean, and 1 / sqrt(variance + eps).
+using Statistics = Pack<A, CENTRED ? 4 : 2>;  // The mean, 1 / sqrt(variance + eps), and if CENTRED the first cell.
 constexpr int ROWS = THREADS / LANES;
 
 // A thread's share of one row of x, and if N is 2 of gy as well.
@@ -77,7 +78,9 @@ KERNEL __launch_bounds__(THREADS) forward(
     });
     A variance = lanes_reduce(squares, LANES, Sum()) * share + eps;
     A inv_std = rsqrt(variance) + 0 * variance;  // NaN, and not 0, if the squares have overflowed.
-    if (at < rows && threadIdx.x % LANES == 0) statistics[at] = {{mean, inv_std}};
+    Statistics saved = {{mean, inv_std}};
+    if (CENTRED) saved[2] = first;
+    if (at < rows && threadIdx.x % LANES == 0) statistics[at] = saved;
     row.each([&](int, Index column, Values* in) {
         Values weight = parameter(gamma, column, 1), out = parameter(beta, column, 0);
         UNROLL for (int i = 0; i < VEC; i++) out[i] += (in[0][i] - first - mean) * inv_std * weight[i];
@@ -98,7 +101,7 @@ KERNEL __launch_bounds__(THREADS, 512 / THREADS) backward(
         Index at = set + threadIdx.x / LANES;
         Row<2> row(x, gy, at, rows, length);
         Statistics saved = statistics[min(at, rows - 1)];
-        A first = row.first(), mean = CENTRED ? saved[0] : 0, inv_std = saved[1], plain = 0, along = 0;
+        A first = CENTRED ? saved[2] : 0, mean = CENTRED ? saved[0] : 0, inv_std = saved[1], plain = 0, along = 0;
         row.each([&](int k, Index column, Values* in) {
             Values weight = parameter(gamma, column, 1);
             if (!HELD && partials) {

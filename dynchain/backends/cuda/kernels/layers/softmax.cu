@@ -116,7 +116,16 @@ __device__ inline void write_mean(const A* sums, Index count, Index divisor, A* 
     *loss = total * *scale;
 }
 
-// `rows` is (5, lines): each line's loss; 1 if its label counts; its weight; its maximum; and the log of its total.
+// `rows` has a cell for each line in each of its rows: the loss; 1 if the label counts; the maximum; and the log of the
+// total. Then come the labels, since t may be refilled before backward, and last their weights if there are any.
+constexpr int LABELS_ROW = 4, WEIGHTS_ROW = LABELS_ROW + (sizeof(Label) > sizeof(A) ? 2 : 1);
+
+__device__ inline void save_line(A* rows, Index lines, Index number, const A (&results)[LABELS_ROW], Index label, bool is_weighted, A weight) {
+    UNROLL for (int i = 0; i < LABELS_ROW; i++) rows[i * lines + number] = results[i];
+    reinterpret_cast<Label*>(rows + LABELS_ROW * lines)[number] = Label(label);
+    if (is_weighted) rows[WEIGHTS_ROW * lines + number] = weight;
+}
+
 // If x is `normalized`, it holds log-probabilities already, and a thread takes a line.
 // A single block may be given `mean` and `scale`, and then writes those too.
 KERNEL __launch_bounds__(1024) cross_entropy_rows(const T* x, const Label* t, const T* weights, A* rows, bool normalized, Index ignore, Index* fault, Index divisor, A* mean, A* scale, Index lines, Index length, Index inner, int lanes) {
@@ -136,8 +145,8 @@ KERNEL __launch_bounds__(1024) cross_entropy_rows(const T* x, const Label* t, co
             weight = weights ? A(weights[label]) : A(1);
             loss = weight * (log_total - (A(x[line.first + label * inner]) - peak));
         }
-        A results[] = {loss, A(label != ignore), weight, peak, log_total};
-        UNROLL for (int i = 0; i < 5; i++) rows[i * lines + line.number] = results[i];
+        A results[] = {loss, A(label != ignore), peak, log_total};
+        save_line(rows, lines, line.number, results, label, weights != nullptr, weight);
     }
     if (!mean) return;
     __syncthreads();
@@ -149,12 +158,13 @@ KERNEL __launch_bounds__(1024) cross_entropy_mean(const A* sums, Index count, In
 }
 
 // With a `scale`, gy is one number; without, it has one for each line. gx may be x.
-KERNEL __launch_bounds__(1024) cross_entropy_backward(const T* x, const Label* t, const A* rows, const A* gy, const A* scale, T* gx, Index lines, Index length, Index inner, int lanes) {
+KERNEL __launch_bounds__(1024) cross_entropy_backward(const T* x, const A* rows, const A* gy, const A* scale, T* gx, bool is_weighted, Index lines, Index length, Index inner, int lanes) {
     Line line(lines, length, inner, lanes, inner > 1);
     if (line.number >= lines) return;
     const A* row = rows + line.number;
-    Index label = t[line.number];
-    A weight = row[2 * lines], peak = row[3 * lines], log_total = row[4 * lines];
+    Index label = reinterpret_cast<const Label*>(rows + LABELS_ROW * lines)[line.number];
+    A weight = row[(is_weighted ? WEIGHTS_ROW : 1) * lines], peak = row[2 * lines], log_total = row[3 * lines];
+    if (weight != 0 && (label < 0 || label >= length)) weight = NOT_A_NUMBER;
     A factor = weight * (scale ? *gy * *scale : gy[line.number]);
     line.read({x}, [&](Index at, Index offset, Values* in) {
         Values& values = in[0];
