@@ -13,6 +13,7 @@ from dynchain.compiler.analysis.placement import Users
 from dynchain.compiler.passes.products import add_in_product, is_addition, product_behind
 from dynchain.compiler.passes.thin_products import sum_of_products
 from dynchain.compiler.passes.tile import keep_in_registers
+from dynchain.utils._dtypes import float16
 
 
 def additions(program: Program) -> Program:
@@ -61,11 +62,14 @@ def _may_wait(users: Users, writes: Writes, source: int, until: int) -> bool:
 def _products_last(program: Program) -> Program:
     """Parts a product from a sum of many terms. The others may then be added in the kernel that makes one of them."""
     users, writes, instructions = Users(program), Writes(program.instructions), list[Instruction]()
+    each: Any
     for at, each in enumerate(program.instructions):
         terms = each.reads if _is_one_sum(each) and len(each.reads) > 2 else ()
+        if terms and terms[0].dtype == float16:  # In another order, a partial sum could overflow.
+            terms = tuple([term for term in terms if term in each.members[-1].reads])
         sources = {source: term for term in terms if (source := product_behind(users, term, at)) is not None}
         if sources and _may_wait(users, writes, last := max(sources), at):
-            (result,), others = each.writes, tuple([term for term in terms if term != sources[last]])
+            (result,), others = each.writes, tuple([term for term in each.reads if term != sources[last]])
             rest = new_view(*result[2:])
             first = Map(sum_of_products(0, len(others)), others, (rest,), each.line)
             second = Map(add, (rest, sources[last]), (result,), each.line)

@@ -17,6 +17,7 @@ from dynchain.compiler.analysis.costs import LAUNCH
 from dynchain.compiler.analysis.order import Graph, Writes
 from dynchain.compiler.analysis.placement import Users
 from dynchain.compiler.passes.layout import layout
+from dynchain.utils._dtypes import accumulator, float16
 
 _FILLS_THE_CARD = 1e11
 """Operations. A product with more gains nothing from company."""
@@ -132,6 +133,7 @@ def _join_sums(program: Program) -> Program:
     users, writes = Users(program), Writes(program.instructions)
     inserted: dict[int, list[Instruction]] = {}
     visited: set[int] = set()
+    outputs = set(users.outputs)
     for root in reversed(range(len(program.instructions))):
         if root in visited or not is_sum(users.instructions[root]):
             continue
@@ -143,15 +145,24 @@ def _join_sums(program: Program) -> Program:
             if (
                 _is_plain(product)
                 and not product.bias
+                and term[0].dtype in (product.result.dtype, accumulator(product.result.dtype))
                 and all(writes.is_unchanged(x, term[1][0], root) for x in product.reads)
             ):
                 alike[_kind(product), product.result.shape].append(term)
         joining = sorted(max([[], *alike.values()], key=lambda each: len(each)), key=lambda term: term[1][0])
         if len(joining) > 1 and (joined := _one_product(users, [chain[0] for _, chain in joining])):
-            # The last product and its cast give the total, and the other terms are added to that.
-            casts, add = [users[at] for at in joining[-1][1][1:]], users[root]
+            (*copies, product), (total, chain), add = joined, joining[-1], users[root]
             rest = [view for view, chain in terms if not any(chain is own for _, own in joining)]
-            inserted[root] = [*joined, *casts, *_adding(add, joining[-1][0], rest)]
+            casts = [users[at] for at in chain[1:]]
+            if product.result.dtype == float16:  # Joined terms may overflow it where no sum of an eager call does.
+                widens = bool(casts or rest)
+            else:  # bfloat16 has the range, so only where the wide sum is stored in any case.
+                widens = bool(casts) and not rest and add.writes[0].buffer in outputs
+            if widens:
+                total, casts = new_view(total.shape, total.strides, accumulator(total.dtype)), []
+                result = product.result._replace(buffer=total.buffer, dtype=total.dtype)
+                product = dataclasses.replace(product, result=result)
+            inserted[root] = [*copies, product, *casts, *_adding(add, total, rest)]
             for at in (*sums, *[at for _, chain in joining for at in chain]):
                 users[at] = None
             # What the new instructions read must not seem to have one reader fewer.
@@ -185,7 +196,7 @@ def _has_settled_operands(users: Users, at: int) -> bool:
     return all(position < at for view in users[at].reads for position, _ in users.writes_to(view.buffer))
 
 
-def _one_product(users: Users, positions: list[int]) -> list[Instruction] | None:
+def _one_product(users: Users, positions: list[int]) -> list[Any] | None:
     parts: list[Any] = [users[at] for at in positions]
     a, b, last = _Joined([each.a for each in parts], 1), _Joined([each.b for each in parts], 0), parts[-1]
     saved = (len(parts) - 1) * (2 * last.result.nbytes + LAUNCH)
@@ -198,12 +209,12 @@ def _one_product(users: Users, positions: list[int]) -> list[Instruction] | None
 
 
 def _adding(add: Any, first: View, others: list[View]) -> list[Instruction]:
-    """Instructions that leave the sum where `add` did."""
+    """Instructions that leave the sum where `add` did. On the way it has the dtype of `first`."""
     (result,) = add.writes
-    total, instructions = result.on(first.buffer), list[Instruction]()
+    total, instructions = result.on(first.buffer)._replace(dtype=first.dtype), list[Instruction]()
     for view in others:
         instructions.append(
-            Map(add.formula, (total, result.on(view.buffer)), (total := result.on(Buffer(result.nbytes)),), add.line)
+            Map(add.formula, (total, result.on(view.buffer)), (total := total.on(Buffer(total.nbytes)),), add.line)
         )
     return (
         [*instructions, Map(COPY, (total,), (result,), add.line)]
