@@ -30,7 +30,9 @@ def simplify(program: Program) -> Program:
 def combining(kind: str, count: int) -> Formula:
     terms = tuple([scalar.operand(f"x{i}") for i in range(count)])
     scale = scalar.operand("scale")
-    return Formula(kind, (*terms, scale), (functools.reduce(_COMBINE[kind], terms) * scale,))
+    scaled = functools.reduce(_COMBINE[kind], terms) * scale
+    # A kernel's sum starts from 0, so it is never -0. Here that addition shares the product's instruction.
+    return Formula(kind, (*terms, scale), (scaled + 0 if kind == "sum" else scaled,))
 
 
 def _spelled_out(reduction: Reduce) -> Member:
