@@ -187,3 +187,16 @@ def locate(part: View, whole: View) -> Location | None:
             axes.append(Axis(None, size))
     is_inside = all(low >= 0 and high < n for low, high, n in zip(lowest, highest, whole.shape))
     return Location(split, axes, start) if is_inside else None
+
+
+def locate_either_way(part: View, whole: View) -> Location | None:
+    """`locate`, where `whole` may run backwards, as what is written straight into a flipped array does."""
+    if min(whole.strides, default=0) >= 0:
+        return locate(part, whole)
+    signs = [-1 if step < 0 else 1 for step in whole.strides]
+    ends = [(n - 1) * (sign < 0) for n, sign in zip(whole.shape, signs)]
+    mirror = moving_to([Axis(at, n, signs[at]) for at, n in enumerate(whole.shape)], ends)
+    if (found := locate(part, mirror(whole))) is None:
+        return None
+    axes = [each._replace(step=each.step * signs[each.source or 0]) for each in found.axes]
+    return Location(found.split, axes, [end + at * sign for end, at, sign in zip(ends, found.start, signs)])

@@ -12,7 +12,7 @@ from dynchain.backends.cuda.codegen.tiling import Unfit
 from dynchain.backends.ir.program import Gather, Group, Indexed, Map, Member, Program
 from dynchain.backends.ir.views import CACHE_BYTES, Buffer, Storage, View
 from dynchain.compiler.analysis import costs
-from dynchain.compiler.analysis.axes import Location, locate, moving_to, simplest
+from dynchain.compiler.analysis.axes import Location, locate_either_way, moving_to, simplest
 from dynchain.compiler.analysis.order import Writes
 from dynchain.compiler.passes.fuse import checked
 from dynchain.compiler.passes.simplify import drop_dead, pruned
@@ -113,7 +113,7 @@ class _Editor:
         if any(isinstance(member, Indexed) and member.cell.buffer is view.buffer for member in reader.members):
             return None
         latest, written = self.writes.latest(view, position)
-        if latest != at or written is None or (location := locate(view, result)) is None:
+        if latest != at or written is None or (location := locate_either_way(view, result)) is None:
             return None
         at_hand, change = set(map(moving_to(location.split), filter(reader.spans, reader.reads))), location.change
         is_summed_along = any(each.axes == view.axes for each in reader.reductions)
