@@ -6,6 +6,7 @@ from typing import Any
 
 from dynchain.backends.ir.program import Instruction, Matmul, Program
 from dynchain.compiler.passes.additions import additions
+from dynchain.compiler.passes.assembled import assembled
 from dynchain.compiler.passes.attention import attention
 from dynchain.compiler.passes.centres import centres
 from dynchain.compiler.passes.chunks import chunks
@@ -106,7 +107,7 @@ def passes(
         _given(products, saves_memory=in_chunks),
         *([_given(totals, spent=spent)] if spent else []),
         *(rolls, shifts, pieces),
-        *(chunks if in_chunks else joins, scatters, linearity),
+        *(chunks if in_chunks else joins, scatters, assembled, linearity),
         *[centres] * bool(judge),  # Again, for the sums that `linearity` has made.
         *(group, whole_lines),
         # Each of these makes room for the other.
@@ -122,5 +123,6 @@ def run(program: Program, chosen: tuple[Pass, ...]) -> Program:
     at_first = unwritten(program)
     for each in chosen:
         before, program = program, each(program)
-        verify(program, before, each.__name__, at_first)
+        if program != before:
+            verify(program, before, each.__name__, at_first)
     return program

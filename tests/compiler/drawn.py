@@ -180,6 +180,26 @@ class Drawn:
             self.pick([self.step_fill, self.opaque, *[len] * 8])(x)
         return _squash(y)
 
+    def step_assemble(self, x):
+        """Formulas are padded along some axes, or concatenated along one, and then summed."""
+        is_padded, other = self.rng.rand() < 0.5, numpy.eye(x.ndim, dtype=int)[self.axis(x)] * x.shape
+        margins = self.rng.randint(3, size=x.ndim) * self.pick([1, 1, 4]) * is_padded
+        y = empty(x, tuple((x.shape + (margins if is_padded else other)).tolist()), x.dtype)
+        if is_padded:
+            array_ops.fill(y, 0.5)
+        for corner in [margins // 2] if is_padded else [margins, other]:
+            inner = _squash(x, dtype=x.dtype)
+            source = self.pick([x, inner, self.like(x), array_ops.multiply(inner, self.like(x))])
+            self.pick([self.step_fill, self.opaque, self.arrays.append, *[len] * 9])(self.pick([x, inner]))
+            array_ops.copy_into(y[tuple(map(slice, corner, corner + x.shape))], source)
+        return _squash(self.pick([self.step_centre, self.step_reduce, self.part])(y))
+
+    def step_write_backwards(self, x):
+        y = _squash(x, dtype=x.dtype)
+        backwards = y[tuple([slice(None, None, self.pick([1, -1])) for _ in x.shape])]
+        array_ops.add(self.pick([x, backwards]), self.like(x), out=backwards)
+        return _squash(self.pick([y, self.part(y), self.part(backwards)]))
+
     def step_separate_and_join(self, x):
         axis = int(numpy.argmax(x.shape))
         order = self.pick([[0, 1, 2, 3, 4], [4, 3, 2, 1, 0], [0, 0, 0, 0, 0], [0, 1, 2, 4, 3]])

@@ -183,6 +183,50 @@ def test_slices_and_concatenations_cost_no_copy():
     assert passes_over_memory(compiled(rotated, (ROWS, WIDTH), (WIDTH // 2,), (WIDTH // 2,))) <= 5
 
 
+def forward_alone(function, *shapes):
+    return compiled(lambda *xs: dynchain.Variable(function(*xs).array), *shapes)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.tanh(F.pad(F.exp(x), 1, "constant")),
+        lambda x: F.softmax(F.concat([F.exp(x[:, :100]), F.sin(x[:, 100:])])),
+        lambda x: F.layer_normalization(F.concat([x[:, 128:], x[:, :128] * 2]), None, None),
+    ],
+    ids=["pad", "softmax", "layer norm"],
+)
+def test_what_is_padded_or_concatenated_for_formulas_and_sums_is_not_stored(function):
+    program = forward_alone(function, (ROWS, WIDTH))
+    assert (len(program.instructions), passes_over_memory(program)) == (1, 2)
+
+
+def test_pieces_that_are_cut_between_vectors_are_fetched_as_vectors():
+    (group,) = forward_alone(lambda x: F.softmax(F.concat([x[:, 100:], F.exp(x[:, :100])])), (ROWS, WIDTH)).instructions
+    assert generate(group, group.tiling).source.count("load<VEC>") == 2 and group.tiling.vector == 4
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.concat([x.reshape(WIDTH, ROWS).T, x]),
+        lambda x: F.concat([x.reshape(4, -1, WIDTH), F.exp(x).reshape(4, -1, WIDTH)], 0),
+    ],
+    ids=["transposed", "far apart"],
+)
+def test_pieces_that_would_be_slow_to_fetch_are_stored(function):
+    program = forward_alone(lambda x: F.softmax(function(x), -1), (ROWS, WIDTH))
+    assert not any("shift" in each.name for each in program.instructions)
+
+
+def test_the_gradient_of_a_flip_is_not_stored():
+    def rotated(x, cos, sin):
+        return x * cos.array + F.flip(x, 1) * sin.array
+
+    program = compiled(rotated, (ROWS, 2, WIDTH // 2), *[(2, WIDTH // 2)] * 2)
+    assert sum(view.nbytes for each in program.instructions for view in each.writes) == 2 * PASS
+
+
 def padded_neighbours(u):
     p = F.pad(u, 1, "constant")
     return p[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2]
@@ -192,7 +236,7 @@ def rolled_neighbours(u):
     return F.roll(u, 1, 0) + F.roll(u, -1, 0) + F.roll(u, 1, 1) + F.roll(u, -1, 1)
 
 
-@pytest.mark.parametrize(("neighbours", "launches"), [(padded_neighbours, 4), (rolled_neighbours, 2)])
+@pytest.mark.parametrize(("neighbours", "launches"), [(padded_neighbours, 2), (rolled_neighbours, 2)])
 def test_a_stencil_and_its_gradient_take_no_launch_for_each_shift(neighbours, launches):
     assert len(compiled(lambda u: F.tanh(neighbours(u) - 4 * u), (ROWS, WIDTH)).instructions) <= launches
 

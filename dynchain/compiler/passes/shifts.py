@@ -51,8 +51,11 @@ def _written_box(each: Instruction) -> Box | None:
     (part,) = each.writes
     if not (is_floating(part.dtype) and part.nbytes < part.buffer.size < 2 * part.nbytes):
         return None
-    can_fetch = all(x.buffer.is_in_memory and x.buffer.size < LONGEST and min(x.strides) >= 0 for x in each.reads)
-    return box_of(part) if can_fetch else None
+    return box_of(part) if all(map(can_fetch, each.reads)) else None
+
+
+def can_fetch(view: View) -> bool:
+    return view.buffer.is_in_memory and view.buffer.size < LONGEST and min(view.strides) >= 0
 
 
 @functools.cache
@@ -74,30 +77,44 @@ def _within(formula: ScalarFunction) -> Formula:
     return Formula(formula.name, (*formula.operands, index, old), (result,))
 
 
-def _on_the_whole(each: Map, box: Box, result: Buffer) -> list[Instruction]:
-    (part,), old = each.writes, box.whole.on(each.writes[0].buffer)
-    shape, cut, instructions, indices = old.shape, box.cut, list[Instruction](), list[View]()
+class Fetcher:
+    """Gives the operands of a formula that writes `part` on the whole of its `box`, by `instructions` that it makes."""
 
-    @functools.cache
-    def places(steps: tuple[int, ...]) -> View:
-        operands: list[Any] = []
-        for axis, step in zip(cut, steps):
-            operands += box.positions(axis), box.corner[axis], part.shape[axis], step
-        instructions.append(Map(_place(len(cut)), tuple(operands), (index := box.new(cut, INDEX),), each.line))
-        return index
+    def __init__(self, box: Box, part: View, line: str) -> None:
+        self.box, self.part, self._line = box, part, line
+        self.instructions: list[Instruction] = []
+        self._indices: dict[tuple[int, ...], View] = {}
 
-    def fetched(view: View) -> View:
+    def _places(self, steps: tuple[int, ...]) -> View:
+        if steps not in self._indices:
+            box, operands = self.box, list[Any]()
+            for axis, step in zip(box.cut, steps):
+                operands += box.positions(axis), box.corner[axis], self.part.shape[axis], step
+            index = self._indices[steps] = box.new(box.cut, INDEX)
+            self.instructions.append(Map(_place(len(box.cut)), tuple(operands), (index,), self._line))
+        return self._indices[steps]
+
+    def fetched(self, view: View) -> View:
+        cut, shape = self.box.cut, self.part.shape
         strides = tuple([0 if axis in cut else step for axis, step in enumerate(view.strides)])
-        cell = view._replace(shape=shape, strides=strides)
+        cell = view._replace(shape=self.box.whole.shape, strides=strides)
         if not (row := math.gcd(*[view.strides[axis] for axis in cut])):
             return cell
         steps = tuple([view.strides[axis] // row for axis in cut])
-        rows = Rows(1 + sum((part.shape[axis] - 1) * step for axis, step in zip(cut, steps)), row, _OUTSIDE, False)
-        indices.append(places(steps))
-        value = box.new({*cut, *view.axes}, view.dtype)
-        instructions.append(Gather(cell, indices[-1], value, rows, each.line))
+        rows = Rows(1 + sum((shape[axis] - 1) * step for axis, step in zip(cut, steps)), row, _OUTSIDE, False)
+        index, value = self._places(steps), self.box.new({*cut, *view.axes}, view.dtype)
+        self.instructions.append(Gather(cell, index, value, rows, self._line))
         return value
 
-    operands = [old if x == part else fetched(x) if type(x) is View else x for x in each.operands]
-    index = indices[0] if indices else places((0,) * len(cut))
-    return [*instructions, Map(_within(each.formula), (*operands, index, old), (old.on(result),), each.line)]
+    def within(self, each: Map, operands: list[Any], old: View, result: View) -> Map:
+        """The formula inside the part, and `old` outside it."""
+        index = self._places(next(iter(self._indices), (0,) * len(self.box.cut)))
+        return Map(_within(each.formula), (*operands, index, old), (result,), each.line)
+
+
+def _on_the_whole(each: Map, box: Box, result: Buffer) -> list[Instruction]:
+    (part,), old = each.writes, box.whole.on(each.writes[0].buffer)
+    fetcher = Fetcher(box, part, each.line)
+    operands = [old if x == part else fetcher.fetched(x) if type(x) is View else x for x in each.operands]
+    last = fetcher.within(each, operands, old, old.on(result))
+    return [*fetcher.instructions, last]
