@@ -11,10 +11,12 @@ from dynchain.backends.cuda.ops.attention import OwnAttention
 from dynchain.backends.cuda.runtime import hopper
 from dynchain.backends.cudnn import _attention
 from dynchain.backends.ir.program import Call
+from dynchain.backends.ir.recorder import scope
 from dynchain.compiler.executable import Executable
 from dynchain.compiler.passes.attention import attention
 from dynchain.compiler.passes.layout import layout
 from dynchain.compiler.passes.simplify import simplify
+from dynchain.compiler.passes.version import version
 from tests.compiler.running import Run
 from tests.compiler.test_own_attention import KERNELS, attention_calls
 from tests.host import runner
@@ -212,6 +214,88 @@ def mildly_masked(q, k, v, masks):
     return F.matmul(F.softmax(F.where(masks["visible"], scores(q, k), constant(q, -2)), -1), v)
 
 
+def masked_before_the_scale(q, k, v, masks):
+    return F.softmax(F.where(masks["visible"], scores(q, k), -1e20) / 4, -1) @ v
+
+
+def biased_and_chosen(q, k, v, masks):
+    return F.softmax(F.where(masks["visible"], scores(q, k) * 0.3 + F.tile(q[0], 2), -1e9), -1) @ v
+
+
+def shown(masks):
+    return F.cast(masks["visible"], "f")
+
+
+def gated(q, k, v, masks, bias=lambda m: -1e9 * (1 - m)):
+    return F.softmax(scores(q, k) * 0.3 * (m := shown(masks)) + bias(m), -1) @ v
+
+
+def gated_by_fractions(q, k, v, masks):
+    """A row's largest is 0, 0.5, 1 or 2. With so small a constant, eager scores keep their digits."""
+    m = F.floor(masks["distance"] * 3) / 2 * shown(masks) * F.floor(masks["distance"][:, :1] * 3)
+    return F.softmax(F.cast(scores(q, k), "f") * 0.3 * m - 1e4 * (1 - m), -1) @ v
+
+
+def gated_mildly(q, k, v, masks):
+    return gated(q, k, v, masks, bias=lambda m: -2 * (1 - m))
+
+
+def gated_by_another_mask(q, k, v, masks):
+    return gated(q, k, v, masks, bias=lambda m: -1e9 * (1 - m.T))
+
+
+def zeroed(name, fill, zero):
+    def attend(q, k, v, masks):
+        return zero(F.softmax(F.where(masks["visible"], scores(q, k) * 0.3, fill), -1), masks) @ v
+
+    attend.__name__ = name
+    return attend
+
+
+ZEROED = [
+    zeroed("zeroed_by_a_product", -1e9, lambda p, masks: p * masks["visible"]),
+    zeroed("zeroed_by_where", -numpy.inf, lambda p, masks: F.where(masks["visible"], p, 0)),
+    zeroed("zeroed_if_nan", -numpy.inf, lambda p, masks: F.where(F.isnan(p), 0, p)),
+]
+
+
+def channels_first(q, k, v, masks):
+    q, k, v = (F.swapaxes(x, 2, 3).reshape(-1, SIZE, LENGTH) for x in (q, k, v))
+    return F.matmul(v, F.softmax(F.matmul(q, k, transa=True) * 0.3, 2), transb=True)
+
+
+def keys_first(q, k, v, masks, drop=lambda p: p):
+    s = F.where(masks["visible"].T, scores(k, q) * 0.3 + F.tile(q[0], 2), -1e9)
+    return F.swapaxes(drop(F.softmax(s, 2)), 2, 3) @ v
+
+
+def keys_first_with_dropout(q, k, v, masks):
+    return keys_first(q, k, v, masks, lambda p: F.dropout(p, 0.25))
+
+
+def heads_last(q, k, v, masks):
+    q, k, v = (F.swapaxes(x, 1, 2) for x in (q, k[:, :, :8], v[:, :, :8]))
+    s = F.einsum("bihd,bjhd->bijh", q, k) * 0.3 + masks["distance"][:, :8, None]
+    return F.einsum("bijh,bjhd->bihd", F.softmax(s, 2), v)
+
+
+def one_head(q, k, v, masks):
+    return plain(q[0, 1], k[1, 0], v[1, 2], masks)
+
+
+def one_head_with_many_keys(q, k, v, masks):
+    return plain(q[0, 0], *[F.tile(x.reshape(-1, SIZE), (6, 1)) for x in (k, v)], masks)
+
+
+def divided_late(q, k, v, masks):
+    powers = F.exp((s := scores(q, k) * 0.3) - F.max(s, -1, keepdims=True).array)
+    return powers @ v / F.sum(powers, -1, keepdims=True)
+
+
+def with_a_sink(q, k, v, masks):
+    return F.softmax(F.concat([scores(q, k) * 0.3, q], 3), -1)[..., :LENGTH] @ v
+
+
 class Reversed(dynchain.FunctionNode):
     def forward(self, inputs):
         return inputs
@@ -316,6 +400,17 @@ FUSED = [
     with_constant_values,
     with_reversed_keys,
     with_a_long_history,
+    mildly_masked,
+    masked_before_the_scale,
+    biased_and_chosen,
+    biased_as_low_as_its_mask,
+    gated,
+    gated_by_fractions,
+    *ZEROED,
+    channels_first,
+    keys_first,
+    heads_last,
+    one_head,
     *map(with_weights, *zip(*SOFTMAXES.items())),
 ]
 WITH_DROPOUT = [*map(with_weights, *zip(*DROPPED.items())), with_two_trained_biases]
@@ -324,7 +419,6 @@ REASONS = {
     with_a_trained_scale: "needed for something else",
     with_keys_in_float32: "not in half precision",
     with_a_result_in_float32: "not in half precision",
-    biased_as_low_as_its_mask: "as low as its mask",
     widened_from_float16: "not in half precision",
     with_a_bias_that_the_scores_offset: "bias are in float32",
     with_a_mask_that_changes: "more than scaled",
@@ -332,7 +426,6 @@ REASONS = {
     nearly_hard: "scale is too",
     uniform: "scale is too",
     capped: "more than scaled",
-    mildly_masked: "more than scaled",
     gradient_is_reversed: "gradient is not the usual one",
     only_the_gradient_is_dropped: "gradient is not the usual one",
     gradient_has_a_small_term: "gradient is not the usual one",
@@ -359,14 +452,50 @@ NOT_ON_CUDNN = {
 }
 
 
-@pytest.mark.parametrize(
-    "attend", [plain, scaled_first, with_constant_values, with_reversed_keys, stacked, padded, *NOT_ON_CUDNN]
-)
+ON_CUDNN = [plain, scaled_first, with_constant_values, with_reversed_keys, stacked, padded]
+ON_CUDNN += [gated, channels_first, heads_last, one_head]
+
+
+@pytest.mark.parametrize("attend", [*ON_CUDNN, *NOT_ON_CUDNN])
 def test_other_cards_have_cudnn(place, attend, mocker):
     mocker.patch.object(OwnAttention, "declines", return_value="this is another card")
     calls, reasons = compiled(place, attend)
     assert calls == ["attention", "attention_backward"] * (attend not in NOT_ON_CUDNN)
     assert [NOT_ON_CUDNN.get(attend, "?") in why for why in reasons] == [True] * (not calls)
+
+
+def with_no_maximum(q, k, v, masks):
+    return by_hand(scores(q, k), peak=lambda s: 0) @ v
+
+
+def classifier(q, k, v, masks):
+    return F.log_softmax(scores(q[0, 0], k[0, 0]))
+
+
+LEFT_AS_THEY_ARE = {
+    gated_mildly: "an array multiplies its scores",
+    gated_by_another_mask: "an array multiplies its scores",
+    zeroed("zeroed_by_another_mask", -1e9, lambda p, masks: p * masks["visible"].T): "more than a softmax",
+    zeroed("zeroed_after_a_mild_mask", -2, lambda p, masks: p * masks["visible"]): "may count in the sum",
+    keys_first_with_dropout: "whose rows are queries",
+    one_head_with_many_keys: "lengths too unequal",
+    divided_late: "not divided by their sum",
+    with_a_sink: "sliced or concatenated",
+    with_no_maximum: "subtracts no maximum",
+    classifier: None,
+}
+
+
+@pytest.mark.parametrize(("attend", "reason"), LEFT_AS_THEY_ARE.items())
+def test_why_scores_are_stored(place, attend, reason):
+    """The program stays the same, so nothing needs to run."""
+    step, reasons = step_with(place, attend), []
+    with Executable(keeps_bits=False).recording():
+        recorder = scope.recorder
+        outputs = list(map(recorder.view, step()))
+    program = simplify(version(recorder.finish(outputs)[0]))
+    assert attention(program, lambda first, last, why: reasons.append(why)) is program
+    assert [reason in why for why in reasons] == [True] * bool(reason)
 
 
 def test_dropout_that_is_repeated_at_once(place):
@@ -381,8 +510,7 @@ def test_dropout_that_is_repeated_at_once(place):
     assert compiled(place, attend) == ([KERNELS[0], *KERNELS], [])
 
 
-def compiled(place, attend):
-    """After comparing it with an eager call: its attention kernels, and why it has none."""
+def step_with(place, attend):
     rng = numpy.random.RandomState(0)
     visible = numpy.tri(LENGTH, k=-1, dtype=bool)  # The first query sees nothing.
     padding = numpy.where(numpy.arange(LENGTH) < [[9], [16]], 0, -numpy.inf).astype("f")[:, None, None]
@@ -398,6 +526,12 @@ def compiled(place, attend):
         F.sum(F.sin(y)).backward()
         return [y.array, F.cast(x.grad, "f").array]
 
+    return step
+
+
+def compiled(place, attend):
+    """After comparing it with an eager call: its attention kernels, and why it has none."""
+    step = step_with(place, attend)
     dynchain.seed(0)
     expected, executable = list(map(place.fetch, step())), Executable(keeps_bits=False)
     with executable.recording():

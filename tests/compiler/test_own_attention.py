@@ -167,6 +167,42 @@ def test_what_a_hidden_key_holds_does_not_matter(place, value):
     assert_near(map(place.fetch, results), [expected], 2e-2)
 
 
+AFTERWARDS = {
+    "nothing": lambda p, is_visible: p,
+    "the mask": lambda p, is_visible: F.where(is_visible, p, 0),
+    "isnan": lambda p, is_visible: F.where(F.isnan(p), 0, p),
+}
+
+
+@pytest.mark.parametrize("afterwards", AFTERWARDS)
+@numpy.errstate(all="ignore")
+def test_queries_that_see_no_key(place, afterwards):
+    """One of them among others, and a whole tile. The second head also has NaN in a query."""
+    (q, k, v, _), is_visible = drawn(1, 2, 136, 70, 8, 8), numpy.tri(136, 70, dtype=bool)
+    is_visible[3] = is_visible[69] = is_visible[128:] = False
+    q[0, 1, 5, 0] = numpy.nan
+    arrays = [F.cast(place.send(x.astype("f")), "bfloat16").array for x in (q, k, v)]
+    is_visible = place.send(is_visible)
+
+    def step():
+        q, k, v = inputs = list(map(dynchain.Variable, arrays))
+        p = F.softmax(F.where(is_visible, F.matmul(q, k, transb=True) * SCALE, -numpy.inf), -1)
+        y = AFTERWARDS[afterwards](p, is_visible) @ v
+        return [F.cast(x, "f").array for x in (y, *dynchain.grad([y], inputs, [F.cos(y).array]))]
+
+    expected, executable = list(map(place.fetch, step())), Executable(keeps_bits=False)
+    with executable.recording():
+        executable.keep(step())
+    results = executable.build()
+    executable.launch()
+    assert attention_calls(executable.emitted.program) == KERNELS
+    for name, actual, wanted in zip(["y", "gq", "gk", "gv"], map(place.fetch, results), expected):
+        is_finite = numpy.isfinite(wanted)
+        assert_near([numpy.where(is_finite, actual, 0)], [numpy.where(is_finite, wanted, 0)], 2e-2)
+        # Keys and values get no NaN from the tiles that are left out.
+        assert name in ("gk", "gv") or numpy.isnan(actual[~is_finite]).all()
+
+
 def test_huge_scores_pick_one_value(place):
     q, k, v, gy = drawn(2, 2, 70, 132, 24, 24)
     results, mask, _ = compiled(place, (q * 2**22, k, v, gy), None, 0.3, "bfloat16")

@@ -8,30 +8,24 @@ from typing import Any
 
 from dynchain.backends import cudnn
 from dynchain.backends.array_ops import COPY, multiply
-from dynchain.backends.cuda.ops.attention import OwnAttention, is_usual_scale
+from dynchain.backends.cuda.ops.attention import Choice, OwnAttention, is_usual_scale
+from dynchain.backends.cuda.runtime.hopper import BOX
 from dynchain.backends.cudnn._attention import AttentionCalls
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.program import Instruction, Map, Program, Reduce
-from dynchain.backends.ir.scalar import where
+from dynchain.backends.ir.scalar import equal, maximum, where
 from dynchain.backends.ir.views import View, view_of
 from dynchain.backends.layout import dense_view
-from dynchain.compiler.analysis.attention import (
-    HIDING,
-    NEEDED,
-    NOT_HALF,
-    Attention,
-    Backward,
-    NoMatch,
-    Search,
-    because,
-    is_product,
-    transposed,
-)
-from dynchain.compiler.analysis.softmax import is_plain
+from dynchain.compiler.analysis.attention import NEEDED, NOT_HALF, Attention, Backward, Search
+from dynchain.compiler.analysis.chain import HIDING
+from dynchain.compiler.analysis.matrices import is_plain, transposed
+from dynchain.compiler.analysis.origins import NoMatch, because, is_product
 from dynchain.compiler.passes.simplify import drop_dead, simplify
 from dynchain.utils._dtypes import Shape, float32, is_bfloat16, is_floating
 
-_LOWEST = -60000
+_LOWEST, _TINY = -60000, 2**-14
+_MOST_UNEVEN = 8
+"""The ratio of a lone head's lengths, beyond which a few blocks would go a long way while the card stood idle."""
 Edits = dict[int, list[Instruction]]
 """What is to stand at some of the program's positions."""
 
@@ -40,6 +34,17 @@ Edits = dict[int, list[Instruction]]
 def _lifted(bias: Any, peak: Any, hiding: Any) -> Any:
     # What a row has in common would swallow its saved logarithm, and a tile of -inf would give cuDNN NaN.
     return where(bias - peak <= hiding, _LOWEST, bias - peak)
+
+
+@formula
+def _lifted_unless_filled(bias: Any, peak: Any, hiding: Any, fill: Any) -> Any:
+    return where((bias <= fill) | (bias - peak <= hiding), _LOWEST, bias - peak)
+
+
+@formula
+def _marked(bias: Any, mask: Any, shows: Any) -> Any:
+    """Positive where the fill is not far enough below the row's largest bias to count as hidden."""
+    return where(equal(mask, shows), bias, where(bias <= HIDING / 2, _LOWEST, maximum(abs(bias), _TINY)))
 
 
 @formula
@@ -55,13 +60,13 @@ def _divided(x: Any, divisor: Any) -> Any:
 def attention(program: Program, refuse: Callable[[Any, Any, str], None] = lambda *products_and_reason: None) -> Program:
     """`refuse` is told of each one that stays as it is: its two products, and why."""
     search, edits = Search(program), dict[_Rewrite, Edits]()
-    for first, last, peaks in search.candidates():
+    for candidate in search.candidates():
         try:
-            rewrite = _Rewrite(search, search.ending_at(last, peaks))
+            rewrite = _Rewrite(search, search.attention(candidate))
             with because("its bias does not line up with its heads, or an operand is written to meanwhile"):
                 edits[rewrite] = rewrite.edits()
         except NoMatch as error:
-            refuse(search.instructions[first], search.instructions[last], str(error))
+            refuse(candidate.first, search.instructions[candidate.last], str(error))
     while edits:
         replaced: Edits = collections.defaultdict(list)
         for at, instructions in (item for each in edits.values() for item in each.items()):
@@ -86,14 +91,15 @@ class _Rewrite:
 
     def __init__(self, search: Search, found: Attention) -> None:
         self.search, self.found, self._trains_bias = search, found, False
-        self.scores, self.mixing = search.instructions[found.scores], search.instructions[found.mixing]
+        self.scores, self.mixing = found.scores, found.mixing
         self.line, (count, *self.sides) = self.mixing.line, self.scores.result.shape
-        self.last = found.backward.first if found.backward else found.mixing
+        self.last = found.backward.first if found.backward else found.last
         shapes = [step.writes[0].shape for step, _ in found.chain.steps if len(step.reads) > 1]
         shapes += [x.shape for view in self.scores.reads for _, x in search.writes.to(view.buffer) if len(x.shape) == 4]
         self.finest = max([*[x[:-2] for x in shapes if math.prod(x[:-2]) == count], (count, 1)], key=len)
         """The leading axes as the step has them, of which the batch may be several."""
         self.lead = count // self.finest[-1], self.finest[-1]
+        self._choice = _choice(found)
 
     def edits_that_train_the_bias(self) -> Edits:
         """With the scores' gradient stored, in case that is all that they were needed for."""
@@ -105,8 +111,11 @@ class _Rewrite:
     def edits(self) -> Edits:
         found, edits, before = self.found, Edits(), list[Instruction]()
         operands = self.scores.a, transposed(self.scores.b), self.mixing.b
-        if not all(self.search.writes.is_unchanged(view, found.scores, found.mixing) for view in operands[:2]):
+        if not all(self.search.writes.is_unchanged(view, found.first, found.last) for view in operands[:2]):
             raise NoMatch
+        is_lone = len(self.search.instructions[found.first].result.shape) == 2
+        if is_lone and max(self.sides) > _MOST_UNEVEN * max(min(self.sides), BOX):
+            raise NoMatch("it has one head, and lengths too unequal to fill the card")
         if found.chain.factors and not is_bfloat16(found.dtype):
             raise NoMatch("its scale is data, with which the queries could overflow float16")
         halves, self._factors = zip(*map(self._in_half, operands, (True, True, False)))
@@ -114,7 +123,7 @@ class _Rewrite:
         bias, peak = self._bias(edits, before)
         calls = self._calls(self._as_scored(q, peak, before), k, v, bias)
         y = calls.forward(before)
-        edits[found.mixing] = [*before, self._copy(y, self.mixing.result)]
+        edits[found.last] = [*before, self._copy(y, self.mixing.result)]
         return edits | self._edits_of_backward(found.backward, calls, peak) if found.backward else edits
 
     def _edits_of_backward(self, backward: Backward, calls: Any, peak: View | None) -> Edits:
@@ -127,11 +136,10 @@ class _Rewrite:
             (self._as_scored(gq, peak, instructions), *others), gradients, self._factors
         ):
             if product is not None:
-                result = self.search.instructions[product[0]].result
-                edits[product[0]] = [self._copy(gradient, transposed(result) if product[1] else result, 1 / factor)]
+                edits[product[0]] = [self._copy(gradient, product[1], 1 / factor)]
         for gs, holder in itertools.product(stored.values(), holders):
-            at, writer = self.search.source(holder, Map)
-            target = gs._replace(buffer=holder.buffer, dtype=holder.dtype)
+            at, writer = self.search.writer(holder)
+            target = self._split(self.scores.result._replace(buffer=holder.buffer, dtype=holder.dtype))
             edits.setdefault(at, [writer]).append(Map(COPY, (gs,), (target,), self.line))
         edits[first][:0] = instructions
         return edits
@@ -140,18 +148,25 @@ class _Rewrite:
         """The queries, or their gradient, with what the chain does to whole rows of the scores."""
         for factor, divides in self.found.chain.factors:
             q = self._map(_divided if divides else multiply, (q, factor.broadcast_to(q.shape)), q.dtype, instructions)
-        if self.found.chain.hiding > -math.inf:  # A query that sees no key has equal scores, and no gradient.
+        if self.found.chain.gate:
+            q = self._map(multiply, (q, self._stretched(peak, q.shape)), q.dtype, instructions)
+        elif self._has_equal_scores_when_blind():  # A query that sees no key has equal scores, and no gradient.
             operands = q, self._stretched(peak, q.shape), self.found.chain.hiding / 2
             q = self._map(_unless_blind, operands, q.dtype, instructions)
         return q
 
+    def _has_equal_scores_when_blind(self) -> bool:
+        chain = self.found.chain
+        return chain.hiding > -math.inf and not (chain.fills_may_count or self.found.softmax.is_masked)
+
     def _calls(self, q: View, k: View, v: View, bias: View | None) -> AttentionCalls | OwnAttention:
         """The faster kind that takes it."""
-        scale, dropout, reasons = self.found.chain.scale * math.prod(self._factors), self.found.dropout, []
+        scale, dropout, reasons = self.found.chain.scale * math.prod(self._factors), self.found.softmax.dropout, []
         if not is_usual_scale(scale):
             raise NoMatch("its scale is too large or too small")
         is_training = self.found.backward is not None
-        options: list[AttentionCalls | OwnAttention] = [own := OwnAttention(q, k, v, bias, scale, dropout)]
+        own = OwnAttention(q, k, v, bias, scale, dropout, choice=self._choice)
+        options: list[AttentionCalls | OwnAttention] = [own]
         if reason := self._not_for_cudnn():
             reasons.append(reason)
         else:
@@ -163,9 +178,9 @@ class _Rewrite:
         raise NoMatch(", and ".join(reasons))
 
     def _not_for_cudnn(self) -> str | None:
-        if self.found.dropout:
+        if self.found.softmax.dropout:
             return "cuDNN would drop other weights than an eager call"
-        if self.found.chain.masks:
+        if self.found.chain.masks or self._choice:
             return "cuDNN can only add a mask, which would not hide NaN as `where` does"
         if self._trains_bias:
             return "cuDNN does not train the bias"
@@ -214,11 +229,8 @@ class _Rewrite:
 
     def _copy_behind(self, view: View) -> Any:
         """The copy that stacked some matrices for a product, if its source stays as it is."""
-        try:
-            at, copy = self.search.source(view, Map)
-        except NoMatch:
-            return None
-        is_same = copy.is_copy and [x.dtype for x in copy.reads] == [view.dtype]
+        at, copy = self.search.writer(view)
+        is_same = type(copy) is Map and copy.is_copy and [x.dtype for x in copy.reads] == [view.dtype]
         return copy if is_same and self.search.writes.is_unchanged(copy.reads[0], at, self.last) else None
 
     def _readable(self, view: View, instructions: list[Instruction]) -> View:
@@ -235,32 +247,66 @@ class _Rewrite:
         return view._replace(shape=shape)
 
     def _bias(self, edits: Edits, instructions: list[Instruction]) -> tuple[View | None, View | None]:
-        """What the chain makes of scores of 0, less each row's maximum; and that maximum."""
-        chain, full = self.found.chain, (*self.finest, *self.sides)
-        others = [view for step, scores in chain.steps for view in step.reads if view != scores]
+        """What the chain makes of scores of 0, less each row's maximum; and that maximum, or the gate's."""
+        chain, dtype = self.found.chain, self.found.dtype
         if not (chain.adds or chain.masks):
             return None, None
-        if self.scores.a.dtype != self.found.dtype and not all(map(self._is_narrow, others)):
-            raise NoMatch("its scores and its bias are in float32")
-        heads = len(self.finest) - 1
-        varying = {heads + 1, heads + 2}.union(*[_refined(view, full).axes for view in others])
-        if min(varying) < heads:  # The kernels can repeat some samples' biases in turn, but a formula cannot.
-            varying.update(range(0 if chain.hiding > -math.inf else min(varying), heads))
-        shape = tuple([n if axis in varying else 1 for axis, n in enumerate(full)])
+        shape = self._shape_of_bias()
+
+        def beside(view: View) -> View:
+            return self._stretched(self._beside_scores(view), shape)
+
         bias: Any = 0.0
         for step, scores in chain.steps:
-            operands = [
-                bias if x == scores else x if type(x) is not View else self._stretched(_refined(x, full), shape)
-                for x in step.operands
-            ]
-            beside = Map(step.formula, tuple(operands), (bias := dense_view(shape, float32),), step.line)
-            edits[self.search.source(step.writes[0], Map)[0]] = [beside, step]
-        shape = math.prod(shape[:heads]), *shape[heads:]
-        bias = dense_view(shape, float32).on(bias.buffer)
-        peak = self._stretched(dense_view((*shape[:3], 1), float32), shape)
-        instructions.append(Reduce("max", bias, peak, 1, self.line))
-        hiding = _LOWEST if chain.adds else HIDING / 2  # A mask hides any score, however large.
-        return self._map(_lifted, (bias, peak, hiding), self.found.dtype, instructions), peak
+            operands = [bias if x == scores else beside(x) if type(x) is View else x for x in step.operands]
+            at, writer = self.search.writer(step.writes[0])
+            edits[at] = [Map(step.formula, tuple(operands), (bias := dense_view(shape, float32),), step.line), writer]
+        peak = self._row_maxima(bias := _in_four_axes(bias), instructions)
+        hiding = _LOWEST if chain.adds and not chain.gate else HIDING / 2  # A mask hides any score, however large.
+        if chain.masks and self._choice:
+            fill = chain.hiding / 2 if self.found.softmax.is_masked else -math.inf
+            bias = self._map(_lifted_unless_filled, (bias, peak, hiding, fill), dtype, instructions)
+        else:
+            bias = self._map(_lifted, (bias, peak, hiding), dtype, instructions)
+        for mask, shows in chain.masks if chain.fills_may_count else ():
+            operands = [dense_view(shape, dtype).on(bias.buffer), beside(mask), int(shows)]
+            bias = _in_four_axes(self._map(_marked, tuple(operands), dtype, instructions))
+        if chain.gate:
+            gate = self._map(COPY, (beside(chain.gate),), float32, instructions)
+            peak = self._row_maxima(_in_four_axes(gate), instructions)
+        return bias, peak
+
+    def _shape_of_bias(self) -> Shape:
+        chain, heads = self.found.chain, len(self.finest) - 1
+        others = [view for step, scores in chain.steps for view in step.reads if view != scores]
+        if self.scores.a.dtype != self.found.dtype and not all(map(self._is_narrow, others)):
+            raise NoMatch("its scores and its bias are in float32")
+        varying = {heads + 1, heads + 2}.union(*[self._beside_scores(view).axes for view in others])
+        if min(varying) < heads:  # The kernels can repeat some samples' biases in turn, but a formula cannot.
+            varying.update(range(0 if chain.gate or self._has_equal_scores_when_blind() else min(varying), heads))
+        return tuple([n if axis in varying else 1 for axis, n in enumerate((*self.finest, *self.sides))])
+
+    def _row_maxima(self, view: View, instructions: list[Instruction]) -> View:
+        peak = self._stretched(dense_view((*view.shape[:3], 1), float32), view.shape)
+        instructions.append(Reduce("max", view, peak, 1, self.line))
+        return peak
+
+    def _beside_scores(self, view: View) -> View:
+        """One of the chain's operands, with the finest axes and a row for each query."""
+        if self.found.softmax.is_turned:
+            return transposed(_refined(view, (*self.finest, *self.sides[::-1])))
+        return _refined(view, (*self.finest, *self.sides))
+
+
+def _choice(found: Attention) -> Choice | None:
+    """None if a bias that hides can stand for the masks."""
+    chain, softmax = found.chain, found.softmax
+    is_needed = -math.inf in chain.fills or chain.fills_may_count or softmax.is_masked or softmax.zeroes_nan
+    return Choice(softmax.zeroes_blind, softmax.zeroes_nan) if is_needed else None
+
+
+def _in_four_axes(whole: View) -> View:
+    return dense_view((math.prod(whole.shape[:-3]), *whole.shape[-3:]), whole.dtype).on(whole.buffer)
 
 
 def _refined(view: View, shape: Shape) -> View:

@@ -6,7 +6,7 @@ Unlike cuDNN's, those can drop the weights that `F.dropout` would, and leave out
 import functools
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -32,7 +32,7 @@ _HEADER = """using H = {type};
 constexpr int STEPS = {steps[0]}, VALUE_STEPS = {steps[1]};
 constexpr int FORWARD_BLOCKS = {blocks[0]}, QUERY_BLOCKS = {blocks[1]}, KEY_BLOCKS = {blocks[2]};
 constexpr bool HAS_BIAS = {has_bias:d}, IS_CAUSAL = {is_causal:d}, DROPS = {drops:d}, IN_FOURS = {in_fours:d};
-constexpr bool TRAINS_BIAS = {trains_bias:d};
+constexpr bool TRAINS_BIAS = {trains_bias:d}, CHOOSES = {chooses:d};
 constexpr float HIDDEN = {hidden};
 #include "attention.cuh"
 """
@@ -53,6 +53,17 @@ def is_usual_scale(scale: float) -> bool:
     return 1e-30 <= scale <= 1e3
 
 
+class Choice(NamedTuple):
+    """What `F.where` needs. A bias of up to 0 is added to its score, and a positive one, negated, replaces it.
+
+    A score that is replaced or hidden gets no gradient. A query that sees no key gets NaN, or 0 with `zeroes_blind`.
+    With `zeroes_nan`, so does any query whose weights are NaN.
+    """
+
+    zeroes_blind: bool = False
+    zeroes_nan: bool = False
+
+
 class OwnAttention:
     """The views have four axes, and all but the bias have aligned rows. That is finite, and no row's largest is huge.
 
@@ -70,10 +81,11 @@ class OwnAttention:
         dropout: Dropout | None = None,
         lead: int | None = None,
         y: View | None = None,
+        choice: Choice | None = None,
     ) -> None:
         (samples, self._heads, self._queries, _), (_, self._key_heads, self._keys, _) = q.shape, k.shape
         self._matrices, self._sizes = samples * self._heads, (q.shape[3], v.shape[3])
-        self._bias, self._scale, self._dropout, self._lead = bias, scale, dropout, lead
+        self._bias, self._scale, self._dropout, self._lead, self._choice = bias, scale, dropout, lead, choice
         self._inputs = {"q": q, "k": k, "v": v} | ({"bias": bias} if bias else {})
         self._y = y or dense_view((*q.shape[:3], v.shape[3]), q.dtype, HEADS_INSIDE)
         self._rows = self._matrices * blocks(self._queries, BOX) * BOX
@@ -148,6 +160,7 @@ class OwnAttention:
             has_bias=bool(self._bias),
             is_causal=self._lead is not None,
             trains_bias=trains_bias,
+            chooses=self._choice is not None,
             drops=bool(self._dropout),
             hidden=_HIDDEN,
             in_fours=not (self._dropout and self._keys % 4),
@@ -183,7 +196,8 @@ class OwnAttention:
         sizes += (*(self._bias.shape[1::-1] if self._bias else (1, 1)), self._lead or 0)  # type: ignore[assignment]
         threshold, factor = (self._dropout.threshold, self._dropout.factor) if self._dropout else (0, 1)
         pointers = [addresses.get(name, 0) for name in _POINTED_TO]
-        rest = struct.pack("8Q8iI3f16x", *pointers, *sizes, threshold, self._scale, 1 / self._scale, factor)
+        numbers = threshold, self._scale, 1 / self._scale, factor, *(self._choice or Choice())
+        rest = struct.pack("8Q8iI3f2i8x", *pointers, *sizes, *numbers)
         return b"".join([mapped(name) if name in views else bytes(128) for name in _MAPPED]) + rest
 
 

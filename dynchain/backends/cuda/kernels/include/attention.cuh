@@ -4,6 +4,8 @@
 // Parameters: H, the type; STEPS and VALUE_STEPS, the sizes of a key and a value in sixteens; HAS_BIAS; IS_CAUSAL; DROPS;
 // TRAINS_BIAS, whether the scores' gradient is stored; HIDDEN, the bias below which a key does not count; IN_FOURS, whether
 // the number of keys is a multiple of 4; and for each kernel, the blocks that a multiprocessor is to hold.
+// With CHOOSES, a query may see no key, a positive bias b puts -b in its score's place, and such scores and hidden ones get
+// no gradient.
 #include "hopper.cuh"
 #include "philox.cuh"
 
@@ -23,7 +25,8 @@ struct Attention {
     int lead;  // If IS_CAUSAL, query i sees the keys up to i + lead.
     unsigned threshold;
     float scale, per_scale, factor;
-    int padding[4];
+    int zeroes_blind, zeroes_nan;  // If CHOOSES: whether a query that sees no key gets 0 for NaN, and whether any does.
+    int padding[2];
 };
 
 template <class T> __device__ inline T across(int lanes, T x, T (*combine)(T, T)) {
@@ -38,6 +41,19 @@ __device__ inline float cell_in(const Pairs& pairs, int i) {
     PackBits<H, 2> pair;
     pair.word = pairs[i / 2];
     return pair.pack[i % 2];
+}
+
+template <int BOXES> __device__ inline void clear_row(Cells (&sums)[BOXES], int row, bool clears) {
+    UNROLL for (int i = 0; i < 16 * BOXES; i++) {
+        float& sum = sums[i / 16][i % 16 / 2 * 4 + 2 * row + i % 2];
+        sum = clears ? 0 : sum;
+    }
+}
+
+// Clears the bits, since a product with 0 would let NaN through.
+__device__ inline void keep_chosen(Pairs& gs, const Pairs& biases) {
+    auto is_left_out = [&](int i) { return cell_in(biases, i) < HIDDEN || cell_in(biases, i) > 0; };
+    UNROLL for (int i = 0; i < 16; i++) gs[i] &= (is_left_out(2 * i) ? 0 : 0xffffu) | (is_left_out(2 * i + 1) ? 0 : 0xffff0000u);
 }
 
 // A block's own rows, and its way through the tiles.
@@ -123,6 +139,7 @@ template <bool OWNS_KEYS, bool IS_BACKWARD> struct Walk {
             Pairs biases;
             load_pairs<OWNS_KEYS>(biases, bias(tile));
             UNROLL for (int i = 0; i < 32; i++) scores[i] = cell_in(biases, i) < HIDDEN ? -INF : fmaf(cell_in(biases, i), a.per_scale, scores[i]);
+            UNROLL for (int i = 0; i < 32 && CHOOSES; i++) scores[i] = cell_in(biases, i) > 0 ? -cell_in(biases, i) * a.per_scale : scores[i];
         }
         int left = OWNS_KEYS ? BOX : a.keys - tile * BOX;
         int ahead = IS_CAUSAL ? (OWNS_KEYS ? tile - own_tile : own_tile - tile) * BOX + a.lead : BOX;
@@ -231,6 +248,11 @@ KERNEL __launch_bounds__(THREADS, FORWARD_BLOCKS) own_attention(const __grid_con
     UNROLL for (int row = 0; row < 2; row++) {
         float total = across(4, totals[row], added);
         factors[row] = a.factor / total;
+        if (CHOOSES) {
+            bool is_blind = a.zeroes_blind && total == 0, is_zeroed = is_blind || (a.zeroes_nan && total != total);
+            clear_row(y, row, is_zeroed);
+            factors[row] = is_zeroed ? 0 : factors[row], total = is_blind ? INF : total;  // Backward then finds weights of 0.
+        }
         if (threadIdx.x % 4 == 0) a.log_totals[walk.first_query(walk.own_tile) + own_row(row)] = peaks[row] + log2(total);
     }
     walk.store(y, factors, walk.others(walk.first), a.results[0]);
@@ -268,9 +290,11 @@ KERNEL __launch_bounds__(THREADS, QUERY_BLOCKS) own_attention_gq(const __grid_co
         UNROLL for (int i = 0; i < 32; i++) s[i] = power_of_two(fmaf(s[i], rate, -log_totals[i / 2 % 2]));
         finish_products(g);
         UNROLL for (int i = 0; i < 32; i++) s[i] *= (kept.has(i) ? g[i] : 0) - dots[i / 2 % 2];
-        Pairs gs;
+        Pairs gs, biases = {};
         round_cells(gs, s);
+        if (CHOOSES && walk.has_bias(tile)) load_pairs<false>(biases, walk.bias(tile));
         if (TRAINS_BIAS) walk.store_bias_gradient(gs, tile, tile + 1, walk.bias(tile));
+        if (CHOOSES && walk.has_bias(tile)) keep_chosen(gs, biases);
         add_products(gq, gs, walk.others(tile));
         finish_all(gq);
         if (TRAINS_BIAS && threadIdx.x == 0) finish_storing();
@@ -278,6 +302,8 @@ KERNEL __launch_bounds__(THREADS, QUERY_BLOCKS) own_attention_gq(const __grid_co
     }
     if (TRAINS_BIAS) walk.store_bias_gradient({}, 0, walk.first, walk.bias(walk.first));
     if (TRAINS_BIAS) walk.store_bias_gradient({}, walk.end, tiles_in(a.keys), walk.bias(walk.first + 1));
+    // A query that sees no key has had NaN from beyond the last one.
+    UNROLL for (int row = 0; row < 2 && CHOOSES; row++) clear_row(gq, row, log_totals[row] == INF || log_totals[row] == -INF);
     walk.store(gq, {a.factor * a.scale, a.factor * a.scale}, walk.own, a.results[0]);
 }
 
@@ -316,8 +342,15 @@ KERNEL __launch_bounds__(THREADS, KEY_BLOCKS) own_attention_gk_gv(const __grid_c
                 g[i] = s[i] * ((is_kept ? g[i] : 0) - numbers[32 + first + threadIdx.x % 4][i % 2]), s[i] = is_kept ? s[i] : 0;
             }
         }
+        if (CHOOSES && a.zeroes_nan) {
+            UNROLL for (int i = 0; i < 32; i++) s[i] = s[i] == s[i] ? s[i] : 0;
+        }
         Pairs weights, gs;
         round_cells(weights, s), round_cells(gs, g);
+        if (CHOOSES && walk.has_bias(tile)) {
+            Pairs biases;
+            load_pairs<true>(biases, walk.bias(tile)), keep_chosen(gs, biases);
+        }
         add_products(gv, weights, walk.other_values(tile)), add_products(gk, gs, walk.others(tile));
         finish_all(gv), finish_all(gk);
         walk.leave(tile);
