@@ -19,6 +19,7 @@ from dynchain.compiler.passes.linearity import linearity
 from dynchain.compiler.passes.orient import orient
 from dynchain.compiler.passes.overlap import overlap
 from dynchain.compiler.passes.own_attention import own_attention
+from dynchain.compiler.passes.picks import picks
 from dynchain.compiler.passes.pieces import pieces
 from dynchain.compiler.passes.products import products
 from dynchain.compiler.passes.prologues import prologues
@@ -107,7 +108,7 @@ def passes(
         _given(products, saves_memory=in_chunks),
         *([_given(totals, spent=spent)] if spent else []),
         *(rolls, shifts, pieces),
-        *(chunks if in_chunks else joins, scatters, assembled, linearity),
+        *(chunks if in_chunks else joins, scatters, picks, assembled, linearity),
         *[centres] * bool(judge),  # Again, for the sums that `linearity` has made.
         *(group, whole_lines),
         # Each of these makes room for the other.

@@ -8,7 +8,7 @@ from dynchain.backends import array_ops
 from dynchain.backends.formulas import formula
 from dynchain.backends.ir.scalar import maximum, minimum, tanh
 from dynchain.backends.layout import empty, empty_like
-from dynchain.backends.ops import scatter
+from dynchain.backends.ops import scatter, selection
 from dynchain.utils._dtypes import as_dtype
 
 
@@ -41,6 +41,7 @@ class Drawn:
         self.inputs = [send(self.rng.randn(*shape).astype(dtypes[0])) for _ in range(3)]
         self.inputs += [send(self.rng.randn(shape[2], n).astype(dtypes[0]) / 4) for n in (shape[2], shape[2], 8)]
         self.indices = send(self.rng.randint(-1, min(shape), 12).astype("i"))
+        self.labels = send(self.rng.randint(-2, 2, 2 * math.prod(shape)).astype("i"))
         self.arrays = self.inputs[:3]
 
     def pick(self, options):
@@ -282,6 +283,16 @@ class Drawn:
             return None
         self.arrays.append(taken := _squash(scatter.take_rows(x, self.indices, "take", axis=axis, **rules)))
         return scatter.add_rows(taken, self.indices, x.shape[axis], "add", axis=axis, **rules)
+
+    def step_pick_from_each_line(self, x):
+        axis = self.pick([self.axis(x), int(numpy.argmax(x.shape))])
+        if x.shape[axis] < 2:
+            return None
+        labels = self.labels[: x.size // x.shape[axis]].reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        flat, table = selection.flatten_along(labels, x.shape, axis, "pick"), array_ops.dense(_squash(x))
+        self.arrays.append(picked := scatter.take_rows(table.reshape(-1), flat, "pick"))
+        self.pick([self.step_fill, self.opaque, self.arrays.append, *[len] * 5])(self.pick([table, picked]))
+        return self.step_centre(scatter.add_rows(_squash(picked), flat, x.size, "pick").reshape(x.shape))
 
     def step_sum_of_scatters(self, x):
         axis, rules = self.rows(x)

@@ -266,6 +266,28 @@ def test_dropout_and_casts_fuse():
     assert count(program, Group) <= 2 and passes_over_memory(program) == 4
 
 
+@pytest.mark.parametrize(
+    ("loss", "launches"),
+    [
+        (lambda x, t: -F.select_item(F.log_softmax(x), t), 2),
+        (lambda x, t: -F.take_along_axis(F.log_softmax(x), t[:, None], 1), 3),
+        (lambda x, t: F.logsumexp(x, 1) - F.select_item(x, t), 3),
+        (lambda x, t: -0.9 * F.select_item(y := F.log_softmax(x), t) - 0.1 * F.mean(y, 1), 2),
+    ],
+    ids=["select_item", "take_along_axis", "logsumexp", "smoothed"],
+)
+def test_a_cross_entropy_that_is_written_out_moves_what_the_built_in_does(loss, launches):
+    labels = numpy.zeros(ROWS, "i")
+    program = compiled(lambda x: loss(x, labels), (ROWS, WIDTH))
+    assert passes_over_memory(program) == 2 and len(program.instructions) <= launches
+
+
+def test_a_picks_gradient_in_half_precision_is_not_sorted():
+    labels = numpy.zeros(ROWS, "i")
+    program = compiled(lambda x: F.select_item(F.log_softmax(F.cast(x, "e")), labels), (ROWS, WIDTH))
+    assert (len(program.instructions), passes_over_memory(program)) == (2, 2)
+
+
 def test_gathers_and_scatters_store_no_list():
     edges = numpy.zeros(8 * ROWS, "i")
     program = compiled(lambda x: F.segment_sum(F.tanh(x[edges]), edges[::-1], ROWS), (ROWS, WIDTH))

@@ -1,5 +1,6 @@
 """Each pass against an interpreter, and the kernels that come out against NumPy, on random programs."""
 
+import dataclasses
 import random
 from unittest import mock
 
@@ -8,6 +9,7 @@ import numpy
 import pytest
 from hypothesis import strategies as st
 
+from dynchain.backends.cpu.selection import flatten_along
 from dynchain.backends.cuda.runtime.cupy_calls import runtime
 from dynchain.backends.ir.program import Call, Launcher
 from dynchain.backends.ir.recorder import scope
@@ -61,7 +63,7 @@ class Recorded:
             ]
             if view.buffer.storage is Storage.FIXED
         }
-        self.program = self.program.with_instructions(each for each in self.program.instructions if not is_check(each))
+        self.program = self.program.with_instructions(map(for_the_interpreter, self.program.instructions))
 
     def opaque(self, x):
         self.count += 1
@@ -85,8 +87,16 @@ class Recorded:
         return list(map(machine.load, program.outputs))
 
 
-def is_check(instruction):
-    return isinstance(instruction, Call) and instruction.only_checks is not None
+def for_the_interpreter(each):
+    """It runs no kernel. The indices are all good."""
+
+    def flatten(indices, flat, flags):
+        lines = each.lines
+        flat.flat = flatten_along(indices.reshape(lines[0], 1, lines[2]), lines, 1, "pick")
+
+    if isinstance(each, Call) and each.lines:
+        return dataclasses.replace(each, prepare=lambda views: Launcher(flatten))
+    return None if isinstance(each, Call) and each.only_checks is not None else each
 
 
 def any_order(earlier, rng):

@@ -318,6 +318,9 @@ class Call(Instruction):
     """Whether it gives the same bits whenever it gets the same arrays."""
     only_checks: Any = None
     """If set, a second call with the same value here and the same inputs does nothing new."""
+    lines: tuple[int, int, int] | None = None
+    """If set, it gives the flat index of one cell in each line along the middle axis of an array of this shape, in
+    order. Where it reports a bad index, it gives a number far below zero."""
     constant: bytes | None = None
     """If set, all that it does is to fill its one output with these."""
     as_matmul: Callable[..., Matmul] | None = None

@@ -188,6 +188,11 @@ class Recorder:
             if all(sources) and {*writers[-1].writes, *later.writes} == {*joined.writes}:
                 self.amend(joining=Joining(writers[-1].prepare, joined, sources))
 
+    def has_lines(self, indices: Array) -> bool:
+        """Whether a call with `lines` has made them."""
+        buffer = self.view(indices).buffer
+        return any(type(x) is Call and x.lines and x.outputs[0].buffer is buffer for x in self._instructions)
+
     def amend(self, **traits: Any) -> None:
         """Say more of the latest instruction."""
         self._instructions[-1] = dataclasses.replace(self._instructions[-1], **traits)  # type: ignore[type-var]

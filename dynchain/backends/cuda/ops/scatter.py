@@ -91,7 +91,7 @@ def add(
         and rows.size
         and limit
         and is_floating(dtype)
-        and (limit <= 2 * count or not is_half(dtype))
+        and (limit <= 2 * count or not is_half(dtype) or scope.fusing.has_lines(indices))
     ):
         y = array_ops.zeros(rows, (outer, limit, width), accumulator(dtype))
         Lookup(indices, limit, names, ignore, wrap).record(scope.fusing, Scatter, y, rows)
@@ -141,6 +141,8 @@ def flat_indices(indices: Sequence[Array], lengths: Shape, names: Names) -> Arra
                 blocks(flat.size), THREADS, lookup.argument, so_far, indices[0] is None, flat
             )
             so_far = flat
+    if scope.fusing is not None and flat.size and indices[0] is None and len(indices) == 2:
+        scope.fusing.amend(lines=(flat.size, lengths[1], 1))
     return flat
 
 

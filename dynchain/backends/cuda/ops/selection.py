@@ -76,6 +76,8 @@ def flatten_along(indices: Array, shape: Shape, axis: int, operation: str) -> Ar
     load("arrays/positions.cu", I=indices.dtype).flatten_along(
         blocks(flat.size), THREADS, array_ops.dense(indices), flat, flat.size, shape[axis], steps[axis], fault, layout
     )
+    if scope.fusing is not None and flat.size and indices.shape == (*shape[:axis], 1, *shape[axis + 1 :]):
+        scope.fusing.amend(lines=(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])))
     return flat
 
 
