@@ -203,6 +203,34 @@ def test_queries_that_see_no_key(place, afterwards):
         assert name in ("gk", "gv") or numpy.isnan(actual[~is_finite]).all()
 
 
+@pytest.mark.parametrize(
+    ("masked", "afterwards"),
+    [
+        (lambda s, is_visible: F.where(is_visible, s, -65504) / 0.7, "the mask"),
+        (lambda s, is_visible: F.cast(F.where(is_visible, F.cast(s, "f"), -1e9), "e"), "isnan"),
+        (lambda s, is_visible: F.cast(F.cast(s, "f") + (F.cast(is_visible, "f") - 1) * 1e9, "e"), "isnan"),
+    ],
+    ids=["divided", "chosen and cast", "added and cast"],
+)
+@numpy.errstate(all="ignore")
+def test_a_mask_that_overflows_float16_leaves_a_query_no_key(place, masked, afterwards):
+    is_visible = numpy.tri(16, dtype=bool)
+    is_visible[3] = False
+    q, k, v, is_visible = map(place.send, [*[x.astype("e") for x in drawn(1, 2, 16, 16, 8, 8)[:3]], is_visible])
+
+    def step():
+        p = F.softmax(masked(F.matmul(q, k, transb=True), is_visible), -1)
+        return [(AFTERWARDS[afterwards](p, is_visible) @ v).array]
+
+    expected, executable = list(map(place.fetch, step())), Executable(keeps_bits=False)
+    with executable.recording():
+        executable.keep(step())
+    results = executable.build()
+    executable.launch()
+    assert attention_calls(executable.emitted.program) == KERNELS[:1] and not expected[0][:, :, 3].any()
+    assert_near(map(place.fetch, results), expected, 2e-2)
+
+
 def test_huge_scores_pick_one_value(place):
     q, k, v, gy = drawn(2, 2, 70, 132, 24, 24)
     results, mask, _ = compiled(place, (q * 2**22, k, v, gy), None, 0.3, "bfloat16")

@@ -16,7 +16,7 @@ from dynchain.compiler.analysis.matrices import both_ways, is_plain, stacked, tr
 from dynchain.compiler.analysis.order import readers
 from dynchain.compiler.analysis.origins import NoMatch, Origins, because, require
 from dynchain.compiler.analysis.softmax import Softmax
-from dynchain.utils._dtypes import is_bfloat16, is_floating, is_half
+from dynchain.utils._dtypes import float16, is_bfloat16, is_floating, is_half
 
 NOT_HALF = "it is not in half precision"
 NEEDED = "its scores or weights are needed for something else, or their gradient is not the usual one"
@@ -139,6 +139,7 @@ class Search(Origins):
     def _uncast(self, view: View) -> View:
         with contextlib.suppress(NoMatch):
             found = self.step(view)[1]
+            require(view.dtype != float16 or all(x.dtype == float16 for x in found.reads))  # That cast may overflow.
             if found.is_copy and found.reads and is_floating(found.reads[0].dtype) and is_plain(found.reads[0]):
                 return self._uncast(found.reads[0])
         return view

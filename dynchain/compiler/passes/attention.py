@@ -21,7 +21,7 @@ from dynchain.compiler.analysis.chain import HIDING
 from dynchain.compiler.analysis.matrices import is_plain, transposed
 from dynchain.compiler.analysis.origins import NoMatch, because, is_product
 from dynchain.compiler.passes.simplify import drop_dead, simplify
-from dynchain.utils._dtypes import Shape, float32, is_bfloat16, is_floating
+from dynchain.utils._dtypes import Shape, float16, float32, is_bfloat16, is_floating
 
 _LOWEST, _TINY = -60000, 2**-14
 _MOST_UNEVEN = 8
@@ -260,7 +260,8 @@ class _Rewrite:
         for step, scores in chain.steps:
             operands = [bias if x == scores else beside(x) if type(x) is View else x for x in step.operands]
             at, writer = self.search.writer(step.writes[0])
-            edits[at] = [Map(step.formula, tuple(operands), (bias := dense_view(shape, float32),), step.line), writer]
+            kind = float16 if self._choice and step.writes[0].dtype == float16 else float32  # It must overflow alike.
+            edits[at] = [Map(step.formula, tuple(operands), (bias := dense_view(shape, kind),), step.line), writer]
         peak = self._row_maxima(bias := _in_four_axes(bias), instructions)
         hiding = _LOWEST if chain.adds and not chain.gate else HIDING / 2  # A mask hides any score, however large.
         if chain.masks and self._choice:
