@@ -490,6 +490,7 @@ LEFT_AS_THEY_ARE = {
 def test_why_scores_are_stored(place, attend, reason):
     """The program stays the same, so nothing needs to run."""
     step, reasons = step_with(place, attend), []
+    F.dropout(place.send(numpy.ones(1, "f")))  # The generator is made at the first draw, which cannot be recorded.
     with Executable(keeps_bits=False).recording():
         recorder = scope.recorder
         outputs = list(map(recorder.view, step()))
