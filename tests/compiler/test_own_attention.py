@@ -11,6 +11,7 @@ from dynchain.backends.cudnn import _attention
 from dynchain.backends.ir.program import Call
 from dynchain.compiler.executable import Executable
 from dynchain.compiler.passes.own_attention import own_attention
+from tests.compiler.test_tilings import replayed
 from tests.places import KERNEL_PLACES
 
 SCALE = 0.2
@@ -190,13 +191,10 @@ def test_queries_that_see_no_key(place, afterwards):
         y = AFTERWARDS[afterwards](p, is_visible) @ v
         return [F.cast(x, "f").array for x in (y, *dynchain.grad([y], inputs, [F.cos(y).array]))]
 
-    expected, executable = list(map(place.fetch, step())), Executable(keeps_bits=False)
-    with executable.recording():
-        executable.keep(step())
-    results = executable.build()
-    executable.launch()
-    assert attention_calls(executable.emitted.program) == KERNELS
-    for name, actual, wanted in zip(["y", "gq", "gk", "gv"], map(place.fetch, results), expected):
+    expected = list(map(place.fetch, step()))
+    results, program = replayed(place, step)
+    assert attention_calls(program) == KERNELS
+    for name, actual, wanted in zip(["y", "gq", "gk", "gv"], results, expected):
         is_finite = numpy.isfinite(wanted)
         assert_near([numpy.where(is_finite, actual, 0)], [numpy.where(is_finite, wanted, 0)], 2e-2)
         # Keys and values get no NaN from the tiles that are left out.
@@ -222,13 +220,10 @@ def test_a_mask_that_overflows_float16_leaves_a_query_no_key(place, masked, afte
         p = F.softmax(masked(F.matmul(q, k, transb=True), is_visible), -1)
         return [(AFTERWARDS[afterwards](p, is_visible) @ v).array]
 
-    expected, executable = list(map(place.fetch, step())), Executable(keeps_bits=False)
-    with executable.recording():
-        executable.keep(step())
-    results = executable.build()
-    executable.launch()
-    assert attention_calls(executable.emitted.program) == KERNELS[:1] and not expected[0][:, :, 3].any()
-    assert_near(map(place.fetch, results), expected, 2e-2)
+    expected = list(map(place.fetch, step()))
+    results, program = replayed(place, step)
+    assert attention_calls(program) == KERNELS[:1] and not expected[0][:, :, 3].any()
+    assert_near(results, expected, 2e-2)
 
 
 def test_huge_scores_pick_one_value(place):
